@@ -1,0 +1,43 @@
+# Languages, optimisation and warnings.
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# Only kernels are hot. They ask for more, and the rest compiles faster.
+set(CMAKE_CXX_FLAGS_RELEASE "-O1")
+# `cmake --compile-no-warning-as-error` lifts this for a compiler that knows more warnings.
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
+
+if(MOIETY_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1")
+  add_compile_options(-fsanitize=${MOIETY_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${MOIETY_SANITIZE})
+  set(MOIETY_CUDA OFF)
+endif()
+
+if(MOIETY_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(MOIETY_CUDA AND CMAKE_CUDA_COMPILER)
+  set(MOIETY_WITH_CUDA ON)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80 90-real)  # later cards compile the PTX for 8.0
+  endif()
+  enable_language(CUDA)
+  # CMake 3.25.1 does not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O1")
+else()
+  set(MOIETY_WITH_CUDA OFF)
+endif()
+message(STATUS "CUDA back end: ${MOIETY_WITH_CUDA}")

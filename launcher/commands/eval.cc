@@ -1,0 +1,42 @@
+#include <cmath>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "launcher/commands/command.h"
+#include "launcher/job/stored_run.h"
+#include "launcher/train/evaluation.h"
+
+namespace moiety {
+namespace {
+
+void eval(World& world, const Arguments& arguments) {
+  const StoredRun stored(world, arguments.operand(0), arguments.overrides());
+  std::unique_ptr<Dataset> data;
+  world.together("opening validation data", [&] {
+    if (stored.run.data().validation().empty()) {
+      refuse("the run has no validation data: give data.validation.path");
+    }
+    data = std::make_unique<Dataset>(stored.run.data().validation(), stored.run);
+  });
+  const Evaluation result = evaluate(*stored.model, *data, stored.micro_batch);
+  if (!world.leads()) return;
+  std::cout << nlohmann::ordered_json{{"step", stored.manifest.step()},
+                                      {"validation_loss", result.loss},
+                                      {"perplexity", std::exp(result.loss)},
+                                      {"tokens", result.tokens}}
+            << std::endl;
+}
+
+}  // namespace
+
+Command eval_command() {
+  return {"eval",
+          {"RUN"},
+          "Print a run's loss and perplexity on validation data, as one line of JSON.",
+          "RUN is a run's output folder; its newest checkpoint is used. Each key=value overrides\n"
+          "the run's configuration, such as data.validation.path=other.txt.",
+          {},
+          eval};
+}
+
+}  // namespace moiety

@@ -1,0 +1,180 @@
+#include "launcher/config/parse.h"
+
+#include <optional>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "google/protobuf/io/tokenizer.h"
+#include "google/protobuf/text_format.h"
+#include "google/protobuf/util/json_util.h"
+#include "runtime/core/error.h"
+#include "runtime/io/file.h"
+
+namespace moiety {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::TextFormat;
+
+struct FirstError final : google::protobuf::io::ErrorCollector {
+  std::string text;
+
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int line, int /*column*/, absl::string_view message) override {
+#else
+  void AddError(int line, int /*column*/, const std::string& message) override {
+#endif
+    if (text.empty()) text = concat("line ", line + 1, ": ", message);
+  }
+};
+
+// The names of a message's fields, or of an enum's values.
+std::string names(int count, const auto& entry) {
+  std::vector<std::string> all;
+  all.reserve(count);
+  for (int i = 0; i < count; ++i) all.emplace_back(entry(i)->name());
+  return absl::StrJoin(all, ", ");
+}
+
+std::string expected_by(const FieldDescriptor& field) {
+  switch (field.cpp_type()) {
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return "one of " + names(field.enum_type()->value_count(),
+                               [&](int i) { return field.enum_type()->value(i); });
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return "true or false";
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return "a number";
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      return "one of its fields to be named";
+    default:
+      return "a whole number in its range";
+  }
+}
+
+class Override {
+ public:
+  explicit Override(const std::string& assignment) {
+    const size_t equals = assignment.find('=');
+    if (equals == std::string::npos) refuse("expected key=value, not \"", assignment, "\"");
+    key_ = assignment.substr(0, equals);
+    value_ = assignment.substr(equals + 1);
+    parts_ = absl::StrSplit(key_, absl::ByAnyChar(".[]"), absl::SkipEmpty());
+  }
+
+  void apply_to(Message& message) {
+    const FieldDescriptor& field = next_field(message);
+    const std::optional<int> index = next_index(message, field);
+    if (next_ == parts_.size()) {
+      assign(message, field, index);
+      return;
+    }
+    if (field.message_type() == nullptr) refuse(key_, ": ", field.name(), " has no fields");
+    const auto* reflection = message.GetReflection();
+    if (!field.is_repeated()) {
+      apply_to(*reflection->MutableMessage(&message, &field));
+    } else if (index.value_or(0) == reflection->FieldSize(message, &field)) {
+      apply_to(*reflection->AddMessage(&message, &field));
+    } else {
+      apply_to(*reflection->MutableRepeatedMessage(&message, &field, index.value_or(0)));
+    }
+  }
+
+ private:
+  const FieldDescriptor& next_field(const Message& message) {
+    const auto* type = message.GetDescriptor();
+    const std::string name = next_ < parts_.size() ? parts_[next_++] : "";
+    const FieldDescriptor* field = type->FindFieldByName(name);
+    if (field == nullptr) {
+      refuse(key_, ": there is no field \"", name, "\". The fields here are ",
+             names(type->field_count(), [&](int i) { return type->field(i); }));
+    }
+    return *field;
+  }
+
+  std::optional<int> next_index(const Message& message, const FieldDescriptor& field) {
+    int index = 0;
+    if (!field.is_repeated() || next_ == parts_.size() || !absl::SimpleAtoi(parts_[next_], &index)) {
+      return std::nullopt;
+    }
+    ++next_;
+    const int size = message.GetReflection()->FieldSize(message, &field);
+    if (index < 0 || index > size) {
+      refuse(key_, ": ", field.name(), " has ", size, " entries, so the index can be 0 to ", size);
+    }
+    return index;
+  }
+
+  void assign(Message& message, const FieldDescriptor& field, std::optional<int> index) const {
+    const auto* reflection = message.GetReflection();
+    const bool whole_list = field.is_repeated() && !index && value_.starts_with('[');
+    const int position = index.value_or(0);
+    const int size = field.is_repeated() ? reflection->FieldSize(message, &field) : 0;
+    if (whole_list) reflection->ClearField(&message, &field);
+    if (!merge_value(message, field)) {
+      refuse(key_, " needs ", expected_by(field), ", not \"", value_, "\"");
+    }
+    if (whole_list || position == size) return;
+    // The value was appended, and is meant to replace an entry.
+    reflection->SwapElements(&message, &field, position, size);
+    reflection->RemoveLast(&message, &field);
+  }
+
+  bool merge_value(Message& message, const FieldDescriptor& field) const {
+    if (field.cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+      const auto* reflection = message.GetReflection();
+      field.is_repeated() ? reflection->AddString(&message, &field, value_)
+                          : reflection->SetString(&message, &field, value_);
+      return true;
+    }
+    FirstError ignored;
+    TextFormat::Parser parser;
+    parser.RecordErrorsTo(&ignored);
+    if (field.is_repeated() && value_.starts_with('[')) {
+      return parser.MergeFromString(concat(field.name(), ": ", value_), &message);
+    }
+    const bool is_enum = field.enum_type() != nullptr;
+    return field.message_type() == nullptr &&
+           parser.ParseFieldValueFromString(is_enum ? absl::AsciiStrToUpper(value_) : value_,
+                                            &field, &message);
+  }
+
+  std::string key_;
+  std::string value_;
+  std::vector<std::string> parts_;
+  size_t next_ = 0;
+};
+
+}  // namespace
+
+void parse_file(const std::filesystem::path& path, Message& message) {
+  const std::string text = read_small_file(path);
+  if (absl::AsciiStrToLower(path.extension().string()) == ".json") {
+    const auto status = google::protobuf::util::JsonStringToMessage(text, &message);
+    if (!status.ok()) refuse(path.string(), ": ", status.message());
+    return;
+  }
+  FirstError error;
+  TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  if (!parser.ParseFromString(text, &message)) refuse(path.string(), ", ", error.text);
+}
+
+void apply_override(const std::string& assignment, Message& message) {
+  Override(assignment).apply_to(message);
+}
+
+std::string to_text(const Message& message) {
+  TextFormat::Printer printer;
+  printer.SetUseUtf8StringEscaping(true);
+  printer.SetUseShortRepeatedPrimitives(true);
+  std::string text;
+  printer.PrintToString(message, &text);
+  return text;
+}
+
+}  // namespace moiety

@@ -1,0 +1,78 @@
+#include "launcher/config/resolve.h"
+
+#include "launcher/config/parse.h"
+#include "launcher/config/schema.h"
+#include "model/architecture.h"
+#include "model/hf_config.h"
+#include "runtime/core/error.h"
+
+namespace moiety {
+namespace {
+
+using Notices = std::vector<std::string>;
+
+void import_architecture(config::Run& run, Notices& notices) {
+  const HfArchitecture imported = read_hf_config(run.model());
+  *run.mutable_model() = imported.model;
+  if (run.loss().has_balance() || !imported.aux_loss_coefficient) return;
+  run.mutable_loss()->set_balance(*imported.aux_loss_coefficient * imported.model.router().top_k());
+  notices.push_back(concat("loss.balance is ", run.loss().balance(), ": router_aux_loss_coef (",
+                           *imported.aux_loss_coefficient,
+                           ") times top_k, since Hugging Face's loss is top_k times ours"));
+}
+
+// A lone renormalised gate is always 1, so the language loss tells the router nothing.
+void check_router_learns(const config::Run& run, Notices& notices) {
+  const config::Router& router = run.model().router();
+  if (router.top_k() > 1 || !router.renormalize() || run.model().experts().count() < 2) return;
+  const char* cause = "with model.router.top_k=1 and model.router.renormalize=true, the router ";
+  const char* remedy = ". Set model.router.renormalize=false";
+  if (run.loss().balance() == 0 && run.loss().importance() == 0 && run.loss().z() == 0) {
+    refuse(cause, "gets no gradient from the data", remedy);
+  }
+  notices.push_back(concat(cause, "learns from its own losses alone", remedy, " to change that"));
+}
+
+void resolve_sources(google::protobuf::RepeatedPtrField<config::Source>& sources, const char* name) {
+  for (config::Source& source : sources) {
+    if (source.path().empty()) refuse("an entry of ", name, " has no path");
+    source.set_path(std::filesystem::absolute(source.path()).string());
+  }
+}
+
+void resolve_schedule(config::Run& run) {
+  config::Optimizer& optimizer = *run.mutable_optimizer();
+  if (!optimizer.has_schedule_steps()) optimizer.set_schedule_steps(run.train().steps());
+  if (!optimizer.has_min_learning_rate()) {
+    optimizer.set_min_learning_rate(optimizer.learning_rate() / 10);
+  }
+}
+
+}  // namespace
+
+config::Run read_config(const std::filesystem::path& path,
+                        const std::vector<std::string>& overrides) {
+  config::Run run;
+  parse_file(path, run);
+  for (const std::string& assignment : overrides) apply_override(assignment, run);
+  return run;
+}
+
+std::vector<std::string> resolve(config::Run& run) {
+  Notices notices;
+  if (!run.model().hf_config().empty()) import_architecture(run, notices);
+  check_limits(run);
+  resolve_architecture(*run.mutable_model());
+  check_router_learns(run, notices);
+  resolve_sources(*run.mutable_data()->mutable_train(), "data.train");
+  resolve_sources(*run.mutable_data()->mutable_validation(), "data.validation");
+  resolve_schedule(run);
+  if (run.parallel().rebalance_every() > 0) {
+    notices.emplace_back("parallel.rebalance_every has no effect: experts are not moved yet");
+  }
+  fill_defaults(run);
+  check_limits(run);
+  return notices;
+}
+
+}  // namespace moiety

@@ -1,0 +1,95 @@
+#include "launcher/job/backend.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+
+#include "launcher/job/resources.h"
+#include "parallel/mpi_communicator.h"
+
+#ifdef MOIETY_WITH_CUDA
+#include "parallel/nccl_communicator.h"
+#endif
+
+namespace moiety {
+namespace {
+
+#ifdef MOIETY_WITH_CUDA
+using cuda::find_gpus;
+
+Backend start_cuda(const World& world) {
+  std::unique_ptr<cuda::CudaDevice> device;
+  world.together("opening GPUs", [&] {
+    device = std::make_unique<cuda::CudaDevice>(gpu_for(world.local_rank(), find_gpus().gpus));
+  });
+  const std::vector<std::string> gpus = world.gather_to_all(device->identity(), "opening GPUs");
+  const int64_t sharers = std::ranges::count(gpus, device->identity());
+  world.together("opening GPUs", [&] {
+    // With NCCL_HOSTID, ranks can pass for separate hosts. That is for tests of correctness.
+    if (sharers > 1 && std::getenv("NCCL_HOSTID") == nullptr) {
+      refuse(sharers, " ranks on ", host_name(),
+             " would share one GPU. Start one rank for each GPU, or set device=CPU");
+    }
+  });
+  auto communicator = std::make_unique<NcclCommunicator>(world, *device);
+  // The rest is for CUDA, NCCL and gaps between blocks.
+  const int64_t budget = device->memory_bytes() / 100 * 88 / sharers;
+  return {std::move(device), std::move(communicator), DType::kBF16, budget};
+}
+#else
+struct Availability {
+  int gpus = 0;
+  std::string problem = "this moiety was built without CUDA";
+};
+Availability find_gpus() { return {}; }
+#endif
+
+Backend start_cpu(const World& world, const config::Parallel& parallel) {
+  // oneDNN allocates buffers in every GEMM. By default, each large one would be mapped anew.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  const int share = thread_share(world);
+  std::unique_ptr<cpu::CpuDevice> device;
+  world.together("starting threads", [&] {
+    device = std::make_unique<cpu::CpuDevice>(
+        cpu::Options{.threads = parallel.has_threads() ? parallel.threads() : share});
+  });
+  auto communicator = std::make_unique<MpiCommunicator>(world, *device);
+  const int64_t budget = device->memory_bytes() / 100 * 80 / world.local_size();
+  return {std::move(device), std::move(communicator), DType::kF32, budget};
+}
+
+bool uses_gpus(const World& world, config::Run::Device wanted) {
+  if (wanted == config::Run::CPU) return false;
+  const auto found = find_gpus();
+  const bool any_rank_has_one = world.minimum(found.gpus > 0 ? 0 : 1, "looking for GPUs") == 0;
+  world.together("looking for GPUs", [&] {
+    if (found.gpus > 0) return;
+    const std::string cause = concat(", but none works on ", host_name(), ": ", found.problem,
+                                     ". Set device=CPU to run without");
+    if (wanted == config::Run::CUDA) refuse("device is CUDA, which needs a GPU", cause);
+    if (any_rank_has_one) fail("other ranks have GPUs", cause);
+    if (const auto sign = sign_of_gpus()) fail("the job was given GPUs (", *sign, ")", cause);
+  });
+  return any_rank_has_one;
+}
+
+}  // namespace
+
+Backend start_backend(World& world, const config::Run& run) {
+  world.set_timeout_s(run.parallel().timeout_s());
+  Backend backend = [&] {
+    [[maybe_unused]] const bool gpus = uses_gpus(world, run.device());
+#ifdef MOIETY_WITH_CUDA
+    if (gpus) return start_cuda(world);
+#endif
+    return start_cpu(world, run.parallel());
+  }();
+  if (run.precision() != config::Precision::AUTO) {
+    backend.precision = run.precision() == config::Precision::BF16 ? DType::kBF16 : DType::kF32;
+  }
+  backend.communicator->set_overlap(run.parallel().overlap());
+  return backend;
+}
+
+}  // namespace moiety

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include "launcher/config/config.pb.h"
+#include "parallel/communicator.h"
+
+namespace moiety {
+
+// A rank's device, and its link to the others.
+struct Backend {
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Communicator> communicator;
+  DType precision = DType::kF32;
+  int64_t memory_budget = 0;  // bytes that the rank may plan to use
+};
+
+// All ranks call this together. GPUs that were given but do not work are an error.
+Backend start_backend(World& world, const config::Run& run);
+
+}  // namespace moiety

@@ -1,0 +1,56 @@
+#include "launcher/job/resources.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "runtime/core/error.h"
+
+namespace moiety {
+
+std::optional<std::string> sign_of_gpus() {
+  if (const char* listed = std::getenv("CUDA_VISIBLE_DEVICES")) {
+    // These are the ways in which users and Slurm say "no GPUs".
+    const std::string value = listed;
+    if (value.empty() || value == "-1" || value == "NoDevFiles") return std::nullopt;
+    return "CUDA_VISIBLE_DEVICES=" + value;
+  }
+  for (const char* name : {"SLURM_STEP_GPUS", "SLURM_JOB_GPUS"}) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return concat(name, "=", value);
+  }
+  // Slurm would have said so; the node's GPUs belong to other jobs.
+  if (std::getenv("SLURM_JOB_ID") != nullptr) return std::nullopt;
+  for (int index = 0; index < 16; ++index) {
+    const std::string file = concat("/dev/nvidia", index);
+    if (std::filesystem::exists(file)) return file;
+  }
+  return std::nullopt;
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+int thread_share(const World& world) {
+  cpu_set_t own{};
+  sched_getaffinity(0, sizeof own, &own);
+  const std::string host = host_name();
+  int sharers = 0;
+  for (const std::string& other : world.gather_to_all(
+           std::string(reinterpret_cast<const char*>(&own), sizeof own) + host, "sharing cores")) {
+    cpu_set_t common;
+    memcpy(&common, other.data(), sizeof common);
+    CPU_AND(&common, &common, &own);
+    if (other.substr(sizeof own) == host && CPU_COUNT(&common) > 0) ++sharers;
+  }
+  return std::max(1, CPU_COUNT(&own) / std::max(1, sharers));
+}
+
+}  // namespace moiety

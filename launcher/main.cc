@@ -1,0 +1,76 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "launcher/commands/command.h"
+#include "runtime/core/error.h"
+
+namespace moiety {
+namespace {
+
+std::string overview(const std::vector<Command>& commands) {
+  std::string text =
+      "moiety trains Mixture-of-Experts models. Run it alone, or under mpirun or srun.\n\n";
+  for (const Command& command : commands) {
+    absl::StrAppendFormat(&text, "  %s\n      %s\n", usage_of(command), command.summary);
+  }
+  return text + "\nmoiety COMMAND --help says more, and moiety --version prints the version.\n";
+}
+
+// Any exception but an AgreedFailure ends here, on whichever thread it was thrown. Nothing is
+// unwound, since other ranks may be reading this one's memory or waiting for it.
+[[noreturn]] void end_all_ranks() {
+  int status = 1;
+  try {
+    if (const auto error = std::current_exception()) std::rethrow_exception(error);
+  } catch (const std::exception& error) {
+    std::cerr << concat("moiety: ", error.what(), "\n");
+    status = exit_status_of(error);
+  }
+  // mpirun ends the others when one rank exits like this.
+  _exit(status);
+}
+
+void run(World& world, const std::vector<std::string>& words) {
+  const std::vector<Command> commands{train_command(), eval_command(), generate_command()};
+  const std::string name = words.empty() ? "" : words.front();
+  const auto command = std::ranges::find(commands, name, &Command::name);
+  std::string answer;
+  std::unique_ptr<Arguments> arguments;
+  world.together("reading the command line", [&] {
+    if (name == "--help" || name == "-h" || name == "help") {
+      answer = overview(commands);
+    } else if (name == "--version") {
+      answer = "moiety " MOIETY_VERSION "\n";
+    } else if (command == commands.end()) {
+      refuse(words.empty() ? "no command" : "unknown command " + name, "\n\n", overview(commands));
+    } else {
+      arguments = std::make_unique<Arguments>(words, command->operands.size(), command->options);
+      if (arguments->has("help")) answer = help_for(*command);
+      if (answer.empty() && !arguments->complete()) refuse("usage: ", usage_of(*command));
+    }
+  });
+  if (answer.empty()) {
+    command->run(world, *arguments);
+  } else if (world.leads()) {
+    std::cout << answer;
+  }
+}
+
+}  // namespace
+}  // namespace moiety
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): see end_all_ranks
+  std::set_terminate(moiety::end_all_ranks);
+  const moiety::MpiSession session;
+  moiety::World world;
+  try {
+    moiety::run(world, {argv + 1, argv + argc});
+  } catch (const moiety::AgreedFailure& failure) {
+    if (world.leads()) std::cerr << moiety::concat("moiety: ", failure.what(), "\n");
+    return failure.exit_status();
+  }
+  return 0;
+}

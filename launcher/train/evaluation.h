@@ -1,0 +1,16 @@
+#pragma once
+
+#include "launcher/data/dataset.h"
+#include "launcher/job/local_model.h"
+
+namespace moiety {
+
+struct Evaluation {
+  double loss;  // mean cross-entropy
+  int64_t tokens;
+};
+
+// Scores each sample once, and changes nothing. All ranks call this together.
+Evaluation evaluate(LocalModel& model, const Dataset& data, int64_t micro_batch);
+
+}  // namespace moiety

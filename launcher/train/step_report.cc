@@ -1,0 +1,28 @@
+#include "launcher/train/step_report.h"
+
+#include <nlohmann/json.hpp>
+
+namespace moiety {
+
+std::string to_json_line(const StepReport& report) {
+  constexpr std::array<const char*, kTerms> kNames{
+      "lm_loss",        "balance_loss",          "importance_loss",
+      "diversity_loss", "router_diversity_loss", "z_loss"};
+  nlohmann::ordered_json line{{"step", report.step}, {"loss", report.loss}};
+  for (size_t term = 0; term < kTerms; ++term) {
+    if (const auto& value = report.terms[term]) line[kNames[term]] = *value;
+  }
+  if (report.validation_loss) line["validation_loss"] = *report.validation_loss;
+  line["grad_norm"] = report.grad_norm;
+  line["learning_rate"] = report.learning_rate;
+  line["rank_load"] = report.rank_load;
+  line["dropped"] = report.dropped;
+  line["step_s"] = report.step_s;
+  line["tokens_per_s"] = report.tokens_per_s();
+  line["comm_s"] = report.communication.total_s;
+  line["exposed_comm_s"] = report.communication.exposed_s;
+  line["expert_tokens"] = report.expert_tokens;
+  return line.dump() + "\n";
+}
+
+}  // namespace moiety

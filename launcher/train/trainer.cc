@@ -1,0 +1,73 @@
+#include "launcher/train/trainer.h"
+
+#include "launcher/train/schedule.h"
+#include "launcher/train/step_totals.h"
+
+namespace moiety {
+namespace {
+
+const ParameterStore& allocated(ParameterStore& store) {
+  store.allocate(true);
+  return store;
+}
+
+}  // namespace
+
+Trainer::Trainer(const config::Run& run, LocalModel& model)
+    : run_(run),
+      model_(model),
+      optimizer_(model.communicator, allocated(model.store), model.group.placement()) {}
+
+std::vector<Slice> Trainer::weight_slices() const {
+  std::vector<Slice> slices = model_.store.value_slices();
+  for (Slice& master : optimizer_.slices(StatePart::kWeights)) {
+    if (master.parameter->value.dtype() != DType::kF32) slices.push_back(std::move(master));
+  }
+  return slices;
+}
+
+void Trainer::initialize_weights() const {
+  for (const Slice& slice : weight_slices()) initialize(slice, run_.seed());
+}
+
+StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
+  // Every loss is a mean over the whole step, so its divisor must be known first.
+  std::array<double, 3> counts{};
+  auto& [tokens, targets, sequences] = counts;
+  for (const Batch& batch : micro_batches) {
+    tokens += static_cast<double>(batch.tokens.size());
+    targets += static_cast<double>(batch.target_count());
+    sequences += static_cast<double>(batch.lengths.size());
+  }
+  model_.world().sum(counts, "the count of a step's tokens");
+
+  const StepTotals totals(run_, model_, targets, sequences);
+  const RouterObjective objective = totals.router_objective();
+  GradientReducer& reducer = optimizer_.reducer();
+  for (const Batch& batch : micro_batches) {
+    Tape tape;
+    model_.decoder.add_losses(tape, batch, totals.language(), &objective);
+    tape.backward([&](const Parameter& parameter) {
+      if (&batch == &micro_batches.back()) reducer.gradient_ready(parameter);
+    });
+  }
+  reducer.finish();
+  optimizer_.add_squared_norm(totals.squared_norm());
+  StepReport report = totals.reduce();
+  report.tokens = static_cast<int64_t>(tokens);
+  return report;
+}
+
+void Trainer::apply_gradients(int64_t step, StepReport& report) {
+  const config::Optimizer& settings = run_.optimizer();
+  report.step = step;
+  report.learning_rate = learning_rate_at(settings, step);
+  optimizer_.update({step, report.learning_rate, settings.beta1(), settings.beta2(),
+                     settings.epsilon(), settings.weight_decay(),
+                     clipping_scale(report.grad_norm, settings.clip_norm())});
+  model_.decoder.update_selection_bias(report.chosen);
+  model_.store.device().compute().synchronize();
+  report.communication = model_.communicator.take_time();
+}
+
+}  // namespace moiety

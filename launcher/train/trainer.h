@@ -1,0 +1,31 @@
+#pragma once
+
+#include "launcher/job/local_model.h"
+#include "launcher/train/step_report.h"
+#include "parallel/sharded_optimizer.h"
+
+namespace moiety {
+
+// The training step. All ranks make each call together.
+class Trainer {
+ public:
+  // Allocates the model and the optimizer, whose weights are then still to be filled.
+  Trainer(const config::Run& run, LocalModel& model);
+
+  // Every copy of the weights that this rank keeps: its values, and its master shards.
+  std::vector<Slice> weight_slices() const;
+  void initialize_weights() const;
+  const ShardedOptimizer& optimizer() const { return optimizer_; }
+
+  // Forward and backward over this rank's micro-batches, of which all ranks have as many.
+  StepReport compute_gradients(const std::vector<Batch>& micro_batches);
+  // Clips, updates the weights and the selection bias, and waits until that is done.
+  void apply_gradients(int64_t step, StepReport& report);
+
+ private:
+  const config::Run& run_;
+  LocalModel& model_;
+  ShardedOptimizer optimizer_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_library(moiety_model STATIC ${sources})
+target_link_libraries(moiety_model PUBLIC moiety_parallel)
+moiety_add_proto(moiety_model model/limits.proto)
+moiety_add_proto(moiety_model model/architecture.proto)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "model/architecture.pb.h"
+#include "runtime/core/attention_shape.h"
+
+namespace moiety {
+
+// Fills in the settings that follow from others, and refuses an impossible shape.
+void resolve_architecture(config::Model& model);
+
+// The rest take a resolved architecture.
+Heads heads_of(const config::Model& model);
+int64_t window_of(const config::Model& model, int layer);
+bool is_moe_layer(const config::Model& model, int layer);
+int moe_layer_count(const config::Model& model);
+
+}  // namespace moiety

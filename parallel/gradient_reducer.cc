@@ -1,0 +1,86 @@
+#include "parallel/gradient_reducer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/kernels/sums.h"
+
+namespace moiety {
+namespace {
+
+// One aligned row for each holder's contribution.
+Shape inbox_shape(const Shard& shard) {
+  return {std::ssize(*shard.holders), round_up(shard.elements.size(), 64)};
+}
+
+Tensor gradient_of(const Shard& shard) { return shard.parameter->grad.elements(shard.elements); }
+
+}  // namespace
+
+GradientReducer::GradientReducer(Communicator& communicator, const std::vector<Bucket>& buckets)
+    : communicator_(communicator), buckets_(buckets), ready_counts_(buckets.size()) {
+  int64_t largest = 0;
+  for (size_t index = 0; index < buckets.size(); ++index) {
+    for (const Parameter* parameter : buckets[index].parameters) {
+      buckets_of_[parameter].push_back(index);
+    }
+    int64_t size = 0;
+    for (const Shard& shard : buckets[index].shards) {
+      if (owns(shard) && shard.replicated()) size += element_count(inbox_shape(shard));
+    }
+    largest = larger(largest, size);
+  }
+  inbox_ = Tensor(communicator.device(), DType::kF32, {largest});
+}
+
+void GradientReducer::gradient_ready(const Parameter& parameter) {
+  for (const size_t index : buckets_of_.at(&parameter)) {
+    if (++ready_counts_[index] == buckets_[index].parameters.size()) reduce(buckets_[index]);
+  }
+}
+
+void GradientReducer::finish() {
+  for (size_t index = 0; index < buckets_.size(); ++index) {
+    if (std::exchange(ready_counts_[index], 0) < buckets_[index].parameters.size()) {
+      reduce(buckets_[index]);
+    }
+  }
+  if (last_done_) communicator_.wait(std::exchange(last_done_, nullptr));
+}
+
+void GradientReducer::reduce(const Bucket& bucket) {
+  Exchange exchange{"the reduction of gradients"};
+  std::vector<std::pair<Tensor, Tensor>> sums;  // the contributions, and where their sum goes
+  std::vector<Tensor> given_away;
+  int64_t used = 0;
+  for (const Shard& shard : bucket.shards) {
+    if (!shard.replicated()) continue;
+    const Tensor gradient = gradient_of(shard);
+    exchange.send(shard.owner, gradient);
+    if (!owns(shard)) {
+      given_away.push_back(gradient);
+      continue;
+    }
+    const Shape shape = inbox_shape(shard);
+    const Tensor rows = inbox_.slice({used, used + element_count(shape)}).reshaped(shape);
+    used += rows.size();
+    for (int64_t row = 0; row < rows.rows(); ++row) {
+      exchange.receive((*shard.holders)[row],
+                       rows.slice({row, row + 1}).elements({0, gradient.size()}));
+    }
+    sums.emplace_back(rows, gradient);
+  }
+  if (exchange.sends.empty()) return;
+
+  last_done_ = communicator_.start([&](Stream& stream) {
+    communicator_.exchange(exchange);
+    for (const auto& [rows, sum] : sums) {
+      stream.launch({divide_up(sum.size(), kernels::kFlatWidth), kernels::kFlatWidth},
+                    kernels::SumSegments{rows.matrix(), sum.matrix(), nullptr, rows.rows(), 1,
+                                         sum.size(), kernels::kFlatWidth, false});
+    }
+    for (const Tensor& gradient : given_away) stream.fill_bytes(gradient.raw(), 0, gradient.bytes());
+  });
+}
+
+}  // namespace moiety

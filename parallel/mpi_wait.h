@@ -1,0 +1,16 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <functional>
+#include <span>
+
+namespace moiety {
+
+// Waits for requests without taking a core from compute. Open MPI only makes progress inside its
+// calls, and its blocking calls spin, so this polls and sleeps: longer while `busy` says that
+// there is work to hide behind. Fails, naming `what`, after the timeout.
+void wait_for_requests(std::span<MPI_Request> requests, const char* what, double timeout_s,
+                       const std::function<bool()>& busy = nullptr);
+
+}  // namespace moiety

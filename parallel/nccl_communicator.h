@@ -1,0 +1,25 @@
+#pragma once
+
+#include <nccl.h>
+
+#include "parallel/communicator.h"
+#include "runtime/cuda/device.h"
+
+namespace moiety {
+
+// MPI only carries NCCL's first handshake.
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(const World& world, cuda::CudaDevice& device);
+  ~NcclCommunicator() override;
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
+
+ private:
+  void post(Exchange messages) override;
+
+  cuda::CudaStream& stream_;
+  ncclComm_t handle_ = nullptr;
+};
+
+}  // namespace moiety

@@ -1,0 +1,30 @@
+file(GLOB sources CONFIGURE_DEPENDS
+  autograd/*.cc core/*.cc cpu/*.cc io/*.cc ops/*.cc optim/*.cc)
+list(FILTER sources EXCLUDE REGEX vector_kernels)
+add_library(moiety_runtime STATIC ${sources})
+target_include_directories(moiety_runtime PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(moiety_runtime
+  PUBLIC Threads::Threads absl::strings absl::str_format nlohmann_json::nlohmann_json xxHash
+  PRIVATE OpenMP::OpenMP_CXX oneDNN hwy::hwy)
+
+# The kernels, once for each instruction set. Nothing else is compiled for more than plain x86-64.
+function(moiety_vector_kernels name highway_target)
+  add_library(moiety_${name} OBJECT cpu/vector_kernels.cc)
+  target_include_directories(moiety_${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(moiety_${name} PRIVATE hwy::hwy)
+  target_compile_definitions(moiety_${name} PRIVATE
+    MOIETY_KERNEL_TABLE=k${name}Kernels MOIETY_HIGHWAY_TARGET=${highway_target})
+  target_compile_options(moiety_${name} PRIVATE
+    $<IF:$<BOOL:${MOIETY_SANITIZE}>,-O1,-O3> -ffp-contract=fast -fno-math-errno -maes -mpclmul
+    ${ARGN})
+  target_sources(moiety_runtime PRIVATE $<TARGET_OBJECTS:moiety_${name}>)
+endfunction()
+moiety_vector_kernels(Avx2 HWY_AVX2 -march=haswell -mtune=generic)
+moiety_vector_kernels(Avx512 HWY_AVX3 -march=skylake-avx512)
+
+if(MOIETY_WITH_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+  target_sources(moiety_runtime PRIVATE ${cuda_sources})
+  target_compile_definitions(moiety_runtime PUBLIC MOIETY_WITH_CUDA)
+  target_link_libraries(moiety_runtime PUBLIC CUDA::cudart_static CUDA::cublasLt)
+endif()

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <unordered_set>
+#include <vector>
+
+#include "runtime/autograd/parameter.h"
+
+namespace moiety {
+
+// Where the gradient of one value collects. It does not keep the value alive.
+class Gradient {
+ public:
+  explicit Gradient(const Tensor& value)
+      : device_(value.device()), dtype_(value.dtype()), shape_(value.shape()) {}
+
+  void add(Tensor contribution);
+  // Undefined if nothing has been added.
+  const Tensor& sum() const { return sum_; }
+  // For the op that made the value: the sum, or zeros if the value went unused.
+  Tensor take();
+  // The same, in memory that no other gradient shares.
+  Tensor take_to_overwrite();
+  // Memory for ops that each write their own rows, and between them all rows.
+  const Tensor& rows_to_fill();
+
+ private:
+  Device& device_;
+  DType dtype_;
+  Shape shape_;
+  Tensor sum_;
+};
+
+struct Var {
+  Tensor value;
+  std::shared_ptr<Gradient> grad;
+
+  Var() = default;
+  explicit Var(Tensor tensor) : value(std::move(tensor)), grad(std::make_shared<Gradient>(value)) {}
+
+  bool defined() const { return value.defined(); }
+};
+
+// One term of the objective. There is no scalar at the root of the tape: a loss op knows its
+// weight from the start, which lets it compute its gradient while its inputs are at hand.
+struct LossTerm {
+  Tensor total;      // one fp64 value, to which the op adds scale · (its sum)
+  double scale = 1;  // turns the op's sum into its share of the step's mean
+  float weight = 1;
+
+  float gradient_scale() const { return static_cast<float>(scale * weight); }
+};
+
+class Tape {
+ public:
+  using GradientReady = std::function<void(const Parameter&)>;
+
+  explicit Tape(bool recording = true) : recording_(recording) {}
+
+  bool recording() const { return recording_; }
+
+  // Steps run in exact reverse order. What a step captured is released right after it.
+  void record(std::function<void()> step) {
+    if (recording_) steps_.push_back(std::move(step));
+  }
+
+  // An op calls this before it records a step that adds to the parameter's gradient.
+  void use(const Parameter& parameter);
+
+  // `ready` hears of each parameter once the last addition to its gradient has been queued.
+  void backward(GradientReady ready = nullptr);
+
+ private:
+  bool recording_;
+  std::vector<std::function<void()>> steps_;
+  std::unordered_set<const Parameter*> used_;
+  GradientReady ready_;
+};
+
+}  // namespace moiety

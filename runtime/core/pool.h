@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <set>
+#include <utility>
+
+namespace moiety {
+
+// Where a pool gets its segments.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+  // Null when there is no room.
+  virtual std::byte* reserve(int64_t bytes) = 0;
+  // Waits for any queued work that may still use the segment.
+  virtual void unreserve(std::byte* segment, int64_t bytes) = 0;
+};
+
+// A best-fit allocator that splits and joins blocks, because routing gives each step new sizes.
+// It is used from one thread, in the order of the compute stream: a released block is handed out
+// again at once, to work that is queued behind its last use.
+class Pool {
+ public:
+  static constexpr int64_t kAlignment = 256;
+
+  explicit Pool(MemorySource& source) : source_(source) {}
+
+  std::byte* allocate(int64_t bytes);
+  void release(std::byte* start);
+  // Gives every wholly free segment back.
+  void trim();
+
+  int64_t bytes_in_use() const { return bytes_in_use_; }
+  int64_t peak_bytes_in_use() const { return peak_bytes_in_use_; }
+  int64_t bytes_reserved() const { return bytes_reserved_; }
+
+ private:
+  struct Block {
+    int64_t bytes;
+    std::byte* segment;
+    bool free;
+  };
+  using Blocks = std::map<std::byte*, Block>;
+
+  void grow(int64_t bytes);
+  void add_free(std::byte* start, int64_t bytes, std::byte* segment);
+  void erase(Blocks::iterator block);
+
+  MemorySource& source_;
+  Blocks blocks_;
+  std::set<std::pair<int64_t, std::byte*>> free_by_size_;
+  std::map<std::byte*, int64_t> segments_;
+  int64_t bytes_in_use_ = 0;
+  int64_t peak_bytes_in_use_ = 0;
+  int64_t bytes_reserved_ = 0;
+};
+
+}  // namespace moiety

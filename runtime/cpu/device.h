@@ -1,0 +1,28 @@
+#pragma once
+
+#include "runtime/cpu/stream.h"
+
+namespace moiety::cpu {
+
+class CpuDevice : public Device {
+ public:
+  explicit CpuDevice(const Options& options = {});
+  ~CpuDevice() override;
+
+  std::string description() const override;
+  // The host's memory, or its control group's limit if that is less.
+  int64_t memory_bytes() const override;
+  const Tiling& tiling() const override { return options_.tiling; }
+  CpuStream& compute() override { return compute_; }
+  CpuStream& communication() override { return communication_; }
+
+ private:
+  std::byte* reserve(int64_t bytes) final;
+  void unreserve(std::byte* segment, int64_t bytes) final;
+
+  Options options_;
+  CpuStream compute_;
+  CpuStream communication_;
+};
+
+}  // namespace moiety::cpu

@@ -1,0 +1,36 @@
+// Compiled once for each instruction set, with MOIETY_KERNEL_TABLE naming the result.
+#include "runtime/cpu/kernel_table.h"
+#include "runtime/cpu/vector_team.h"
+#include "runtime/kernels/all.h"
+
+namespace moiety::cpu {
+namespace {
+
+static_assert(HWY_TARGET == MOIETY_HIGHWAY_TARGET, "the compiler flags do not select this target");
+
+template <class Kernel, class Storage>
+__attribute__((flatten)) void run_as(const Launch& launch, Range rows) {
+  const auto kernel = launch.unpack<Kernel>();
+  const HWY_NAMESPACE::VectorTeam<Storage> team;
+  for (int64_t row = rows.begin; row < rows.end; ++row) kernel(team, row);
+}
+
+template <class Kernel>
+void run_rows(const Launch& launch, Range rows) {
+  if (launch.grid.storage == DType::kBF16) {
+    run_as<Kernel, BFloat16>(launch, rows);
+  } else {
+    run_as<Kernel, float>(launch, rows);
+  }
+}
+
+template <class... Kernels>
+consteval KernelTable make_table(kernels::TypeList<Kernels...> /*list*/) {
+  return {HWY_TARGET == HWY_AVX2 ? "AVX2" : "AVX-512", {&run_rows<Kernels>...}};
+}
+
+}  // namespace
+
+constinit const KernelTable MOIETY_KERNEL_TABLE = make_table(kernels::List{});
+
+}  // namespace moiety::cpu

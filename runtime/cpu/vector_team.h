@@ -1,0 +1,140 @@
+// The CPU's team: one thread that walks a row in Highway vectors. See kernels/team.h.
+#pragma once
+
+#include <hwy/highway.h>
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include "runtime/kernels/team.h"
+
+namespace moiety::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+inline constexpr int64_t kLanes = hn::MaxLanes(Floats{});
+
+struct Pack {
+  Vector v;
+
+  MOIETY_SHARED Pack(Vector vector) : v(vector) {}
+  MOIETY_SHARED Pack(float value) : v(hn::Set(Floats{}, value)) {}
+
+  friend MOIETY_SHARED Pack operator+(Pack a, Pack b) { return hn::Add(a.v, b.v); }
+  friend MOIETY_SHARED Pack operator-(Pack a, Pack b) { return hn::Sub(a.v, b.v); }
+  friend MOIETY_SHARED Pack operator*(Pack a, Pack b) { return hn::Mul(a.v, b.v); }
+  friend MOIETY_SHARED Pack operator/(Pack a, Pack b) { return hn::Div(a.v, b.v); }
+  friend MOIETY_SHARED Pack sqrt(Pack x) { return hn::Sqrt(x.v); }
+  friend MOIETY_SHARED Pack where_less(Pack a, Pack b, Pack yes, Pack no) {
+    return hn::IfThenElse(hn::Lt(a.v, b.v), yes.v, no.v);
+  }
+  friend MOIETY_SHARED Pack where_equal(Pack a, Pack b, Pack yes, Pack no) {
+    return hn::IfThenElse(hn::Eq(a.v, b.v), yes.v, no.v);
+  }
+  // Highway's Exp is undefined for large arguments; e^88 is nearly the largest float.
+  friend MOIETY_SHARED Pack exp(Pack x) { return hn::Exp(Floats{}, hn::Min(x.v, Pack(88).v)); }
+};
+
+MOIETY_SHARED Vector load_vector(const float* from) { return hn::LoadU(Floats{}, from); }
+MOIETY_SHARED void store_vector(float* to, Vector v) { hn::StoreU(v, Floats{}, to); }
+
+MOIETY_SHARED Vector load_vector(const BFloat16* from) {
+  const auto halves = hn::LoadU(hn::Rebind<uint16_t, Floats>{}, &from->bits);
+  return hn::BitCast(Floats{},
+                     hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Floats>{}, halves)));
+}
+
+// Rounds as `narrow` does. Highway's own conversion truncates.
+MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
+  const hn::RebindToUnsigned<Floats> words;
+  const hn::Rebind<uint16_t, Floats> halves;
+  const auto bits = hn::BitCast(words, v);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7fff)));
+  const auto result =
+      hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(v)), hn::Set(words, 0x7fff), rounded);
+  hn::StoreU(hn::DemoteTo(halves, hn::BitCast(hn::RebindToSigned<Floats>{}, result)), halves,
+             &to->bits);
+}
+
+// One vector of columns. The last of a row may be partial, and then touches nothing beyond it.
+template <bool kPartial>
+struct At {
+  int64_t column;
+  int64_t count;
+
+  template <class T>
+  MOIETY_SHARED Pack load(const T* row) const {
+    if constexpr (kPartial) {
+      T padded[kLanes] = {};
+      memcpy(padded, row + column, count * sizeof(T));
+      return load_vector(padded);
+    } else {
+      return load_vector(row + column);
+    }
+  }
+
+  template <class T>
+  MOIETY_SHARED void store(T* row, Pack pack) const {
+    if constexpr (kPartial) {
+      T padded[kLanes];
+      store_vector(padded, pack.v);
+      memcpy(row + column, padded, count * sizeof(T));
+    } else {
+      store_vector(row + column, pack.v);
+    }
+  }
+
+  MOIETY_SHARED Pack fill(float value) const { return value; }
+  MOIETY_SHARED Pack columns() const {
+    return Pack(static_cast<float>(column)) + hn::Iota(Floats{}, 0);
+  }
+
+  MOIETY_SHARED Pack padded_with(float neutral, Pack pack) const {
+    if constexpr (kPartial) {
+      return hn::IfThenElse(hn::FirstN(Floats{}, count), pack.v, Pack(neutral).v);
+    } else {
+      return pack;
+    }
+  }
+};
+
+template <class Storage>
+struct VectorTeam {
+  MOIETY_SHARED Storage* row(const Matrix& matrix, int64_t index) const {
+    return static_cast<Storage*>(matrix.data) + index * matrix.stride;
+  }
+
+  MOIETY_SHARED void each(int64_t width, const auto& body) const {
+    int64_t column = 0;
+    for (; column + kLanes <= width; column += kLanes) body(At<false>{column, kLanes});
+    if (column < width) body(At<true>{column, (width - column) % kLanes});
+  }
+
+  MOIETY_SHARED float sum(int64_t width, const auto& body) const {
+    Pack total = 0.0F;
+    each(width, [&](auto at) { total = total + at.padded_with(0, body(at)); });
+    return hn::GetLane(hn::SumOfLanes(Floats{}, total.v));
+  }
+
+  MOIETY_SHARED float max(int64_t width, const auto& body) const {
+    Pack top = -kernels::kInfinity;
+    each(width,
+         [&](auto at) { top = hn::Max(top.v, at.padded_with(-kernels::kInfinity, body(at)).v); });
+    return hn::GetLane(hn::MaxOfLanes(Floats{}, top.v));
+  }
+
+  MOIETY_SHARED void each_index(int64_t count, const auto& body) const {
+    for (int64_t index = 0; index < count; ++index) body(index);
+  }
+
+  template <class T>
+  MOIETY_SHARED void set(T* target, T value) const {
+    *target = value;
+  }
+
+  MOIETY_SHARED void sync() const {}
+};
+
+}  // namespace moiety::cpu::HWY_NAMESPACE

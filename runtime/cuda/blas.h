@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include "runtime/core/matrix.h"
+
+namespace moiety::cuda {
+
+// cuBLASLt, with a workspace for one stream.
+class Blas {
+ public:
+  Blas();
+  ~Blas();
+  Blas(const Blas&) = delete;
+  Blas& operator=(const Blas&) = delete;
+
+  void gemm(const Gemm& product, cudaStream_t stream);
+
+ private:
+  cublasLtHandle_t handle_ = nullptr;
+  void* workspace_ = nullptr;
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,67 @@
+#include "runtime/cuda/check.h"
+#include "runtime/cuda/lane_team.h"
+#include "runtime/cuda/launch.h"
+#include "runtime/kernels/all.h"
+
+namespace moiety::cuda {
+namespace {
+
+struct DeviceWiring {
+  int lane;
+  int lanes;
+  unsigned warp_mask;  // this team's threads within their warp
+  float* warp_results;
+
+  __device__ void sync() const {
+    if (lanes > kWarpLanes) {
+      __syncthreads();
+    } else {
+      __syncwarp(warp_mask);
+    }
+  }
+
+  __device__ float shuffle_xor(float value, int distance) const {
+    return __shfl_xor_sync(warp_mask, value, distance);
+  }
+};
+
+// threadIdx.x is the lane and threadIdx.y the team.
+template <class Kernel, class Storage>
+__global__ void __launch_bounds__(kMostLanes) run_rows(const Kernel kernel, int64_t rows) {
+  __shared__ float warp_results[kMostLanes / kWarpLanes];
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (row >= rows) return;
+  const unsigned warp_mask =
+      blockDim.x >= kWarpLanes
+          ? ~0U
+          : ((1U << blockDim.x) - 1) << (threadIdx.y * blockDim.x % kWarpLanes);
+  const LaneTeam<Storage, DeviceWiring> team{
+      {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), warp_mask, warp_results}};
+  kernel(team, row);
+}
+
+template <class Kernel>
+void start(const Launch& launch, cudaStream_t stream) {
+  const BlockShape shape(launch.grid);
+  require(shape.blocks <= INT32_MAX, "a launch of ", launch.grid.rows, " rows is too large");
+  const auto entry =
+      launch.grid.storage == DType::kBF16 ? run_rows<Kernel, BFloat16> : run_rows<Kernel, float>;
+  entry<<<static_cast<unsigned>(shape.blocks), dim3(shape.lanes, shape.teams), 0, stream>>>(
+      launch.unpack<Kernel>(), launch.grid.rows);
+  check(cudaGetLastError(), "launching a kernel");
+}
+
+template <class... Kernels>
+void start_from(kernels::TypeList<Kernels...> /*list*/, const Launch& launch, cudaStream_t stream) {
+  using Starter = void (*)(const Launch&, cudaStream_t);
+  static constexpr Starter kStarters[] = {&start<Kernels>...};
+  kStarters[launch.kernel](launch, stream);
+}
+
+}  // namespace
+
+void launch_kernel(const Launch& launch, cudaStream_t stream) {
+  start_from(kernels::List{}, launch, stream);
+}
+
+}  // namespace moiety::cuda

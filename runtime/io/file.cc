@@ -1,0 +1,87 @@
+#include "runtime/io/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "runtime/core/error.h"
+
+namespace moiety {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+int open_to_read(const std::filesystem::path& path, int flags = 0) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | flags);
+  if (descriptor < 0) refuse("cannot read ", path.string(), ": ", last_error());
+  return descriptor;
+}
+
+}  // namespace
+
+MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
+  const int descriptor = open_to_read(path_, O_NONBLOCK);  // a pipe would wait for its writer
+  const absl::Cleanup closer = [descriptor] { close(descriptor); };
+  struct stat status {};
+  if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
+    refuse("cannot read ", path_.string(), ": it is not a regular file");
+  }
+  if (status.st_size == 0) return;
+  void* start = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+  if (start == MAP_FAILED) refuse("cannot map ", path_.string(), ": ", last_error());
+  bytes_ = {static_cast<const char*>(start), static_cast<size_t>(status.st_size)};
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
+}
+
+std::string_view without_byte_order_mark(std::string_view text) {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
+}
+
+std::string read_small_file(const std::filesystem::path& path) {
+  const int descriptor = open_to_read(path);
+  const absl::Cleanup closer = [descriptor] { close(descriptor); };
+  std::string text;
+  std::array<char, 1 << 16> buffer{};
+  while (const ssize_t count = read(descriptor, buffer.data(), buffer.size())) {
+    if (count < 0) refuse("cannot read ", path.string(), ": ", last_error());
+    text.append(buffer.data(), count);
+    if (text.size() > 16U << 20U) refuse(path.string(), " is over 16 MiB: too large for settings");
+  }
+  if (text.find('\0') != std::string::npos) refuse(path.string(), " is not UTF-8 text");
+  return std::string(without_byte_order_mark(text));
+}
+
+OutputFile::OutputFile(std::filesystem::path path, Mode mode)
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(),
+                       O_WRONLY | O_CREAT | O_CLOEXEC | (mode == Mode::kCreateNew ? O_EXCL : 0),
+                       0666)) {
+  if (descriptor_ < 0) fail("cannot write ", path_.string(), ": ", last_error());
+}
+
+OutputFile::~OutputFile() { close(descriptor_); }
+
+void OutputFile::write_at(int64_t offset, std::string_view bytes) {
+  for (end_ = offset; !bytes.empty();) {
+    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), end_);
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) fail("cannot write ", path_.string(), ": ", last_error());
+    bytes.remove_prefix(written);
+    end_ += written;
+  }
+}
+
+void OutputFile::sync() {
+  if (fsync(descriptor_) != 0) fail("cannot write ", path_.string(), ": ", last_error());
+}
+
+}  // namespace moiety

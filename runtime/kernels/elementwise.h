@@ -1,0 +1,52 @@
+#pragma once
+
+#include "runtime/kernels/team.h"
+
+namespace moiety::kernels {
+
+// Over flat rows. `out` may be `a`.
+struct Add {
+  Matrix a, b, out;
+  int64_t count;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    team.each(flat_width(count, row), [&](auto at) {
+      at.store(team.row(out, row), at.load(team.row(a, row)) + at.load(team.row(b, row)));
+    });
+  }
+};
+
+struct AddBias {
+  Matrix rows;
+  const float* bias;
+  int64_t width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    auto* values = team.row(rows, row);
+    team.each(width, [&](auto at) { at.store(values, at.load(values) + at.load(bias)); });
+  }
+};
+
+// From fp32 to the storage type. The last row ends after `count` elements in all.
+struct Narrow {
+  Matrix in, out;
+  int64_t width, count;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    team.each(smaller(width, count - row * width),
+              [&](auto at) { at.store(team.row(out, row), at.load(in.fp32_row(row))); });
+  }
+};
+
+// The reverse of Narrow.
+struct Widen {
+  Matrix in, out;
+  int64_t width, count;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    team.each(smaller(width, count - row * width),
+              [&](auto at) { at.store(out.fp32_row(row), at.load(team.row(in, row))); });
+  }
+};
+
+}  // namespace moiety::kernels

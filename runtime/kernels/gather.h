@@ -1,0 +1,88 @@
+#pragma once
+
+#include "runtime/kernels/team.h"
+
+namespace moiety::kernels {
+
+// After a KeySort: teams below `count` invert the order, and the others find where a group starts.
+struct IndexGroups {
+  const int32_t* sorted_keys;
+  const int32_t* order;
+  int32_t* position;
+  int32_t* starts;
+  int64_t count;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
+    if (index < count) {
+      team.set(position + order[index],
+               sorted_keys[index] == kNone ? kNone : static_cast<int32_t>(index));
+      return;
+    }
+    const int64_t group = index - count;
+    Range search{0, count};
+    while (search.size() > 0) {
+      const int64_t middle = search.begin + search.size() / 2;
+      if (sorted_keys[middle] != kNone && sorted_keys[middle] < group) {
+        search.begin = middle + 1;
+      } else {
+        search.end = middle;
+      }
+    }
+    team.set(starts + group, static_cast<int32_t>(search.begin));
+  }
+};
+
+// out[r] = in[indices[r] / fan], or in[r] if there are no indices.
+struct GatherRows {
+  Matrix in, out;
+  const int32_t* indices;
+  int32_t fan;
+  int64_t width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const auto* source = team.row(in, indices == nullptr ? row : indices[row] / fan);
+    team.each(width, [&](auto at) { at.store(team.row(out, row), at.load(source)); });
+  }
+};
+
+// out[r] = the sum of the `fan` rows that position[r] lists. Gathering needs no atomics.
+struct SumGathered {
+  Matrix in, out;
+  const int32_t* position;
+  int32_t fan;
+  int64_t width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const int32_t* sources = position + row * fan;
+    team.each(width, [&](auto at) {
+      auto total = at.fill(0);
+      for (int32_t j = 0; j < fan; ++j) {
+        if (sources[j] != kNone) total = total + at.load(team.row(in, sources[j]));
+      }
+      at.store(team.row(out, row), total);
+    });
+  }
+};
+
+// out[key] += each row with that key, in fp32. The team of a key's first row adds them all.
+struct AddRowsByKey {
+  Matrix in, out;
+  const int32_t* sorted_keys;
+  const int32_t* order;
+  int64_t count, width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t first) const {
+    const int32_t key = sorted_keys[first];
+    if (first > 0 && sorted_keys[first - 1] == key) return;
+    float* sums = out.fp32_row(key);
+    team.each(width, [&](auto at) {
+      auto total = at.fill(0);
+      for (int64_t i = first; i < count && sorted_keys[i] == key; ++i) {
+        total = total + at.load(team.row(in, order[i]));
+      }
+      at.store(sums, total + at.load(sums));
+    });
+  }
+};
+
+}  // namespace moiety::kernels

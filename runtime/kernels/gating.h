@@ -1,0 +1,87 @@
+#pragma once
+
+#include "runtime/kernels/team.h"
+
+namespace moiety::kernels {
+
+// A row of `in` is `width` gate inputs and then `width` values. With `scales`, row r of the
+// result is multiplied by scales[order[r]], which costs less here than on an expert's output.
+struct SwiGlu {
+  Matrix in, out;
+  const float* scales;
+  const int32_t* order;
+  int64_t width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const auto* x = team.row(in, row);
+    const float scale = scales == nullptr ? 1.0F : scales[order[row]];
+    team.each(width, [&](auto at) {
+      const auto gate = at.load(x);
+      at.store(team.row(out, row), gate * sigmoid(gate) * at.load(x + width) * scale);
+    });
+  }
+};
+
+// Also rebuilds the forward result into `out`, if that is given. It may be `dout`.
+struct SwiGluBackward {
+  SwiGlu forward;
+  Matrix dout, din;
+  float* dscales;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const int64_t width = forward.width;
+    const auto* x = team.row(forward.in, row);
+    auto* dx = team.row(din, row);
+    auto* rebuilt = forward.out.present() ? team.row(forward.out, row) : nullptr;
+    const bool scaled = forward.scales != nullptr;
+    const float scale = scaled ? forward.scales[forward.order[row]] : 1.0F;
+    const float dscale = team.sum(width, [&](auto at) {
+      const auto gate = at.load(x);
+      const auto value = at.load(x + width);
+      const auto incoming = at.load(team.row(dout, row));
+      const auto open = sigmoid(gate);
+      const auto swish = gate * open;
+      const auto dy = incoming * scale;
+      at.store(dx, dy * value * (open + swish * (1.0F - open)));
+      at.store(dx + width, dy * swish);
+      if (rebuilt != nullptr) at.store(rebuilt, swish * value * scale);
+      return incoming * swish * value;
+    });
+    if (scaled) team.set(dscales + forward.order[row], dscale);
+  }
+};
+
+// out = in · sigmoid(logit), with one logit for each row.
+struct GateRows {
+  Matrix in, logits, out;
+  int64_t width;
+
+  MOIETY_SHARED float gate(const auto& team, int64_t row) const {
+    return 1.0F / (1.0F + expf(-widen(*team.row(logits, row))));
+  }
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const float open = gate(team, row);
+    team.each(width,
+              [&](auto at) { at.store(team.row(out, row), at.load(team.row(in, row)) * open); });
+  }
+};
+
+struct GateRowsBackward {
+  GateRows forward;
+  Matrix dout, din, dlogits;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const float open = forward.gate(team, row);
+    const float dgate = team.sum(forward.width, [&](auto at) {
+      const auto incoming = at.load(team.row(dout, row));
+      at.store(team.row(din, row), incoming * open);
+      return incoming * at.load(team.row(forward.in, row));
+    });
+    team.each(1, [&](auto at) {
+      at.store(team.row(dlogits, row), at.fill(dgate * open * (1.0F - open)));
+    });
+  }
+};
+
+}  // namespace moiety::kernels

@@ -1,0 +1,41 @@
+// Every kernel, by name. Each back end compiles the whole list; all.h has the definitions.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+namespace moiety::kernels {
+
+template <class... Kernels>
+struct TypeList {
+  static constexpr size_t kSize = sizeof...(Kernels);
+};
+
+// clang-format off
+using List = TypeList<
+    struct Add, struct AddBias, struct Narrow, struct Widen,
+    struct SumSegments, struct SumBlocks, struct AddToTotals,
+    struct IndexGroups, struct GatherRows, struct SumGathered, struct AddRowsByKey,
+    struct RmsNorm, struct RmsNormBackward,
+    struct NormAndRotate, struct NormAndRotateBackward,
+    struct MaskedSoftmax, struct MaskedSoftmaxBackward,
+    struct SwiGlu, struct SwiGluBackward, struct GateRows, struct GateRowsBackward,
+    struct CrossEntropy,
+    struct RouterScores, struct TopK, struct Gates, struct GatesBackward,
+    struct KeyBySequence, struct CountKeys, struct DropOverCapacity, struct TallyLoad,
+    struct RouterShares, struct BalanceLosses, struct RouterLossesBackward,
+    struct MixOutputs, struct MixOutputsBackward, struct SquaredCosines, struct MeanOfPairs,
+    struct KeyByDestination, struct ChooseSlots,
+    struct Initialize, struct AdamW>;
+// clang-format on
+
+template <class Kernel, class First, class... Rest>
+constexpr size_t index_of(TypeList<First, Rest...> /*list*/) {
+  if constexpr (std::is_same_v<Kernel, First>) {
+    return 0;
+  } else {
+    return 1 + index_of<Kernel>(TypeList<Rest...>{});
+  }
+}
+
+}  // namespace moiety::kernels

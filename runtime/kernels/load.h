@@ -1,0 +1,85 @@
+// Counting and capping the load on experts.
+#pragma once
+
+#include "runtime/kernels/team.h"
+
+namespace moiety::kernels {
+
+// key = sequence · experts + expert. One team for each token.
+struct KeyBySequence {
+  const int32_t* choices;
+  const int32_t* sequence_of;
+  int32_t* keys;
+  int32_t experts, k;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t token) const {
+    team.each_index(k, [&](int64_t j) {
+      const int32_t expert = choices[token * k + j];
+      keys[token * k + j] = expert == kNone ? kNone : sequence_of[token] * experts + expert;
+    });
+  }
+};
+
+// One team for each key.
+struct CountKeys {
+  const int32_t* keys;
+  int32_t* counts;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
+    team.each_index(1, [&](int64_t) {
+      if (keys[index] != kNone) increment(counts + keys[index]);
+    });
+  }
+};
+
+// The choices that an expert accepts from one sequence.
+struct Capacity {
+  const int32_t* sequence_starts;
+  double per_token;  // factor · k / experts; 0 for no limit
+
+  MOIETY_SHARED int32_t of(int64_t sequence) const {
+    const int32_t length = sequence_starts[sequence + 1] - sequence_starts[sequence];
+    if (per_token == 0 || per_token >= 1) return length;
+    // The margin keeps a product such as 1.1 · 10 from rounding up to 12.
+    return static_cast<int32_t>(ceil(per_token * length * (1 - 1e-12)));
+  }
+};
+
+// Earlier tokens go first, so no token depends on a later one. One team for each choice.
+struct DropOverCapacity {
+  const int32_t* choices;
+  const int32_t* keys;
+  const int32_t* position;
+  const int32_t* group_starts;
+  int32_t* kept;
+  Capacity capacity;
+  int32_t experts;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
+    const int32_t key = keys[index];
+    const bool fits =
+        key != kNone && position[index] - group_starts[key] < capacity.of(key / experts);
+    team.set(kept + index, fits ? choices[index] : kNone);
+  }
+};
+
+// Adds each expert's choices before and after dropping to its totals. One team for each expert.
+struct TallyLoad {
+  const int32_t* counts;
+  double* chosen;
+  double* computed;
+  Capacity capacity;
+  int64_t sequences, experts;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t expert) const {
+    team.each_index(1, [&](int64_t) {
+      for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+        const int32_t count = counts[sequence * experts + expert];
+        chosen[expert] += count;
+        computed[expert] += static_cast<double>(smaller(count, capacity.of(sequence)));
+      }
+    });
+  }
+};
+
+}  // namespace moiety::kernels

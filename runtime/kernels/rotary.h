@@ -1,0 +1,76 @@
+#pragma once
+
+#include "runtime/kernels/norm.h"
+
+namespace moiety::kernels {
+
+// A token's queries or keys as `groups` runs of `width` columns, each normalised as one and
+// holding one or more heads. A head's first half turns against its second half.
+struct HeadGroups {
+  const int32_t* positions;
+  Matrix angles;        // for each position, head_size / 2 cosines and then the sines
+  const float* weight;  // null for no norm
+  int64_t groups, width, head_size;
+  float epsilon;
+
+  // `direction` is 1, or -1 to turn back. `factor(at, column)` scales the input first.
+  template <class Team, class T, class Factor>
+  MOIETY_SHARED void rotate(const Team& team, int64_t token, const T* x, T* y, float direction,
+                            const Factor& factor) const {
+    const int64_t half = head_size / 2;
+    const float* cosines = angles.fp32_row(positions[token]);
+    for (int64_t head = 0; head < width; head += head_size) {
+      team.each(half, [&](auto at) {
+        const auto cosine = at.load(cosines);
+        const auto sine = at.load(cosines + half) * direction;
+        const auto first = at.load(x + head) * factor(at, head);
+        const auto second = at.load(x + head + half) * factor(at, head + half);
+        at.store(y + head, first * cosine - second * sine);
+        at.store(y + head + half, second * cosine + first * sine);
+      });
+    }
+  }
+};
+
+// One team for each group of each token.
+struct NormAndRotate {
+  Matrix in, out;
+  HeadGroups heads;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
+    const int64_t token = index / heads.groups;
+    const int64_t offset = index % heads.groups * heads.width;
+    const auto* x = team.row(in, token) + offset;
+    const bool normed = heads.weight != nullptr;
+    const float scale = normed ? inverse_rms(team, heads.width, x, heads.epsilon) : 1.0F;
+    heads.rotate(team, token, x, team.row(out, token) + offset, 1, [&](auto at, int64_t column) {
+      return normed ? at.load(heads.weight + column) * scale : at.fill(1);
+    });
+  }
+};
+
+// Turns `gradient` from the output's into the input's, in place.
+struct NormAndRotateBackward {
+  Matrix in, gradient, dweight_parts;
+  HeadGroups heads;
+  int64_t count;  // groups over all tokens
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t part) const {
+    const bool normed = heads.weight != nullptr;
+    float* dweight = normed ? dweight_parts.fp32_row(part) : nullptr;
+    if (normed) team.each(heads.width, [&](auto at) { at.store(dweight, at.fill(0)); });
+    const int64_t end = smaller(count, (part + 1) * kNormRowsPerTeam);
+    for (int64_t index = part * kNormRowsPerTeam; index < end; ++index) {
+      const int64_t token = index / heads.groups;
+      const int64_t offset = index % heads.groups * heads.width;
+      auto* dy = team.row(gradient, token) + offset;
+      heads.rotate(team, token, dy, dy, -1, [](auto at, int64_t) { return at.fill(1); });
+      if (!normed) continue;
+      team.sync();
+      rms_norm_gradient(team, heads.width, team.row(in, token) + offset, dy, decltype(dy){},
+                        heads.weight, heads.epsilon, dy, dweight);
+    }
+  }
+};
+
+}  // namespace moiety::kernels

@@ -1,0 +1,78 @@
+#pragma once
+
+#include "runtime/kernels/team.h"
+
+namespace moiety::kernels {
+
+// The scores of a block of queries against a run of keys, one such block after another for each
+// head. Query q stands at key `diagonal + q`, and sees it and the `window - 1` keys before it.
+struct ScoreBlock {
+  Matrix scores;  // fp32, not yet scaled
+  int64_t queries, keys, diagonal, window;
+  float scale;
+  float* log_sums;  // for head h and query q: log_sums[q · query_step + h · head_step]
+  int64_t query_step, head_step;
+
+  MOIETY_SHARED float* log_sum(int64_t row) const {
+    return log_sums + row % queries * query_step + row / queries * head_step;
+  }
+
+  // A function that loads a row's scaled scores, with minus infinity for hidden keys.
+  MOIETY_SHARED auto masked(int64_t row) const {
+    const float* values = scores.fp32_row(row);
+    const auto last = static_cast<float>(diagonal + row % queries);
+    const auto first = static_cast<float>(larger(0, diagonal + row % queries - window + 1));
+    return [values, first, last, factor = scale](auto at) {
+      const auto key = at.columns();
+      const auto past = where_less(last, key, -kInfinity, at.load(values) * factor);
+      return where_less(key, first, -kInfinity, past);
+    };
+  }
+};
+
+// In fp32, `weights` may be the scores.
+struct MaskedSoftmax {
+  ScoreBlock block;
+  Matrix weights;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const auto score = block.masked(row);
+    float* terms = block.scores.fp32_row(row);
+    const float top = team.max(block.keys, score);
+    const float total = team.sum(block.keys, [&](auto at) {
+      const auto term = exp(score(at) - top);
+      at.store(terms, term);
+      return term;
+    });
+    const float share = 1.0F / total;
+    auto* out = team.row(weights, row);
+    team.each(block.keys, [&](auto at) { at.store(out, at.load(terms) * share); });
+    team.set(block.log_sum(row), top + logf(total));
+  }
+};
+
+// Rebuilds the weights. In fp32, `weights` may be the scores and `dscores` may be `dweights`.
+struct MaskedSoftmaxBackward {
+  ScoreBlock block;
+  Matrix dweights;  // fp32
+  Matrix weights, dscores;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const auto score = block.masked(row);
+    const float log_sum = *block.log_sum(row);
+    float* rebuilt = block.scores.fp32_row(row);
+    const float* incoming = dweights.fp32_row(row);
+    const float mean = team.sum(block.keys, [&](auto at) {
+      const auto weight = exp(score(at) - log_sum);
+      at.store(rebuilt, weight);
+      return weight * at.load(incoming);
+    });
+    team.each(block.keys, [&](auto at) {
+      const auto weight = at.load(rebuilt);
+      at.store(team.row(dscores, row), weight * (at.load(incoming) - mean) * block.scale);
+      at.store(team.row(weights, row), weight);
+    });
+  }
+};
+
+}  // namespace moiety::kernels

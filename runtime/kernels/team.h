@@ -1,0 +1,66 @@
+// What a kernel is written against.
+//
+// A kernel is a plain struct of arguments with `operator()(team, row)`. On the CPU a team is one
+// thread and a pack is a Highway vector (cpu/vector_team.h). On CUDA a team is 1 to 256 threads
+// and a pack is eight values (cuda/lane_team.h).
+//
+//   team.row(matrix, r)       a pointer to a row, in the launch's storage type
+//   team.each(width, body)    calls body(at) for packs that cover the columns
+//   team.sum(width, body)     the sum, or
+//   team.max(width, body)     the largest, of the packs that body returns; every lane gets it
+//   team.each_index(n, body)  calls body(i) once for each i
+//   team.set(pointer, value)  writes one value
+//   team.sync()               lets each lane read what the others wrote, and overwrite what they
+//                             read. Passes of the same width need none: a column keeps its lane
+//
+//   at.load(row), at.store(row, pack), at.fill(value), at.columns()
+//
+// Packs hold fp32 and mix with floats. They have + - * /, exp, sqrt, where_less(a, b, yes, no)
+// and where_equal(a, b, yes, no).
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "runtime/core/matrix.h"
+
+namespace moiety::kernels {
+
+inline constexpr float kInfinity = __builtin_huge_valf();
+
+// An index that points nowhere: a dropped choice, or a token without a target.
+inline constexpr int32_t kNone = -1;
+
+template <class Pack>
+MOIETY_SHARED Pack sigmoid(const Pack& x) {
+  return 1.0F / (1.0F + exp(0.0F - x));
+}
+
+template <class Team, class T>
+MOIETY_SHARED float dot(const Team& team, int64_t width, const T* a, const T* b) {
+  return team.sum(width, [&](auto at) { return at.load(a) * at.load(b); });
+}
+
+template <class Team, class T>
+MOIETY_SHARED float log_sum_exp(const Team& team, int64_t width, const T* values) {
+  const float top = team.max(width, [&](auto at) { return at.load(values); });
+  return top + logf(team.sum(width, [&](auto at) { return exp(at.load(values) - top); }));
+}
+
+// Integer sums do not depend on their order, so this is the one atomic that kernels may use.
+MOIETY_SHARED void increment(int32_t* counter) {  // NOLINT(readability-non-const-parameter)
+#ifdef __CUDA_ARCH__
+  atomicAdd(counter, 1);
+#else
+  __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+#endif
+}
+
+// A run of elements with no rows of its own is cut into rows of this width.
+inline constexpr int64_t kFlatWidth = 2048;
+
+MOIETY_SHARED int64_t flat_width(int64_t count, int64_t row) {
+  return smaller(kFlatWidth, count - row * kFlatWidth);
+}
+
+}  // namespace moiety::kernels

@@ -1,0 +1,58 @@
+// Setting and updating weights, over flat rows.
+#pragma once
+
+#include "runtime/core/random.h"
+#include "runtime/kernels/team.h"
+
+namespace moiety::kernels {
+
+// Either `deviation` is 0 and every value is `constant`, or the values are random with mean 0.
+// `first` is the index of the first of them in the whole tensor.
+struct Initialize {
+  Matrix values;
+  int64_t count, first;
+  uint64_t key;
+  float constant, deviation;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    auto* out = team.row(values, row);
+    team.each_index(flat_width(count, row), [&](int64_t column) {
+      const int64_t index = first + row * kFlatWidth + column;
+      out[column] = narrow<std::remove_pointer_t<decltype(out)>>(
+          deviation == 0 ? constant : deviation * random_normal(key, index));
+    });
+  }
+};
+
+// Clips, updates, writes the working copy (if there is one) and clears the gradient, in one pass.
+struct AdamW {
+  float* weights;
+  float* gradients;
+  float* means;
+  float* variances;
+  Matrix copy;
+  int64_t count;
+  float clip, decay;
+  float mean_rate, variance_rate;  // 1 - beta
+  float step_size, variance_correction, epsilon;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const int64_t first = row * kFlatWidth;
+    team.each(flat_width(count, row), [&](auto at) {
+      const auto gradient = at.load(gradients + first) * clip;
+      auto mean = at.load(means + first);
+      auto variance = at.load(variances + first);
+      mean = mean + (gradient - mean) * mean_rate;
+      variance = variance + (gradient * gradient - variance) * variance_rate;
+      const auto weight = at.load(weights + first) * decay -
+                          mean * step_size / (sqrt(variance) * variance_correction + epsilon);
+      at.store(weights + first, weight);
+      at.store(means + first, mean);
+      at.store(variances + first, variance);
+      at.store(gradients + first, at.fill(0));
+      if (copy.present()) at.store(team.row(copy, row), weight);
+    });
+  }
+};
+
+}  // namespace moiety::kernels

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/ops/grouping.h"
+
+namespace moiety::ops {
+
+// The SwiGLU experts that this rank holds, one in each slot.
+struct ExpertWeights {
+  const Parameter* up;    // [slots, 2 · inner width, width]
+  const Parameter* down;  // [slots, width, inner width]
+};
+
+// Which rows go to which slot.
+struct ExpertRows {
+  Grouping by_slot;
+  std::vector<int32_t> starts;  // by_slot.starts, on the host
+};
+
+// For each row of x, the sum of its experts' outputs times their gates (fp32, shaped like
+// by_slot.position). The experts' outputs are not kept for backward.
+Var mix_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& rows,
+                const ExpertWeights& weights);
+
+// Each expert's output for each of its rows, in the order of by_slot.
+Var expert_outputs(Tape& tape, const Var& x, const ExpertRows& rows, const ExpertWeights& weights);
+
+}  // namespace moiety::ops

@@ -1,0 +1,85 @@
+#include "runtime/ops/grouping.h"
+
+#include "runtime/kernels/gather.h"
+
+namespace moiety::ops {
+namespace {
+
+struct SortedKeys {
+  Tensor keys, order;
+};
+
+SortedKeys sort_keys(const Tensor& keys, int64_t groups) {
+  require(keys.size() + groups < INT32_MAX, "group_by: too many entries for 32-bit indices");
+  SortedKeys sorted{keys.like({keys.size()}), keys.like({keys.size()})};
+  keys.device().compute().sort({keys.data<int32_t>(), sorted.keys.data<int32_t>(),
+                                sorted.order.data<int32_t>(), keys.size(),
+                                static_cast<int32_t>(groups)});
+  return sorted;
+}
+
+Tensor gather(const Tensor& x, const Tensor& indices, int32_t fan, int64_t count) {
+  Tensor out = x.like({count, x.width()});
+  x.device().compute().launch(
+      out.grid(),
+      kernels::GatherRows{x.matrix(), out.matrix(), indices.data<int32_t>(), fan, x.width()});
+  return out;
+}
+
+}  // namespace
+
+Grouping group_by(const Tensor& keys, int64_t groups) {
+  const SortedKeys sorted = sort_keys(keys, groups);
+  Grouping grouping{sorted.order, keys.like(), keys.like({groups + 1})};
+  keys.device().compute().launch(
+      {keys.size() + groups + 1},
+      kernels::IndexGroups{sorted.keys.data<int32_t>(), sorted.order.data<int32_t>(),
+                           grouping.position.data<int32_t>(), grouping.starts.data<int32_t>(),
+                           keys.size()});
+  return grouping;
+}
+
+Var gather_rows(Tape& tape, const Var& x, const Grouping& grouping, int64_t count) {
+  require(x.value.rows() == grouping.position.rows(), "gather_rows: the rows differ");
+  Var out(gather(x.value, grouping.order, grouping.fan(), count));
+  tape.record(
+      [grouping, dx = x.grad, dout = out.grad] { dx->add(sum_to_sources(dout->take(), grouping)); });
+  return out;
+}
+
+Tensor sum_to_sources(const Tensor& rows, const Grouping& grouping) {
+  Tensor out = rows.like({grouping.position.rows(), rows.width()});
+  rows.device().compute().launch(
+      out.grid(), kernels::SumGathered{rows.matrix(), out.matrix(),
+                                       grouping.position.data<int32_t>(), grouping.fan(),
+                                       rows.width()});
+  return out;
+}
+
+Var sum_to_sources(Tape& tape, const Var& rows, const Grouping& grouping) {
+  Var out(sum_to_sources(rows.value, grouping));
+  tape.record([grouping, count = rows.value.rows(), drows = rows.grad, dout = out.grad] {
+    drows->add(gather(dout->take(), grouping.order, grouping.fan(), count));
+  });
+  return out;
+}
+
+Tensor take_rows(const Tensor& table, const Tensor& indices) {
+  return gather(table, indices, 1, indices.size());
+}
+
+Var embed(Tape& tape, const Tensor& ids, const Parameter& table) {
+  Var out(take_rows(table.value, ids));
+  tape.use(table);
+  tape.record([&table, ids, dout = out.grad] {
+    const Tensor dy = dout->take();
+    const SortedKeys sorted = sort_keys(ids, table.value.rows());
+    dy.device().compute().launch(
+        dy.grid(),
+        kernels::AddRowsByKey{dy.matrix(), table.grad.matrix(), sorted.keys.data<int32_t>(),
+                              sorted.order.data<int32_t>(), dy.rows(), dy.width()});
+  });
+  return out;
+}
+
+}  // namespace moiety::ops

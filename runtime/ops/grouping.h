@@ -1,0 +1,32 @@
+// Sorting rows into groups, and moving them there and back.
+#pragma once
+
+#include "runtime/autograd/tape.h"
+
+namespace moiety::ops {
+
+// Each source row has `fan` entries, and each entry a key. Entry e belongs to row e / fan.
+struct Grouping {
+  Tensor order;     // the entries by key, stably; those without a key come last
+  Tensor position;  // [source rows, fan]: each entry's place in `order`, or kNone
+  Tensor starts;    // groups + 1 places in `order`
+
+  int32_t fan() const { return static_cast<int32_t>(position.width()); }
+};
+
+// `keys` is int32 [rows, fan], each in [0, groups) or kNone.
+Grouping group_by(const Tensor& keys, int64_t groups);
+
+// The source row of each of the first `count` entries: those with a key. Its gradient is
+// sum_to_sources, and the other way round.
+Var gather_rows(Tape& tape, const Var& x, const Grouping& grouping, int64_t count);
+
+// For each source row, the sum of its entries' rows.
+Var sum_to_sources(Tape& tape, const Var& rows, const Grouping& grouping);
+Tensor sum_to_sources(const Tensor& rows, const Grouping& grouping);
+
+// The rows of `table` that the int32 `indices` name.
+Tensor take_rows(const Tensor& table, const Tensor& indices);
+Var embed(Tape& tape, const Tensor& ids, const Parameter& table);
+
+}  // namespace moiety::ops

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/autograd/tape.h"
+
+namespace moiety::ops {
+
+// x · weightᵀ + bias, with the weight as [outputs, inputs].
+Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* bias = nullptr);
+
+// The three products of a linear map, on `rows` rows. `weight` has the given sizes.
+struct LinearMap {
+  Matrix weight;
+  int64_t outputs, inputs;
+
+  Gemm apply(int64_t rows, Matrix x, Matrix y) const {
+    return {rows, outputs, inputs, plain(x), transposed(weight), plain(y)};
+  }
+  Gemm input_gradient(int64_t rows, Matrix dy, Matrix dx) const {
+    return {rows, inputs, outputs, plain(dy), plain(weight), plain(dx)};
+  }
+  Gemm add_weight_gradient(int64_t rows, Matrix dy, Matrix x, Matrix dweight) const {
+    return {outputs, inputs, rows, transposed(dy), plain(x), plain(dweight), true};
+  }
+};
+
+// For a parameter with experts, `weight` is all of them, one above the other.
+LinearMap map_of(const Parameter& parameter);
+
+}  // namespace moiety::ops

@@ -1,0 +1,97 @@
+#include "runtime/ops/route.h"
+
+#include "runtime/kernels/load.h"
+#include "runtime/kernels/routing.h"
+#include "runtime/ops/grouping.h"
+
+namespace moiety::ops {
+namespace {
+
+Tensor top_k(const Tensor& scores, const Tensor& bias, int32_t k) {
+  Tensor choices(scores.device(), DType::kI32, {scores.rows(), k});
+  scores.device().compute().launch(
+      scores.grid(), kernels::TopK{scores.matrix(), bias.data<float>(), choices.data<int32_t>(),
+                                   scores.width(), k});
+  return choices;
+}
+
+Tensor keys_by_sequence(const Tensor& choices, const Sequences& sequences, int64_t experts) {
+  require(choices.rows() == sequences.sequence_of.size(), "routing: the sequences do not fit");
+  Tensor keys = choices.like();
+  choices.device().compute().launch(
+      choices.grid(),
+      kernels::KeyBySequence{choices.data<int32_t>(), sequences.sequence_of.data<int32_t>(),
+                             keys.data<int32_t>(), static_cast<int32_t>(experts),
+                             static_cast<int32_t>(choices.width())});
+  return keys;
+}
+
+kernels::Capacity capacity_of(const Routing& routing, const Sequences& sequences, double factor) {
+  return {sequences.starts.data<int32_t>(),
+          factor * routing.options.k / static_cast<double>(routing.experts())};
+}
+
+}  // namespace
+
+Routing route(Tape& tape, const Var& logits, const RouteOptions& options) {
+  const int64_t experts = logits.value.width();
+  require(logits.value.dtype() == DType::kF32 && 1 <= options.k && options.k <= experts,
+          "route: needs fp32 logits for at least k experts");
+  Stream& stream = logits.value.device().compute();
+  const Tensor scores = logits.value.like();
+  stream.launch(scores.grid(), kernels::RouterScores{logits.value.matrix(), scores.matrix(),
+                                                     experts, options.by_sigmoid});
+  const Tensor choices = top_k(scores, options.bias, options.k);
+  Routing routing{options, logits, scores, choices, Var(scores.like(choices.shape()))};
+  const kernels::Gates gates{scores.matrix(), choices.data<int32_t>(),
+                             routing.gates.value.data<float>(), options.k, options.renormalize};
+  stream.launch(choices.grid(), gates);
+  tape.record([&stream, routing, gates] {
+    const Tensor dgates = routing.gates.grad->take();
+    const Tensor dlogits = routing.scores.like();
+    stream.launch(dlogits.grid(),
+                  kernels::GatesBackward{gates, dgates.data<float>(), dlogits.matrix(),
+                                         routing.experts(), routing.options.by_sigmoid});
+    routing.logits.grad->add(dlogits);
+  });
+  return routing;
+}
+
+Tensor unbiased_choices(const Routing& routing) {
+  return routing.options.bias.defined() ? top_k(routing.scores, {}, routing.options.k)
+                                        : routing.choices;
+}
+
+Tensor count_choices(const Tensor& choices, const Sequences& sequences, int64_t experts) {
+  const Tensor keys = keys_by_sequence(choices, sequences, experts);
+  Tensor counts = Tensor::zeros(keys.device(), DType::kI32, {sequences.count(), experts});
+  keys.device().compute().launch({keys.size()},
+                                 kernels::CountKeys{keys.data<int32_t>(), counts.data<int32_t>()});
+  return counts;
+}
+
+Tensor apply_capacity(const Routing& routing, const Sequences& sequences, double factor) {
+  if (factor == 0) return routing.choices;
+  const Tensor keys = keys_by_sequence(routing.choices, sequences, routing.experts());
+  const Grouping groups = group_by(keys, larger(1, sequences.count()) * routing.experts());
+  Tensor kept = keys.like();
+  keys.device().compute().launch(
+      {keys.size()},
+      kernels::DropOverCapacity{routing.choices.data<int32_t>(), keys.data<int32_t>(),
+                                groups.position.data<int32_t>(), groups.starts.data<int32_t>(),
+                                kept.data<int32_t>(), capacity_of(routing, sequences, factor),
+                                static_cast<int32_t>(routing.experts())});
+  return kept;
+}
+
+void tally_load(const Routing& routing, const Sequences& sequences, double factor,
+                const Tensor& chosen, const Tensor& computed) {
+  const Tensor counts = count_choices(routing.choices, sequences, routing.experts());
+  counts.device().compute().launch(
+      {routing.experts()},
+      kernels::TallyLoad{counts.data<int32_t>(), chosen.data<double>(), computed.data<double>(),
+                         capacity_of(routing, sequences, factor), sequences.count(),
+                         routing.experts()});
+}
+
+}  // namespace moiety::ops

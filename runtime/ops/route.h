@@ -1,0 +1,41 @@
+#pragma once
+
+#include "runtime/autograd/tape.h"
+#include "runtime/ops/sequences.h"
+
+namespace moiety::ops {
+
+struct RouteOptions {
+  int32_t k = 1;
+  bool by_sigmoid = false;
+  bool renormalize = false;
+  Tensor bias = {};  // fp32, added to the scores for choosing only; may be undefined
+};
+
+struct Routing {
+  RouteOptions options;
+  Var logits;      // fp32 [tokens, experts]
+  Tensor scores;   // their softmax or sigmoid
+  Tensor choices;  // int32 [tokens, k], best first
+  Var gates;       // fp32 [tokens, k]
+
+  int64_t experts() const { return scores.width(); }
+};
+
+Routing route(Tape& tape, const Var& logits, const RouteOptions& options);
+
+// The choices that the router would have made without its bias.
+Tensor unbiased_choices(const Routing& routing);
+
+// int32 [sequences, experts]: how often each sequence chose each expert.
+Tensor count_choices(const Tensor& choices, const Sequences& sequences, int64_t experts);
+
+// The choices, with kNone for each that is past its expert's capacity in its sequence:
+// factor · length · k / experts, rounded up. A factor of 0 drops nothing.
+Tensor apply_capacity(const Routing& routing, const Sequences& sequences, double factor);
+
+// Adds each expert's load, before and after that dropping, to fp64 totals.
+void tally_load(const Routing& routing, const Sequences& sequences, double factor,
+                const Tensor& chosen, const Tensor& computed);
+
+}  // namespace moiety::ops

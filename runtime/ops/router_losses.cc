@@ -1,0 +1,43 @@
+#include "runtime/ops/router_losses.h"
+
+#include "runtime/kernels/router_losses.h"
+#include "runtime/ops/arithmetic.h"
+
+namespace moiety::ops {
+
+void router_losses(Tape& tape, const Routing& routing, const Sequences& sequences,
+                   const RouterLossTerms& terms) {
+  const Tensor& scores = routing.scores;
+  Stream& stream = scores.device().compute();
+  const int64_t experts = routing.experts();
+  // The z term needs one more column; the rest keeps rows aligned.
+  const Tensor shares =
+      Tensor::zeros(scores.device(), DType::kF32, {scores.rows(), round_up(experts + 1, 8)});
+  const kernels::RouterShares forward{routing.logits.value.matrix(), scores.matrix(),
+                                      shares.matrix(), experts};
+  stream.launch(scores.grid(), forward);
+
+  const Tensor sums = segment_sums(shares, sequences.starts);
+  const Tensor counts = count_choices(unbiased_choices(routing), sequences, experts);
+  const Tensor losses = sums.like({sequences.count(), 3});
+  const Tensor dshares = sums.like();
+  stream.launch({sequences.count(), experts},
+                kernels::BalanceLosses{sums.matrix(), losses.matrix(), dshares.matrix(),
+                                       counts.data<int32_t>(), sequences.starts.data<int32_t>(),
+                                       experts, routing.options.k, terms.balance.gradient_scale(),
+                                       terms.importance.gradient_scale(), terms.z.gradient_scale()});
+  int64_t column = 0;
+  for (const LossTerm* term : {&terms.balance, &terms.importance, &terms.z}) {
+    add_to_totals(term->total, losses.matrix().from(0, column++), losses.rows(), term->scale);
+  }
+
+  tape.record([&stream, routing, forward, shares, dshares, owners = sequences.sequence_of] {
+    const Tensor dlogits = routing.scores.like();
+    stream.launch(dlogits.grid(),
+                  kernels::RouterLossesBackward{forward, dshares.matrix(), dlogits.matrix(),
+                                                owners.data<int32_t>(), routing.options.by_sigmoid});
+    routing.logits.grad->add(dlogits);
+  });
+}
+
+}  // namespace moiety::ops
