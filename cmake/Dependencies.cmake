@@ -25,17 +25,20 @@ if(MOIETY_WITH_CUDA)
   moiety_find_library(NCCL nccl.h nccl $ENV{NCCL_HOME} ${CUDAToolkit_LIBRARY_DIR}/..)
 endif()
 
-# Compiles `proto`, a path from the top folder, into `target`.
-function(moiety_add_proto target proto)
-  string(REGEX REPLACE "\\.proto$" ".pb" stem ${PROJECT_BINARY_DIR}/generated/${proto})
+# Compiles every .proto file below the current folder into `target`.
+function(moiety_add_protos target)
+  file(GLOB_RECURSE protos CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} *.proto)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
-  add_custom_command(
-    OUTPUT ${stem}.cc ${stem}.h
-    COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out ${PROJECT_BINARY_DIR}/generated
-            ${PROJECT_SOURCE_DIR}/${proto}
-    DEPENDS ${PROJECT_SOURCE_DIR}/${proto})
-  target_sources(${target} PRIVATE ${stem}.cc)
-  set_source_files_properties(${stem}.cc PROPERTIES COMPILE_OPTIONS "-w;-O0")
+  foreach(proto ${protos})
+    string(REGEX REPLACE "\\.proto$" ".pb" stem ${PROJECT_BINARY_DIR}/generated/${proto})
+    add_custom_command(
+      OUTPUT ${stem}.cc ${stem}.h
+      COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out ${PROJECT_BINARY_DIR}/generated
+              ${PROJECT_SOURCE_DIR}/${proto}
+      DEPENDS ${PROJECT_SOURCE_DIR}/${proto})
+    target_sources(${target} PRIVATE ${stem}.cc)
+    set_source_files_properties(${stem}.cc PROPERTIES COMPILE_OPTIONS "-w;-O0")
+  endforeach()
   target_include_directories(${target} SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/generated)
   target_link_libraries(${target} PUBLIC protobuf::libprotobuf)
 endfunction()

@@ -34,7 +34,7 @@ std::string overview(const std::vector<Command>& commands) {
 }
 
 void run(World& world, const std::vector<std::string>& words) {
-  const std::vector<Command> commands{train_command(), eval_command(), generate_command()};
+  const std::vector<Command>& commands = all_commands();
   const std::string name = words.empty() ? "" : words.front();
   const auto command = std::ranges::find(commands, name, &Command::name);
   std::string answer;

@@ -1,5 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-add_library(moiety_model STATIC ${sources})
+add_library(moiety_model STATIC)
+moiety_add_folders(moiety_model .)
 target_link_libraries(moiety_model PUBLIC moiety_parallel)
-moiety_add_proto(moiety_model model/limits.proto)
-moiety_add_proto(moiety_model model/architecture.proto)
+moiety_add_protos(moiety_model)

@@ -10,7 +10,8 @@ int64_t activation_bytes_per_token(const config::Model& model, const ActivationU
   const Heads heads = heads_of(model);
   const int64_t qkv_copies = model.attention().qk_norm() == config::Attention::NONE ? 1 : 2;
   const int64_t attention =
-      stored * (4 * width + qkv_copies * heads.width() + heads.query_width()) + fp32 * heads.queries;
+      stored * (4 * width + qkv_copies * heads.width() + heads.query_width()) +
+      fp32 * heads.queries;
 
   const int64_t sent_rows = use.keeps_expert_outputs ? k : smaller(k, use.peers);
   const int64_t kept_rows = (use.peers > 1 ? sent_rows : 0) + (use.keeps_expert_outputs ? k : 0);

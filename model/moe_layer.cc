@@ -34,18 +34,19 @@ Var MoeLayer::forward(const Pass& pass, const Var& x) const {
   Dispatch dispatch(pass.tape, group_, x, choices.experts, compares ? Var() : choices.gates);
   const Var shared = shared_output(pass.tape, x);
   dispatch.run_experts(experts_);
-  const Var routed = compares ? ops::mix_with_diversity(pass.tape, dispatch.unmixed_outputs(),
-                                                        choices.gates, pass.sequences,
-                                                        pass.objective->diversity)
-                              : dispatch.mixed_outputs();
+  const Var routed =
+      compares ? ops::mix_with_diversity(pass.tape, dispatch.unmixed_outputs(), choices.gates,
+                                         pass.sequences, pass.objective->diversity)
+               : dispatch.mixed_outputs();
   return shared.defined() ? ops::add(pass.tape, routed, shared) : routed;
 }
 
 Var MoeLayer::shared_output(Tape& tape, const Var& x) const {
   if (!shared_) return {};
   const Var output = shared_->forward(tape, x);
-  return shared_gate_ == nullptr ? output
-                                 : ops::gate_rows(tape, output, ops::linear(tape, x, *shared_gate_));
+  return shared_gate_ == nullptr
+             ? output
+             : ops::gate_rows(tape, output, ops::linear(tape, x, *shared_gate_));
 }
 
 }  // namespace moiety

@@ -48,7 +48,8 @@ void Router::add_to_objective(const Pass& pass, const ops::Routing& routing) con
 
 void Router::update_bias(std::span<const double> chosen) const {
   if (settings_.bias_rate() == 0) return;
-  const double mean = std::reduce(chosen.begin(), chosen.end()) / static_cast<double>(chosen.size());
+  const double mean =
+      std::reduce(chosen.begin(), chosen.end()) / static_cast<double>(chosen.size());
   std::vector<float> moves;
   for (const double load : chosen) {
     const int direction = (load < mean ? 1 : 0) - (load > mean ? 1 : 0);

@@ -86,11 +86,11 @@ RoutePlan ExpertGroup::plan(const Tensor& choices, bool once_per_peer) const {
 
   const int32_t fan = once_per_peer ? k : 1;
   plan.slots = choices.like({plan.chunks.back().sent.back().end, fan});
-  stream.launch(plan.slots.grid(),
-                kernels::ChooseSlots{choices.data<int32_t>(),
-                                     plan.by_destination.order.data<int32_t>(),
-                                     peer_of_.data<int32_t>(), slot_of_.data<int32_t>(),
-                                     plan.slots.data<int32_t>(), fan});
+  stream.launch(
+      plan.slots.grid(),
+      kernels::ChooseSlots{choices.data<int32_t>(), plan.by_destination.order.data<int32_t>(),
+                           peer_of_.data<int32_t>(), slot_of_.data<int32_t>(),
+                           plan.slots.data<int32_t>(), fan});
   return plan;
 }
 

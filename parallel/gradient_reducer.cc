@@ -79,7 +79,8 @@ void GradientReducer::reduce(const Bucket& bucket) {
                     kernels::SumSegments{rows.matrix(), sum.matrix(), nullptr, rows.rows(), 1,
                                          sum.size(), kernels::kFlatWidth, false});
     }
-    for (const Tensor& gradient : given_away) stream.fill_bytes(gradient.raw(), 0, gradient.bytes());
+    for (const Tensor& gradient : given_away)
+      stream.fill_bytes(gradient.raw(), 0, gradient.bytes());
   });
 }
 

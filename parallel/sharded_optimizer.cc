@@ -84,7 +84,8 @@ std::vector<Slice> ShardedOptimizer::slices(StatePart part) const {
   }
   if (part == StatePart::kWeights && communicator_.world().leads()) {
     for (const Parameter& parameter : store_.all()) {
-      if (!parameter.trained) append_slices(parameter, {0, parameter.size()}, parameter.value, result);
+      if (!parameter.trained)
+        append_slices(parameter, {0, parameter.size()}, parameter.value, result);
     }
   }
   return result;

@@ -1,7 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS
-  autograd/*.cc core/*.cc cpu/*.cc io/*.cc ops/*.cc optim/*.cc)
-list(FILTER sources EXCLUDE REGEX vector_kernels)
-add_library(moiety_runtime STATIC ${sources})
+add_library(moiety_runtime STATIC)
+moiety_add_folders(moiety_runtime autograd core cpu io ops optim EXCEPT vector_kernels)
 target_include_directories(moiety_runtime PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(moiety_runtime
   PUBLIC Threads::Threads absl::strings absl::str_format nlohmann_json::nlohmann_json xxHash
@@ -23,8 +21,8 @@ moiety_vector_kernels(Avx2 HWY_AVX2 -march=haswell -mtune=generic)
 moiety_vector_kernels(Avx512 HWY_AVX3 -march=skylake-avx512)
 
 if(MOIETY_WITH_CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
-  target_sources(moiety_runtime PRIVATE ${cuda_sources})
+  moiety_add_folders(moiety_runtime cuda)
+  target_sources(moiety_runtime PRIVATE cuda/launch.cu cuda/sort.cu)
   target_compile_definitions(moiety_runtime PUBLIC MOIETY_WITH_CUDA)
   target_link_libraries(moiety_runtime PUBLIC CUDA::cudart_static CUDA::cublasLt)
 endif()

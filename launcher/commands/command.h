@@ -50,8 +50,7 @@ struct Command {
 std::string usage_of(const Command& command);
 std::string help_for(const Command& command);
 
-Command train_command();
-Command eval_command();
-Command generate_command();
+// In the order in which the help lists them.
+const std::vector<Command>& all_commands();
 
 }  // namespace moiety

@@ -34,14 +34,16 @@ Tokens tokens_of_ids(const std::string& list, int32_t vocabulary) {
 // A model's bytes need not be valid UTF-8. Those that are not become U+FFFD.
 std::string text_of(const Tokens& tokens) {
   const nlohmann::json bytes = std::string(tokens.begin(), tokens.end());
-  return nlohmann::json::parse(bytes.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  return nlohmann::json::parse(
+      bytes.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
 // Control characters would be commands to a terminal.
 std::string printable(const std::string& text) {
   std::string result;
   for (const char letter : text) {
-    const bool control = (letter >= 0 && letter < ' ' && letter != '\n' && letter != '\t') || letter == 0x7f;
+    const bool control =
+        (letter >= 0 && letter < ' ' && letter != '\n' && letter != '\t') || letter == 0x7f;
     result += control ? "\uFFFD" : std::string(1, letter);
   }
   return result;
@@ -109,19 +111,20 @@ void run_generate(World& world, const Arguments& arguments) {
 }  // namespace
 
 Command generate_command() {
-  return {"generate",
-          {"RUN"},
-          "Continue prompts with a run's model.",
-          "RUN is a run's output folder; its newest checkpoint is used. Several prompts run as one\n"
-          "batch. Each key=value overrides the run's configuration, such as device=CPU.",
-          {{"prompt", "TEXT", "text to continue; may be given several times"},
-           {"prompt-ids", "IDS", "or token ids, separated by commas; the answer is then ids too"},
-           {"max-tokens", "N", "the most tokens to add to each prompt (200)"},
-           {"temperature", "T", "0 always takes the likeliest token (0.8)"},
-           {"top-p", "P", "draw from the likeliest tokens that have this probability (0.95)"},
-           {"seed", "N", "fixes the random draws (1)"},
-           {"json", nullptr, "print a line of JSON for each prompt"}},
-          run_generate};
+  return {
+      "generate",
+      {"RUN"},
+      "Continue prompts with a run's model.",
+      "RUN is a run's output folder; its newest checkpoint is used. Several prompts run as one\n"
+      "batch. Each key=value overrides the run's configuration, such as device=CPU.",
+      {{"prompt", "TEXT", "text to continue; may be given several times"},
+       {"prompt-ids", "IDS", "or token ids, separated by commas; the answer is then ids too"},
+       {"max-tokens", "N", "the most tokens to add to each prompt (200)"},
+       {"temperature", "T", "0 always takes the likeliest token (0.8)"},
+       {"top-p", "P", "draw from the likeliest tokens that have this probability (0.95)"},
+       {"seed", "N", "fixes the random draws (1)"},
+       {"json", nullptr, "print a line of JSON for each prompt"}},
+      run_generate};
 }
 
 }  // namespace moiety

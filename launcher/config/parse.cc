@@ -24,13 +24,13 @@ struct FirstError final : google::protobuf::io::ErrorCollector {
   std::string text;
 
 #if GOOGLE_PROTOBUF_VERSION >= 4022000
-  void RecordError(int line, int /*column*/, absl::string_view message) override {
+  void RecordError(int line, int /*column*/, absl::string_view message) override{
 #else
   void AddError(int line, int /*column*/, const std::string& message) override {
 #endif
-    if (text.empty()) text = concat("line ", line + 1, ": ", message);
-  }
-};
+      if (text.empty()) text = concat("line ", line + 1, ": ", message);
+}
+};  // namespace
 
 // The names of a message's fields, or of an enum's values.
 std::string names(int count, const auto& entry) {
@@ -98,7 +98,8 @@ class Override {
 
   std::optional<int> next_index(const Message& message, const FieldDescriptor& field) {
     int index = 0;
-    if (!field.is_repeated() || next_ == parts_.size() || !absl::SimpleAtoi(parts_[next_], &index)) {
+    if (!field.is_repeated() || next_ == parts_.size() ||
+        !absl::SimpleAtoi(parts_[next_], &index)) {
       return std::nullopt;
     }
     ++next_;
@@ -149,7 +150,7 @@ class Override {
   size_t next_ = 0;
 };
 
-}  // namespace
+}  // namespace moiety
 
 void parse_file(const std::filesystem::path& path, Message& message) {
   const std::string text = read_small_file(path);

@@ -33,7 +33,8 @@ void check_router_learns(const config::Run& run, Notices& notices) {
   notices.push_back(concat(cause, "learns from its own losses alone", remedy, " to change that"));
 }
 
-void resolve_sources(google::protobuf::RepeatedPtrField<config::Source>& sources, const char* name) {
+void resolve_sources(google::protobuf::RepeatedPtrField<config::Source>& sources,
+                     const char* name) {
   for (config::Source& source : sources) {
     if (source.path().empty()) refuse("an entry of ", name, " has no path");
     source.set_path(std::filesystem::absolute(source.path()).string());

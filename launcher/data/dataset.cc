@@ -44,6 +44,12 @@ bool Dataset::has_text() const {
   return std::ranges::any_of(sources_, [](const auto& source) { return source->is_text(); });
 }
 
+std::vector<std::string> Dataset::fingerprints() const {
+  std::vector<std::string> lines;
+  for (const auto& source : sources_) lines.push_back(concat(source->size(), " tokens"));
+  return lines;
+}
+
 void Dataset::append(size_t source, int64_t sample, Batch& batch) const {
   std::vector<int32_t> tokens(length_ + 1);
   sources_[source]->read(sample * length_, tokens, vocabulary_);

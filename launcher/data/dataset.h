@@ -20,6 +20,8 @@ class Dataset {
 
   int64_t samples() const;
   bool has_text() const;
+  // One line for each source. It changes if the source's tokens do, but not if its file moves.
+  std::vector<std::string> fingerprints() const;
 
   // Samples of the endless training order.
   Batch training_batch(Range numbers) const;

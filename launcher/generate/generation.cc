@@ -24,9 +24,9 @@ std::vector<Tokens> generate(LocalModel& model, const std::vector<Tokens>& promp
     int64_t row = 0;
     for (size_t sequence = 0; sequence < unread.size(); ++sequence) {
       if (unread[sequence].empty()) continue;
-      const int32_t token =
-          sample_token(std::span(logits).subspan(row++ * scores.width(), options.vocabulary),
-                       options.sampling, random_fraction(random_bits(options.seed, sequence), step));
+      const int32_t token = sample_token(
+          std::span(logits).subspan(row++ * scores.width(), options.vocabulary), options.sampling,
+          random_fraction(random_bits(options.seed, sequence), step));
       unread[sequence].clear();
       if (std::ranges::count(options.stop_tokens, token) > 0) continue;
       unread[sequence].push_back(token);

@@ -21,7 +21,8 @@ int32_t sample_token(std::span<const float> logits, const Sampling& sampling, do
   candidates.reserve(logits.size());
   double total = 0;
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
-    const float weight = std::exp(static_cast<float>((logits[token] - *best) / sampling.temperature));
+    const float weight =
+        std::exp(static_cast<float>((logits[token] - *best) / sampling.temperature));
     candidates.push_back({weight, token});
     total += weight;
   }

@@ -9,9 +9,10 @@ namespace moiety {
 struct LocalModel {
   LocalModel(const config::Run& run, Communicator& link, DType precision)
       : communicator(link),
-        group(link,
-              Placement(link.world().size(), run.model().experts().count(), run.parallel().expert()),
-              run.parallel().overlap() ? run.parallel().chunks() : 1),
+        group(
+            link,
+            Placement(link.world().size(), run.model().experts().count(), run.parallel().expert()),
+            run.parallel().overlap() ? run.parallel().chunks() : 1),
         store(link.device(), precision),
         decoder(run.model(), store, group) {}
 

@@ -46,8 +46,9 @@ int64_t choose_micro_batch(const config::Run& run, const LocalModel& model, int6
   const int64_t addressable = (INT32_MAX / 2) / (length * run.model().router().top_k() * peers);
   world.together("planning memory", [&] {
     if (state > budget) {
-      refuse("the model needs ", in_gib(state), " on a rank before any activations, but a rank has ",
-             in_gib(budget), " to use. Use more ranks, a larger parallel.expert or a smaller model");
+      refuse("the model needs ", in_gib(state),
+             " on a rank before any activations, but a rank has ", in_gib(budget),
+             " to use. Use more ranks, a larger parallel.expert or a smaller model");
     }
     if (addressable == 0) refuse("data.sequence_length is too long for so many choices and ranks");
   });

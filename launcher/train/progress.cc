@@ -55,9 +55,10 @@ void Progress::show(const StepReport& report) {
   const double per_step =
       std::chrono::duration<double>(now - start_).count() / static_cast<double>(steps_seen_);
   const double left = std::ceil(per_step * static_cast<double>(last_step_ - report.step));
-  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %.0f tokens/s", report.step, last_step_,
-                                     report.loss, report.tokens_per_s());
-  if (report.validation_loss) absl::StrAppendFormat(&line, "  validation %.4f", *report.validation_loss);
+  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %.0f tokens/s", report.step,
+                                     last_step_, report.loss, report.tokens_per_s());
+  if (report.validation_loss)
+    absl::StrAppendFormat(&line, "  validation %.4f", *report.validation_loss);
   if (left > 0) line += "  " + absl::FormatDuration(absl::Seconds(left)) + " left";
   line_open_ = live_ && !lasting;
   std::cout << (live_ ? "\r\033[K" : "") << line << (line_open_ ? "" : "\n") << std::flush;

@@ -13,6 +13,7 @@ std::string to_json_line(const StepReport& report) {
     if (const auto& value = report.terms[term]) line[kNames[term]] = *value;
   }
   if (report.validation_loss) line["validation_loss"] = *report.validation_loss;
+  for (const auto& [key, value] : report.extras) line[key] = value;
   line["grad_norm"] = report.grad_norm;
   line["learning_rate"] = report.learning_rate;
   line["rank_load"] = report.rank_load;

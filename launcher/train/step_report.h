@@ -27,6 +27,7 @@ struct StepReport {
   double step_s = 0;
   CommunicationTime communication;
   std::optional<double> validation_loss;
+  std::vector<std::pair<std::string, double>> extras;  // figures that only some steps have
 
   double tokens_per_s() const { return static_cast<double>(tokens) / step_s; }
 };

@@ -1,5 +1,6 @@
 #include "launcher/train/trainer.h"
 
+#include "launcher/job/starting_weights.h"
 #include "launcher/train/schedule.h"
 #include "launcher/train/step_totals.h"
 
@@ -26,9 +27,7 @@ std::vector<Slice> Trainer::weight_slices() const {
   return slices;
 }
 
-void Trainer::initialize_weights() const {
-  for (const Slice& slice : weight_slices()) initialize(slice, run_.seed());
-}
+void Trainer::initialize_weights() const { fill_starting_weights(run_, weight_slices()); }
 
 StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
   // Every loss is a mean over the whole step, so its divisor must be known first.

@@ -31,10 +31,10 @@ __global__ void __launch_bounds__(kMostLanes) run_rows(const Kernel kernel, int6
   __shared__ float warp_results[kMostLanes / kWarpLanes];
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= rows) return;
-  const unsigned warp_mask =
-      blockDim.x >= kWarpLanes
-          ? ~0U
-          : ((1U << blockDim.x) - 1) << (threadIdx.y * blockDim.x % kWarpLanes);
+  const unsigned warp_mask = blockDim.x >= kWarpLanes
+                                 ? ~0U
+                                 : ((1U << blockDim.x) - 1)
+                                       << (threadIdx.y * blockDim.x % kWarpLanes);
   const LaneTeam<Storage, DeviceWiring> team{
       {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), warp_mask, warp_results}};
   kernel(team, row);

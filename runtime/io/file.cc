@@ -27,7 +27,7 @@ int open_to_read(const std::filesystem::path& path, int flags = 0) {
 MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
   const int descriptor = open_to_read(path_, O_NONBLOCK);  // a pipe would wait for its writer
   const absl::Cleanup closer = [descriptor] { close(descriptor); };
-  struct stat status {};
+  struct stat status{};
   if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
     refuse("cannot read ", path_.string(), ": it is not a regular file");
   }

@@ -216,10 +216,9 @@ Tensor attend_backward(const Tensor& qkv, const Problem& problem, const Tensor& 
   const SquareScratch backward(device, problem);
   const Scratch sums(device, DType::kF32, problem.longest, 2 * problem.batch * problem.heads.size);
   device.compute().run_tasks(
-      problem.costs(),
-      BackwardTask{problem, dout.matrix(), dqkv.matrix(), forward.wide.view(),
-                   forward.stored.view(), backward.wide.view(), backward.stored.view(),
-                   sums.view()});
+      problem.costs(), BackwardTask{problem, dout.matrix(), dqkv.matrix(), forward.wide.view(),
+                                    forward.stored.view(), backward.wide.view(),
+                                    backward.stored.view(), sums.view()});
   return dqkv;
 }
 
@@ -229,8 +228,7 @@ Var attention(Tape& tape, const Var& qkv, const Heads& heads, const std::vector<
               int64_t window) {
   const Tensor& x = qkv.value;
   const Tensor log_sums(x.device(), DType::kF32, {x.rows(), heads.queries});
-  const Problem problem(x, x.matrix().from(0, heads.query_width()), heads, spans, window,
-                        log_sums);
+  const Problem problem(x, x.matrix().from(0, heads.query_width()), heads, spans, window, log_sums);
   Var out(attend(x, problem));
   tape.record([problem, qkv, log_sums, dout = out.grad] {
     qkv.grad->add(attend_backward(qkv.value, problem, dout->take()));

@@ -35,11 +35,10 @@ Var swiglu(Tape& tape, const Var& x) {
   tape.record([&stream, x, width, dout = out.grad] {
     const Tensor dy = dout->take();
     const Tensor dx = x.value.like();
-    stream.launch(dy.grid(),
-                  kernels::SwiGluBackward{{x.value.matrix(), {}, nullptr, nullptr, width},
-                                          dy.matrix(),
-                                          dx.matrix(),
-                                          nullptr});
+    stream.launch(
+        dy.grid(),
+        kernels::SwiGluBackward{
+            {x.value.matrix(), {}, nullptr, nullptr, width}, dy.matrix(), dx.matrix(), nullptr});
     x.grad->add(dx);
   });
   return out;

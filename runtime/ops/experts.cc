@@ -164,11 +164,11 @@ Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& ro
         gates.defined() ? Tensor::zeros(device, DType::kF32, gates.value.shape()) : Tensor();
     const Scratch wide(device, dtype, layer.block_rows, layer.width());
     const Scratch activations(device, dtype, layer.block_rows, layer.inner_width());
-    layer.each_block(device.compute(),
-                     BackwardBlock{wide.view(), activations.view(), dy.matrix(), dinputs.matrix(),
-                                   Matrix{weights.up->grad.raw(), layer.width()},
-                                   Matrix{weights.down->grad.raw(), layer.inner_width()},
-                                   dgates.data<float>()});
+    layer.each_block(
+        device.compute(),
+        BackwardBlock{wide.view(), activations.view(), dy.matrix(), dinputs.matrix(),
+                      Matrix{weights.up->grad.raw(), layer.width()},
+                      Matrix{weights.down->grad.raw(), layer.inner_width()}, dgates.data<float>()});
     x.grad->add(sum_to_sources(dinputs, by_slot));
     if (gates.defined()) gates.grad->add(dgates);
   });

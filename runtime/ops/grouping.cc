@@ -42,17 +42,17 @@ Grouping group_by(const Tensor& keys, int64_t groups) {
 Var gather_rows(Tape& tape, const Var& x, const Grouping& grouping, int64_t count) {
   require(x.value.rows() == grouping.position.rows(), "gather_rows: the rows differ");
   Var out(gather(x.value, grouping.order, grouping.fan(), count));
-  tape.record(
-      [grouping, dx = x.grad, dout = out.grad] { dx->add(sum_to_sources(dout->take(), grouping)); });
+  tape.record([grouping, dx = x.grad, dout = out.grad] {
+    dx->add(sum_to_sources(dout->take(), grouping));
+  });
   return out;
 }
 
 Tensor sum_to_sources(const Tensor& rows, const Grouping& grouping) {
   Tensor out = rows.like({grouping.position.rows(), rows.width()});
-  rows.device().compute().launch(
-      out.grid(), kernels::SumGathered{rows.matrix(), out.matrix(),
-                                       grouping.position.data<int32_t>(), grouping.fan(),
-                                       rows.width()});
+  rows.device().compute().launch(out.grid(), kernels::SumGathered{rows.matrix(), out.matrix(),
+                                                                  grouping.position.data<int32_t>(),
+                                                                  grouping.fan(), rows.width()});
   return out;
 }
 

@@ -18,16 +18,16 @@ Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float 
                                            residual.sum.value.matrix(), out.value.matrix(),
                                            weight.value.data<float>(), x.width(), epsilon});
   tape.use(weight);
-  tape.record([&stream, &weight, epsilon, sum = residual.sum, dout = out.grad,
-               dx = before.sum.grad, dbranch = before.branch.grad] {
+  tape.record([&stream, &weight, epsilon, sum = residual.sum, dout = out.grad, dx = before.sum.grad,
+               dbranch = before.branch.grad] {
     const Tensor gradient = dout->take_to_overwrite();
     const Tensor parts(gradient.device(), DType::kF32,
                        {divide_up(gradient.rows(), kernels::kNormRowsPerTeam), gradient.width()});
-    stream.launch({parts.rows(), parts.width(), gradient.dtype()},
-                  kernels::RmsNormBackward{sum.value.matrix(), gradient.matrix(),
-                                           sum.grad->sum().matrix(), gradient.matrix(),
-                                           parts.matrix(), weight.value.data<float>(),
-                                           gradient.rows(), gradient.width(), epsilon});
+    stream.launch(
+        {parts.rows(), parts.width(), gradient.dtype()},
+        kernels::RmsNormBackward{sum.value.matrix(), gradient.matrix(), sum.grad->sum().matrix(),
+                                 gradient.matrix(), parts.matrix(), weight.value.data<float>(),
+                                 gradient.rows(), gradient.width(), epsilon});
     add_column_sums(weight.grad, parts);
     dx->add(gradient);
     if (dbranch) dbranch->add(gradient);

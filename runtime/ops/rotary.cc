@@ -85,11 +85,12 @@ Var norm_and_rotate(Tape& tape, const Var& qkv, const Heads& heads, const Rotati
 
   const bool needs_input = rotation.query_norm != nullptr || rotation.key_norm != nullptr;
   // `rotation` keeps the tables that `sides` points into.
-  tape.record([sides, rotation, input = needs_input ? x : Tensor(), dx = qkv.grad, dout = out.grad] {
-    const Tensor gradient = dout->take_to_overwrite();
-    for (const Side& side : sides) rotate_back(side, input, gradient);
-    dx->add(gradient);
-  });
+  tape.record(
+      [sides, rotation, input = needs_input ? x : Tensor(), dx = qkv.grad, dout = out.grad] {
+        const Tensor gradient = dout->take_to_overwrite();
+        for (const Side& side : sides) rotate_back(side, input, gradient);
+        dx->add(gradient);
+      });
   return out;
 }
 

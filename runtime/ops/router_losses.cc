@@ -21,11 +21,12 @@ void router_losses(Tape& tape, const Routing& routing, const Sequences& sequence
   const Tensor counts = count_choices(unbiased_choices(routing), sequences, experts);
   const Tensor losses = sums.like({sequences.count(), 3});
   const Tensor dshares = sums.like();
-  stream.launch({sequences.count(), experts},
-                kernels::BalanceLosses{sums.matrix(), losses.matrix(), dshares.matrix(),
-                                       counts.data<int32_t>(), sequences.starts.data<int32_t>(),
-                                       experts, routing.options.k, terms.balance.gradient_scale(),
-                                       terms.importance.gradient_scale(), terms.z.gradient_scale()});
+  stream.launch(
+      {sequences.count(), experts},
+      kernels::BalanceLosses{sums.matrix(), losses.matrix(), dshares.matrix(),
+                             counts.data<int32_t>(), sequences.starts.data<int32_t>(), experts,
+                             routing.options.k, terms.balance.gradient_scale(),
+                             terms.importance.gradient_scale(), terms.z.gradient_scale()});
   int64_t column = 0;
   for (const LossTerm* term : {&terms.balance, &terms.importance, &terms.z}) {
     add_to_totals(term->total, losses.matrix().from(0, column++), losses.rows(), term->scale);
@@ -33,9 +34,9 @@ void router_losses(Tape& tape, const Routing& routing, const Sequences& sequence
 
   tape.record([&stream, routing, forward, shares, dshares, owners = sequences.sequence_of] {
     const Tensor dlogits = routing.scores.like();
-    stream.launch(dlogits.grid(),
-                  kernels::RouterLossesBackward{forward, dshares.matrix(), dlogits.matrix(),
-                                                owners.data<int32_t>(), routing.options.by_sigmoid});
+    stream.launch(dlogits.grid(), kernels::RouterLossesBackward{
+                                      forward, dshares.matrix(), dlogits.matrix(),
+                                      owners.data<int32_t>(), routing.options.by_sigmoid});
     routing.logits.grad->add(dlogits);
   });
 }

@@ -1,0 +1,15 @@
+#include "launcher/commands/command.h"
+
+namespace moiety {
+
+// Each is defined in the file of its name.
+Command train_command();
+Command eval_command();
+Command generate_command();
+
+const std::vector<Command>& all_commands() {
+  static const std::vector<Command> kCommands{train_command(), eval_command(), generate_command()};
+  return kCommands;
+}
+
+}  // namespace moiety

@@ -1,0 +1,34 @@
+find_package(GTest REQUIRED)
+moiety_find_library(OpenBLAS cblas.h openblas)
+moiety_find_library(BoostContext boost/context/fiber.hpp boost_context)
+
+add_executable(moiety_tests support/lane_simulator.cc)
+moiety_add_folders(moiety_tests launcher model parallel runtime support EXCEPT lane_simulator)
+target_link_libraries(moiety_tests PRIVATE moiety_launcher GTest::gmock OpenBLAS BoostContext)
+target_compile_definitions(moiety_tests PRIVATE MOIETY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_options(moiety_tests PRIVATE -O0)
+add_dependencies(moiety_tests moiety)
+
+set(environment
+  OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OPENBLAS_NUM_THREADS=1
+  # Open MPI leaks, and takes its locks in more than one order.
+  ASAN_OPTIONS=detect_leaks=0
+  "TSAN_OPTIONS=halt_on_error=1:detect_deadlocks=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")
+
+# Runs the tests that `filter` picks. Further arguments go before the program.
+function(moiety_add_tests name filter)
+  add_test(NAME ${name}
+           COMMAND ${ARGN} $<TARGET_FILE:moiety_tests> --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600)
+endfunction()
+
+moiety_add_tests(cpu "-Ranks*:Command*:*_simulated_gpu*:*_cuda*")
+moiety_add_tests(simulated_gpu "*_simulated_gpu*")
+moiety_add_tests(cuda "*_cuda*")
+set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
+moiety_add_tests(ranks "Ranks*" ${MPIEXEC_EXECUTABLE} --oversubscribe -np 5)
+moiety_add_tests(commands "Command*")
+
+add_test(NAME vector_code_is_private
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/vector_code_is_private.sh
+                 $<TARGET_OBJECTS:moiety_Avx512>)

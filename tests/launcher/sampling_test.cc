@@ -1,0 +1,33 @@
+#include "launcher/generate/sampling.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+namespace moiety::test {
+namespace {
+
+using testing::ElementsAre;
+
+// How many of 100 evenly spread draws go to each token.
+std::array<int, 4> draws(const Sampling& sampling) {
+  const std::array logits{std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F)};
+  std::array<int, 4> counts{};
+  for (int i = 0; i < 100; ++i) ++counts.at(sample_token(logits, sampling, (i + 0.5) / 100));
+  return counts;
+}
+
+TEST(Sampling, FollowsTheProbabilities) { EXPECT_THAT(draws({1, 1}), ElementsAre(10, 40, 20, 30)); }
+
+TEST(Sampling, TemperatureSharpensThem) {
+  EXPECT_THAT(draws({0.5, 1}), ElementsAre(3, 54, 13, 30));
+  EXPECT_THAT(draws({0, 1}), ElementsAre(0, 100, 0, 0));
+}
+
+TEST(Sampling, TopPKeepsTheFewestTokensThatReachIt) {
+  EXPECT_THAT(draws({1, 0.6}), ElementsAre(0, 57, 0, 43));
+  EXPECT_THAT(draws({1, 0}), ElementsAre(0, 100, 0, 0));
+}
+
+}  // namespace
+}  // namespace moiety::test

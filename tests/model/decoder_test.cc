@@ -1,0 +1,150 @@
+#include <cmath>
+#include <numeric>
+
+#include "tests/support/rig.h"
+
+namespace moiety::test {
+namespace {
+
+using reference::Row;
+using Settings = std::vector<std::string>;
+
+// Between them these use every setting of the architecture.
+const std::vector<Settings>& architectures() {
+  static const std::vector<Settings> kAll{
+      {"loss.diversity=0.5"},
+      {"model.tie_embeddings=true", "model.attention.qk_norm=PER_HEAD", "model.attention.window=4",
+       "model.attention.full_layers=1", "model.router.scoring=SIGMOID", "model.layers=3",
+       "model.dense.layers=0", "model.experts.shared_width=9"},
+      {"model.attention.qk_norm=ALL_HEADS", "model.attention.qkv_bias=true",
+       "model.attention.output_bias=true", "model.attention.rope_theta=100",
+       "model.router.renormalize=false", "model.router.capacity_factor=0.9", "loss.diversity=0.5",
+       "model.experts.shared_width=5", "model.experts.shared_gate=true"},
+      {"model.router.top_k=1", "loss.diversity=0.5", "model.router.bias_rate=0"},
+      {"model.experts.count=0"}};
+  return kAll;
+}
+
+// Norm weights and biases start at 1 or 0, where mistakes would hide.
+void randomize_vectors(const Rig& rig) {
+  uint64_t seed = 0;
+  for (const Parameter& parameter : rig.model.store.all()) {
+    if (parameter.shape.size() > 1) continue;
+    rig.set(parameter.name,
+            reference::add(Row(parameter.size(), parameter.constant),
+                           reference::random_values(parameter.size(), ++seed, 0.1)));
+  }
+}
+
+double total_loss(const config::Run& run, const reference::Weights& weights, const Batch& batch) {
+  const Row terms = reference::run_model(run.model(), weights, batch).terms;
+  const Row factors{1,
+                    run.loss().balance(),
+                    run.loss().importance(),
+                    run.loss().diversity(),
+                    run.loss().router_diversity(),
+                    run.loss().z()};
+  return std::inner_product(terms.begin(), terms.end(), factors.begin(), 0.0);
+}
+
+void expect_gradients_match(const Rig& rig, const Batch& batch) {
+  const reference::Weights weights = rig.gather(StatePart::kWeights);
+  for (const auto& [key, gradient] : rig.gather(StatePart::kGradients)) {
+    if (key.find("experts.") != std::string::npos && key.find("experts.2") == std::string::npos)
+      continue;
+    const Row direction = reference::random_values(std::ssize(gradient), 9);
+    const auto moved = [&, &name = key](double step) {
+      reference::Weights shifted = weights;
+      shifted[name] = reference::add(shifted[name], direction, step);
+      return total_loss(rig.run, shifted, batch);
+    };
+    const auto dot = [](const Row& a, const Row& b) {
+      return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+    };
+    EXPECT_NEAR(dot(gradient, direction), (moved(1e-6) - moved(-1e-6)) / 2e-6,
+                1e-5 * std::sqrt(dot(gradient, gradient)) + 1e-8)
+        << key;
+  }
+}
+
+MOIETY_ON_EACH_DEVICE(Decoder);
+
+TEST_P(Decoder, LossesLoadAndGradientsMatchTheReference) {
+  for (const Settings& settings : architectures()) {
+    SCOPED_TRACE(testing::PrintToString(settings));
+    Rig rig(small_run(settings), device());
+    randomize_vectors(rig);
+    const Samples samples = random_samples(rig.run, {11, 1, 6}, 1);
+    const StepReport report = rig.gradients(samples);
+    const reference::Weights weights = rig.gather(StatePart::kWeights);
+    const auto expected = reference::run_model(rig.run.model(), weights, batch_of(samples));
+    for (size_t term = 0; term < kTerms; ++term) {
+      if (const auto& value = report.terms[term]) {
+        EXPECT_TRUE(all_close({*value}, {expected.terms[term]}, 1e-5)) << "term " << term;
+      }
+    }
+    EXPECT_NEAR(report.loss, total_loss(rig.run, weights, batch_of(samples)), 1e-5);
+    EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
+    expect_gradients_match(rig, batch_of(samples));
+  }
+}
+
+TEST_P(Decoder, CachedGenerationMatchesTheWholeSequence) {
+  Rig rig(small_run(architectures()[1]), device());
+  randomize_vectors(rig);
+  const Samples samples = random_samples(rig.run, {24, 9}, 2);
+  const Batch whole = batch_of(samples);
+  const reference::Rows logits =
+      reference::run_model(rig.run.model(), rig.gather(StatePart::kWeights), whole).logits;
+  KvCache cache = rig.model.decoder.make_cache(2, 24);
+  std::array<int64_t, 2> fed{};
+  for (const auto& counts : std::vector<std::array<int64_t, 2>>{{19, 2}, {1, 1}, {0, 5}, {4, 1}}) {
+    Samples tokens;
+    reference::Rows expected;
+    for (size_t i = 0; i < 2; ++i) {
+      tokens.emplace_back(samples[i].begin() + fed[i], samples[i].begin() + fed[i] + counts[i]);
+      fed[i] += counts[i];
+      if (counts[i] > 0) expected.push_back(logits[i * 24 + fed[i] - 1]);
+    }
+    EXPECT_TRUE(all_close(download(rig.model.decoder.next_logits(tokens, cache)),
+                          reference::flatten(expected), 1e-5));
+  }
+}
+
+TEST_P(Decoder, Bf16LearnsAsFp32Does) {
+  const auto losses = [&](const char* precision) {
+    Rig rig(small_run({precision, "optimizer.learning_rate=0.01", "loss.diversity=0.1"}), device());
+    Row result;
+    for (int step = 1; step <= 6; ++step) {
+      result.push_back(rig.step(random_samples(rig.run, {20, 20}, 3), step).loss);
+    }
+    return result;
+  };
+  const Row exact = losses("precision=FP32");
+  EXPECT_LT(exact.back(), 0.7 * exact.front());
+  EXPECT_TRUE(all_close(losses("precision=BF16"), exact, 0.02));
+}
+
+TEST_P(Decoder, MasterWeightsKeepUpdatesTooSmallForBf16) {
+  Rig rig(small_run({"precision=BF16", "optimizer.learning_rate=1e-6", "optimizer.weight_decay=0",
+                     "optimizer.schedule=CONSTANT"}),
+          device());
+  const Row before = rig.gather(StatePart::kWeights).at("head");
+  rig.step(random_samples(rig.run, {8}, 4));
+  EXPECT_NEAR(std::abs(rig.gather(StatePart::kWeights).at("head")[0] - before[0]), 1e-6, 1e-7);
+}
+
+TEST_P(Decoder, OnlyMatricesDecay) {
+  const auto after_a_step = [&](const char* decay) {
+    Rig rig(small_run({decay}), device());
+    rig.step(random_samples(rig.run, {4}, 5));
+    return rig.gather(StatePart::kWeights);
+  };
+  const reference::Weights with = after_a_step("optimizer.weight_decay=1");
+  const reference::Weights without = after_a_step("optimizer.weight_decay=0");
+  EXPECT_EQ(with.at("final_norm"), without.at("final_norm"));
+  EXPECT_NE(with.at("head"), without.at("head"));
+}
+
+}  // namespace
+}  // namespace moiety::test

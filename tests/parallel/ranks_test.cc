@@ -1,0 +1,253 @@
+// Run under mpirun with five ranks. Each test takes as many of them as it needs.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <set>
+
+#include "launcher/train/evaluation.h"
+#include "launcher/train/step_totals.h"
+#include "tests/support/files.h"
+#include "tests/support/rig.h"
+
+namespace moiety::test {
+namespace {
+
+using reference::Row;
+using reference::Weights;
+using Settings = std::vector<std::string>;
+
+Settings operator+(Settings settings, const std::string& more) {
+  settings.push_back(more);
+  return settings;
+}
+
+class Ranks : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (everyone_.size() < 5) GTEST_SKIP() << "needs mpirun -np 5";
+  }
+
+  void on_ranks(int count, const std::function<void(MPI_Comm)>& test) const {
+    everyone_.minimum(0, "starting a test");  // waits without spinning, unlike the split
+    MPI_Comm ranks = MPI_COMM_NULL;
+    MPI_Comm_split(MPI_COMM_WORLD, everyone_.rank() < count ? 0 : MPI_UNDEFINED, 0, &ranks);
+    if (ranks == MPI_COMM_NULL) return;
+    test(ranks);
+    MPI_Comm_free(&ranks);
+  }
+
+  void TearDown() override { everyone_.minimum(0, "ending a test"); }
+
+  // The raw gradients, which Adam would hide a wrong scale of, and all that a step reports.
+  void expect_same_as_one_rank(int count, const Settings& settings,
+                               const std::vector<int64_t>& lengths,
+                               const std::function<void(const Rig&)>& prepare = nullptr) const {
+    on_ranks(count, [&](MPI_Comm ranks) {
+      SCOPED_TRACE(concat(count, " ranks, ", testing::PrintToString(settings)));
+      Rig spread(small_run(settings), ranks);
+      config::Run plain = spread.run;
+      plain.mutable_train()->clear_micro_batch();
+      Rig alone(plain);
+      if (prepare) {
+        prepare(spread);
+        prepare(alone);
+      }
+      const Samples samples = random_samples(plain, lengths, 1);
+      const StepReport report = spread.gradients(samples);
+      const StepReport expected = alone.gradients(samples);
+      EXPECT_TRUE(all_close({report.loss}, {expected.loss}, 1e-5));
+      EXPECT_TRUE(all_close({report.grad_norm}, {expected.grad_norm}, 1e-5));
+      EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
+      EXPECT_EQ(report.dropped, expected.dropped);
+      const Weights gradients = spread.gather(StatePart::kGradients);
+      for (const auto& [key, values] : alone.gather(StatePart::kGradients)) {
+        EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
+      }
+    });
+  }
+
+ private:
+  World everyone_;
+};
+
+TEST_F(Ranks, RawGradientsMatchOneRankInEveryLayout) {
+  const std::vector<std::pair<int, int>> layouts{{2, 1}, {2, 2}, {3, 2}, {3, 3},
+                                                 {4, 2}, {4, 4}, {5, 3}, {5, 5}};
+  for (const auto& [count, expert] : layouts) {
+    const Settings settings{concat("parallel.expert=", expert),
+                            concat("train.micro_batch=", count % 3 + 1)};
+    expect_same_as_one_rank(count, settings + "model.experts.shared_width=5",
+                            {9, 4, 9, 1, 7, 9, 3});
+    expect_same_as_one_rank(count, settings + "loss.diversity=0.5", {9, 4, 9, 1, 7, 9, 3});
+  }
+}
+
+TEST_F(Ranks, OverlapAndChunksChangeNothing) {
+  for (const char* setting : {"parallel.overlap=false", "parallel.chunks=1", "parallel.chunks=5"}) {
+    expect_same_as_one_rank(3, {setting, "model.tie_embeddings=true"}, {3, 12, 8});
+  }
+}
+
+TEST_F(Ranks, MoreRanksThanExpertsOrSequences) {
+  expect_same_as_one_rank(5, {"model.experts.count=3", "model.router.top_k=2"}, {6, 5});
+}
+
+TEST_F(Ranks, ParametersLargerThanABucket) {
+  expect_same_as_one_rank(3, {"model.vocabulary=9001", "model.layers=1"}, {6, 5, 4});
+}
+
+TEST_F(Ranks, RanksThatReceiveNothingDoNotStallTheRest) {
+  expect_same_as_one_rank(
+      4, {"model.experts.count=12", "model.layers=1"}, {5, 5, 5, 5}, [](const Rig& rig) {
+        rig.set("layers.0.router.selection_bias", {9, 9, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0});
+      });
+}
+
+TEST_F(Ranks, CapacityIsTheSameWhenOneRankHasNoTokens) {
+  const Settings settings{"model.router.capacity_factor=0.5", "loss.diversity=0.5"};
+  expect_same_as_one_rank(2, settings, {7});
+  Rig rig(small_run(settings));
+  EXPECT_GT(rig.gradients(random_samples(rig.run, {7}, 1)).dropped, 0.3);
+}
+
+TEST_F(Ranks, TrainingStaysTheSameOverStepsAndAllCopiesAgree) {
+  for (const bool bf16 : {false, true}) {
+    on_ranks(5, [&](MPI_Comm ranks) {
+      const config::Run run =
+          small_run({"parallel.expert=3", bf16 ? "precision=BF16" : "precision=FP32"});
+      Rig spread(run, ranks);
+      Rig alone(run);
+      for (int step = 1; step <= 4; ++step) {
+        const Samples samples = random_samples(run, {6, 6, 6, 6, 6, 6}, step);
+        EXPECT_TRUE(all_close({spread.step(samples, step).loss}, {alone.step(samples, step).loss},
+                              bf16 ? 1e-2 : 1e-5));
+      }
+      const Weights masters = spread.gather(StatePart::kWeights);
+      for (const Slice& copy : spread.model.store.value_slices()) {
+        const Tensor rounded = upload(copy.data.device(), masters.at(copy.key()), copy.data.shape(),
+                                      copy.data.dtype());
+        EXPECT_EQ(download(copy.data), download(rounded)) << copy.key();
+      }
+    });
+  }
+}
+
+TEST_F(Ranks, ClippingNormCountsEachParameterOnce) {
+  on_ranks(2, [](MPI_Comm ranks) {
+    Rig rig(small_run({"model.experts.count=2", "model.router.top_k=2"}), ranks);
+    for (const Slice& slice : rig.trainer.optimizer().slices(StatePart::kGradients)) {
+      const std::map<std::string, double> norms{
+          {"head", 12}, {"layers.0.experts.0.up", 3}, {"layers.0.experts.1.up", 4}};
+      if (!norms.contains(slice.key())) continue;
+      const double value = norms.at(slice.key()) / std::sqrt(element_count(slice.parameter->shape));
+      overwrite(slice.data, Row(slice.data.size(), value));
+    }
+    const StepTotals totals(rig.run, rig.model, 1, 1);
+    rig.trainer.optimizer().add_squared_norm(totals.squared_norm());
+    EXPECT_NEAR(totals.reduce().grad_norm, 13, 13e-5);
+  });
+}
+
+TEST_F(Ranks, LossWeighsTokensNotRanksOrMicroBatches) {
+  for (const int count : {1, 2}) {
+    on_ranks(count, [](MPI_Comm ranks) {
+      Rig rig(small_run({"train.micro_batch=1", "model.layers=1", "model.norm_epsilon=1e-12"}),
+              ranks);
+      // The logits are then the head's first column, for every input.
+      for (const auto& [key, values] : rig.gather(StatePart::kWeights)) {
+        if (!key.ends_with("norm")) rig.set(key, Row(values.size(), key == "embedding" ? 1 : 0));
+      }
+      Row head(size_t{37} * 18);
+      for (size_t id = 0; id < 37; ++id)
+        head[id * 18] = std::log((1 - std::exp(-4) - std::exp(-2)) / 35);
+      head[0] = -4;
+      head[18] = -2;
+      rig.set("head", head);
+      EXPECT_THAT(rig.gradients({{0, 0}, std::vector<int32_t>(10, 1)}).terms[kLanguage],
+                  testing::Optional(testing::DoubleNear(2.2, 2.2e-5)));
+    });
+  }
+}
+
+TEST_F(Ranks, RouterGradientDoesNotGrowWithRanksOrAccumulation) {
+  const config::Run run = small_run({"train.micro_batch=1", "loss.balance=10"});
+  const Samples one = random_samples(run, {9}, 1);
+  Rig alone(run);
+  alone.gradients(one);
+  const Row expected = alone.gather(StatePart::kGradients).at("layers.0.router.weight");
+  for (const int count : {1, 2, 4}) {
+    for (const size_t passes : {1, 4}) {
+      on_ranks(count, [&](MPI_Comm ranks) {
+        Rig rig(run, ranks);
+        rig.gradients(Samples(count * passes, one[0]));
+        EXPECT_TRUE(all_close(rig.gather(StatePart::kGradients).at("layers.0.router.weight"),
+                              expected, 1e-5));
+      });
+    }
+  }
+}
+
+TEST_F(Ranks, ExpertsStartDifferentAndTheSameInEveryLayout) {
+  const config::Run run = small_run({"model.experts.count=8", "precision=BF16"});
+  const Weights expected = Rig(run).gather(StatePart::kWeights);
+  std::set<Row> distinct;
+  for (int expert = 0; expert < 8; ++expert)
+    distinct.insert(expected.at(concat("layers.0.experts.", expert, ".up")));
+  EXPECT_EQ(distinct.size(), 8U);
+  for (const int count : {2, 4}) {
+    on_ranks(count, [&](MPI_Comm ranks) {
+      EXPECT_EQ(Rig(run, ranks).gather(StatePart::kWeights), expected);
+    });
+  }
+}
+
+TEST_F(Ranks, TiesGoToTheLowestExpertsEveryTime) {
+  on_ranks(2, [](MPI_Comm ranks) {
+    Rig rig(small_run(), ranks);
+    rig.set("layers.0.router.weight", Row(size_t{7} * 18));
+    for (int pass = 0; pass < 2; ++pass) {
+      const StepReport report = rig.gradients(random_samples(rig.run, {5, 4}, 1));
+      EXPECT_THAT(report.expert_tokens[0], testing::ElementsAre(9, 9, 9, 0, 0, 0, 0));
+    }
+  });
+}
+
+TEST_F(Ranks, RankLoadIsTheBusiestOverTheMean) {
+  on_ranks(2, [](MPI_Comm ranks) {
+    Rig rig(small_run({"model.layers=1"}), ranks);
+    rig.set("layers.0.router.selection_bias", {9, 9, 0, 0, 0, 0, 9});
+    EXPECT_DOUBLE_EQ(rig.gradients(random_samples(rig.run, {5, 4}, 1)).rank_load, 2 / 1.5);
+  });
+}
+
+TEST_F(Ranks, ValidationScoresEachSampleOnce) {
+  on_ranks(4, [](MPI_Comm ranks) {
+    const TempFolder folder;
+    const config::Run run =
+        small_run({"model.vocabulary=257", "data.sequence_length=4",
+                   "data.validation.path=" + folder.write("five.txt", "five samples, and bit")});
+    const Dataset data(run.data().validation(), run);
+    Rig spread(run, ranks);
+    const Evaluation result = evaluate(spread.model, data, 1);
+    const auto expected = reference::run_model(run.model(), spread.gather(StatePart::kWeights),
+                                               data.sequential_batch({0, 5}));
+    EXPECT_EQ(result.tokens, 20);
+    EXPECT_TRUE(all_close({result.loss}, {expected.terms[kLanguage]}, 1e-5));
+  });
+}
+
+TEST_F(Ranks, AnErrorOnOneRankReachesAll) {
+  const World world;
+  EXPECT_THAT(
+      [&] {
+        world.together("a test", [&] {
+          if (world.rank() >= 3) refuse("bad input ", world.rank());
+        });
+      },
+      testing::Throws<AgreedFailure>(testing::AllOf(
+          testing::Property(&AgreedFailure::what, testing::StrEq("bad input 3 (rank 3)")),
+          testing::Property(&AgreedFailure::exit_status, 2))));
+}
+
+}  // namespace
+}  // namespace moiety::test

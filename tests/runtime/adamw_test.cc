@@ -1,0 +1,45 @@
+#include "runtime/optim/adamw.h"
+
+#include <cmath>
+
+#include "tests/support/devices.h"
+#include "tests/support/reference.h"
+
+namespace moiety::test {
+namespace {
+
+MOIETY_ON_EACH_DEVICE(AdamW);
+
+TEST_P(AdamW, FollowsPyTorchsFormulaAndClearsGradients) {
+  constexpr int64_t kCount = 2048 + 21;
+  reference::Row weights = reference::random_values(kCount, 0);
+  reference::Row means(kCount);
+  reference::Row variances(kCount);
+  const auto zeros = [&](DType dtype) { return Tensor::zeros(device(), dtype, {kCount}); };
+  const AdamWTensors tensors{upload(device(), weights, {kCount}), zeros(DType::kF32),
+                             zeros(DType::kF32), zeros(DType::kF32), zeros(DType::kBF16)};
+  for (int step = 1; step <= 4; ++step) {
+    const reference::Row gradients = reference::random_values(kCount, step);
+    overwrite(tensors.gradients, gradients);
+    adamw_update(tensors, {step, 0.1, 0.9, 0.95, 1e-3, 0.2, 0.5});
+    for (int64_t i = 0; i < kCount; ++i) {
+      means[i] = 0.9 * means[i] + 0.1 * 0.5 * gradients[i];
+      variances[i] = 0.95 * variances[i] + 0.05 * std::pow(0.5 * gradients[i], 2);
+      weights[i] = weights[i] * (1 - 0.1 * 0.2) -
+                   0.1 * means[i] / (1 - std::pow(0.9, step)) /
+                       (std::sqrt(variances[i] / (1 - std::pow(0.95, step))) + 1e-3);
+    }
+  }
+  EXPECT_TRUE(all_close(download(tensors.weights), weights, 1e-6));
+  EXPECT_TRUE(all_close(download(tensors.copy), weights, 0x1p-8));
+  EXPECT_EQ(download(tensors.gradients), reference::Row(kCount));
+}
+
+TEST(Clipping, ScalesOnlyANormOverTheLimit) {
+  EXPECT_EQ(clipping_scale(0.5, 1), 1);
+  EXPECT_NEAR(clipping_scale(4, 1), 0.25, 1e-6);
+  EXPECT_EQ(clipping_scale(4, 0), 1);
+}
+
+}  // namespace
+}  // namespace moiety::test

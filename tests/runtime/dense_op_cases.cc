@@ -1,0 +1,206 @@
+#include "runtime/ops/cross_entropy.h"
+#include "runtime/ops/elementwise.h"
+#include "runtime/ops/grouping.h"
+#include "runtime/ops/linear.h"
+#include "runtime/ops/norm.h"
+#include "runtime/ops/rotary.h"
+#include "tests/runtime/op_cases.h"
+
+namespace moiety::test {
+namespace {
+
+using reference::Lengths;
+using reference::Row;
+using reference::Rows;
+
+constexpr float kEpsilon = 1e-5F;
+
+std::string sized(const char* op, int64_t rows, int64_t width) {
+  return concat(op, "_", rows, "x", width);
+}
+
+// x is used three times, so its gradient is both shared and accumulated.
+OpCase add_case(int64_t rows, int64_t width) {
+  return {sized("add", rows, width),
+          {{kActivation, {rows, width}}, {kActivation, {rows, width}}},
+          [](OpInputs& in) {
+            const Var twice = ops::add(in.tape, in.vars[0], in.vars[0]);
+            return Vars{ops::add(in.tape, twice, ops::add(in.tape, in.vars[0], in.vars[1]))};
+          },
+          [](const ReferenceInputs& in) {
+            using reference::add;
+            return Expected{{add(add(in.rows(0), in.rows(0)), add(in.rows(0), in.rows(1)))}};
+          }};
+}
+
+OpCase cast_case(int64_t rows, int64_t width) {
+  return {sized("cast", rows, width),
+          {{kActivation, {rows, width}}},
+          [](OpInputs& in) { return Vars{ops::cast(in.tape, in.vars[0], DType::kF32)}; },
+          [](const ReferenceInputs& in) { return Expected{{in.rows(0)}}; }};
+}
+
+OpCase swiglu_case(int64_t rows, int64_t width, double deviation = 1) {
+  return {sized("swiglu", rows, width),
+          {{kActivation, {rows, 2 * width}, deviation}},
+          [](OpInputs& in) { return Vars{ops::swiglu(in.tape, in.vars[0])}; },
+          [](const ReferenceInputs& in) {
+            Rows y = in.rows(0);
+            for (Row& row : y) row = reference::swiglu(row);
+            return Expected{{y}};
+          }};
+}
+
+OpCase gate_rows_case(int64_t rows, int64_t width) {
+  return {sized("gate_rows", rows, width),
+          {{kActivation, {rows, width}}, {kActivation, {rows, 1}}},
+          [](OpInputs& in) { return Vars{ops::gate_rows(in.tape, in.vars[0], in.vars[1])}; },
+          [](const ReferenceInputs& in) {
+            Rows y = in.rows(0);
+            for (size_t i = 0; i < y.size(); ++i) {
+              for (double& value : y[i]) value *= reference::sigmoid(in.flat(1)[i]);
+            }
+            return Expected{{y}};
+          }};
+}
+
+OpCase linear_case(int64_t rows, int64_t inputs, int64_t outputs) {
+  return {sized("linear", rows, outputs),
+          {{kActivation, {rows, inputs}}, {kWeight, {outputs, inputs}}, {kWeight, {outputs}}},
+          [](OpInputs& in) {
+            return Vars{ops::linear(in.tape, in.vars[0], *in.weights[1], in.weights[2])};
+          },
+          [](const ReferenceInputs& in) {
+            return Expected{{reference::linear(in.rows(0), in.rows(1), in.flat(2))}};
+          }};
+}
+
+OpCase norm_case(int64_t rows, int64_t width, bool with_branch) {
+  return {sized(with_branch ? "add_and_norm" : "norm", rows, width),
+          {{kActivation, {rows, width}}, {kActivation, {rows, width}}, {kWeight, {width}}},
+          [=](OpInputs& in) {
+            ops::Residual residual{in.vars[0], with_branch ? in.vars[1] : Var()};
+            const Var normed = ops::add_and_norm(in.tape, residual, *in.weights[2], kEpsilon);
+            return Vars{normed, residual.sum};
+          },
+          [=](const ReferenceInputs& in) {
+            const Rows sum = with_branch ? reference::add(in.rows(0), in.rows(1)) : in.rows(0);
+            return Expected{{reference::rms_norm(sum, in.flat(2), kEpsilon), sum}};
+          }};
+}
+
+std::vector<int32_t> repeating_ids(int64_t count, int64_t vocabulary) {
+  std::vector<int32_t> ids(count);
+  for (int64_t i = 0; i < count; ++i) ids[i] = static_cast<int32_t>((i * i + 3 * i) % vocabulary);
+  if (count > 0) ids.back() = static_cast<int32_t>(vocabulary - 1);
+  return ids;
+}
+
+OpCase embed_case(int64_t rows, int64_t width) {
+  const std::vector<int32_t> ids = repeating_ids(rows, 16);
+  return {sized("embed", rows, width),
+          {{kWeight, {16, width}}},
+          [=](OpInputs& in) {
+            return Vars{ops::embed(in.tape, Tensor::from_host(in.device, ids), *in.weights[0])};
+          },
+          [=](const ReferenceInputs& in) {
+            const Rows table = in.rows(0);
+            Rows y;
+            for (const int32_t id : ids) y.push_back(table[id]);
+            return Expected{{y}};
+          }};
+}
+
+OpCase cross_entropy_case(int64_t rows, int64_t width, int64_t vocabulary) {
+  std::vector<int32_t> targets = repeating_ids(rows, vocabulary);
+  if (rows > 2) targets[1] = -1;
+  return {sized("cross_entropy", rows, vocabulary),
+          {{kActivation, {rows, width}}, {kWeight, {vocabulary, width}, 0.5}},
+          [=](OpInputs& in) {
+            ops::head_cross_entropy(in.tape, in.vars[0], *in.weights[1],
+                                    Tensor::from_host(in.device, targets), in.terms[0]);
+            return Vars{};
+          },
+          [=](const ReferenceInputs& in) {
+            const Rows logits = reference::linear(in.rows(0), in.rows(1));
+            return Expected{{}, {reference::cross_entropy(logits, targets)}};
+          }};
+}
+
+enum class Norm : uint8_t { kNone, kPerHead, kAllHeads };
+
+OpCase rotate_case(const char* name, const Lengths& lengths, Heads heads, Norm norm) {
+  std::vector<int32_t> positions;
+  for (const int64_t length : lengths) {
+    for (int32_t i = 0; i < length; ++i) positions.push_back(i);
+  }
+  const bool whole = norm == Norm::kAllHeads;
+  const bool normed = norm != Norm::kNone;
+  return {concat("rotate_", name),
+          {{kActivation, {std::ssize(positions), heads.width()}},
+           {kWeight, {whole ? heads.query_width() : heads.size}},
+           {kWeight, {whole ? heads.key_width() : heads.size}}},
+          [=](OpInputs& in) {
+            return Vars{ops::norm_and_rotate(
+                in.tape, in.vars[0], heads,
+                {Tensor::from_host(in.device, positions),
+                 ops::rotary_angles(in.device, 32, heads.size, 500),
+                 normed ? in.weights[1] : nullptr, normed ? in.weights[2] : nullptr, kEpsilon})};
+          },
+          [=](const ReferenceInputs& in) {
+            return Expected{{reference::norm_and_rotate(in.rows(0), heads, lengths, 500,
+                                                        normed ? in.flat(1) : Row(),
+                                                        normed ? in.flat(2) : Row(), kEpsilon)}};
+          }};
+}
+
+OpCase attention_case(const char* name, const Lengths& lengths, Heads heads, int64_t window) {
+  std::vector<Span> spans;
+  Range rows;
+  for (const int64_t length : lengths) {
+    rows = {rows.end, rows.end + length};
+    spans.push_back({rows, rows});
+  }
+  return {
+      concat("attention_", name),
+      {{kActivation, {rows.end, heads.width()}}},
+      [=](OpInputs& in) { return Vars{ops::attention(in.tape, in.vars[0], heads, spans, window)}; },
+      [=](const ReferenceInputs& in) {
+        return Expected{{reference::attention(in.rows(0), heads, lengths, window)}};
+      }};
+}
+
+}  // namespace
+
+std::vector<OpCase> dense_op_cases() {
+  std::vector<OpCase> cases{swiglu_case(3, 40, 60),
+                            linear_case(0, 5, 3),
+                            linear_case(1, 1, 1),
+                            linear_case(37, 19, 1),
+                            linear_case(9, 32, 301),
+                            cross_entropy_case(0, 4, 5),
+                            cross_entropy_case(7, 9, 2311),
+                            cross_entropy_case(1100, 3, 11),
+                            rotate_case("empty", {}, {2, 1, 4}, Norm::kPerHead),
+                            rotate_case("plain", {5, 1, 9}, {3, 1, 6}, Norm::kNone),
+                            rotate_case("per_head", {19}, {4, 2, 22}, Norm::kPerHead),
+                            rotate_case("all_heads", {4, 3}, {6, 2, 128}, Norm::kAllHeads),
+                            attention_case("empty", {}, {2, 1, 4}, 0),
+                            attention_case("one_token", {1}, {1, 1, 2}, 0),
+                            attention_case("ragged", {37, 1, 16, 5}, {2, 2, 6}, 0),
+                            attention_case("grouped", {33}, {6, 2, 16}, 0),
+                            attention_case("wide_heads", {18, 18}, {2, 1, 64}, 0),
+                            attention_case("window", {70, 9}, {4, 2, 8}, 11),
+                            attention_case("window_of_one", {20}, {2, 1, 4}, 1)};
+  // Widths for one lane, part of a warp, a warp and a block, with and without a tail.
+  for (const auto& [rows, width] :
+       std::vector<std::pair<int64_t, int64_t>>{{0, 8}, {1, 3}, {35, 21}, {4, 256}, {3, 2093}}) {
+    cases.insert(cases.end(),
+                 {add_case(rows, width), cast_case(rows, width), swiglu_case(rows, width),
+                  gate_rows_case(rows, width), norm_case(rows, width, false),
+                  norm_case(rows, width, true), embed_case(rows, width)});
+  }
+  return cases;
+}
+
+}  // namespace moiety::test

@@ -1,0 +1,164 @@
+#include <numeric>
+
+#include "runtime/ops/diversity.h"
+#include "runtime/ops/experts.h"
+#include "runtime/ops/router_losses.h"
+#include "tests/runtime/op_cases.h"
+#include "tests/support/devices.h"
+
+namespace moiety::test {
+namespace {
+
+using reference::Choices;
+using reference::Lengths;
+using reference::RouterSettings;
+using reference::Rows;
+
+int64_t total(const Lengths& lengths) { return std::reduce(lengths.begin(), lengths.end()); }
+
+std::vector<int32_t> flat(const Choices& choices) {
+  std::vector<int32_t> values;
+  for (const auto& row : choices) values.insert(values.end(), row.begin(), row.end());
+  return values;
+}
+
+OpCase router_case(const char* name, const Lengths& lengths, int64_t experts,
+                   RouterSettings settings, bool biased = false) {
+  if (biased) settings.bias = reference::random_values(experts, 77, 0.2);
+  return {concat("router_", name),
+          {{kFp32Activation, {total(lengths), experts}, 1.5}},
+          [=](OpInputs& in) {
+            const ops::Routing routing =
+                ops::route(in.tape, in.vars[0],
+                           {settings.k, settings.by_sigmoid, settings.renormalize,
+                            biased ? upload(in.device, settings.bias, {experts}) : Tensor()});
+            const ops::Sequences sequences(in.device, lengths);
+            ops::router_losses(in.tape, routing, sequences,
+                               {in.terms[0], in.terms[1], in.terms[2]});
+            const Choices choices =
+                reference::route(reference::to_rows(download(in.vars[0].value), experts), settings)
+                    .choices;
+            for (const double factor : {0.0, 0.5, 1.25}) {
+              EXPECT_EQ(ops::apply_capacity(routing, sequences, factor).to_host<int32_t>(),
+                        flat(reference::drop_over_capacity(choices, lengths, experts, factor)));
+            }
+            return Vars{routing.gates};
+          },
+          [=](const ReferenceInputs& in) {
+            return Expected{{reference::route(in.rows(0), settings).gates},
+                            reference::router_losses(in.rows(0), settings, lengths)};
+          }};
+}
+
+struct ExpertSizes {
+  Lengths lengths;
+  int64_t width, inner_width, experts, k;
+  bool with_drops = false;
+
+  // The last expert gets nothing, unless all are needed.
+  Choices choices() const {
+    const int64_t used = larger(k, experts - 1);
+    Choices result(total(lengths), std::vector<int32_t>(k));
+    for (int64_t token = 0; token < std::ssize(result); ++token) {
+      for (int64_t j = 0; j < k; ++j) {
+        const bool dropped = with_drops && (token == 0 || (token + j) % 4 == 0);
+        result[token][j] = dropped ? -1 : static_cast<int32_t>((token * token / 3 + j) % used);
+      }
+    }
+    return result;
+  }
+
+  ops::ExpertRows rows(Device& device) const {
+    const Tensor keys = Tensor::from_host(device, flat(choices())).reshaped({total(lengths), k});
+    const ops::Grouping grouping = ops::group_by(keys, experts);
+    return {grouping, grouping.starts.to_host<int32_t>()};
+  }
+};
+
+OpCase experts_case(const char* name, const ExpertSizes& sizes, bool with_diversity) {
+  const int64_t tokens = total(sizes.lengths);
+  return {
+      concat(with_diversity ? "diverse_experts_" : "experts_", name),
+      {{kActivation, {tokens, sizes.width}},
+       {kFp32Activation, {tokens, sizes.k}},
+       {kExpertWeight, {sizes.experts, 2 * sizes.inner_width, sizes.width}, 0.3},
+       {kExpertWeight, {sizes.experts, sizes.width, sizes.inner_width}, 0.3}},
+      [=](OpInputs& in) {
+        const ops::ExpertRows rows = sizes.rows(in.device);
+        const ops::ExpertWeights weights{in.weights[2], in.weights[3]};
+        if (!with_diversity) {
+          return Vars{ops::mix_experts(in.tape, in.vars[0], in.vars[1], rows, weights)};
+        }
+        const Var outputs = ops::expert_outputs(in.tape, in.vars[0], rows, weights);
+        return Vars{ops::mix_with_diversity(in.tape, {outputs, rows.by_slot.position}, in.vars[1],
+                                            ops::Sequences(in.device, sizes.lengths), in.terms[0])};
+      },
+      [=](const ReferenceInputs& in) {
+        const auto outputs =
+            reference::run_experts(in.rows(0), sizes.choices(), in.by_expert(2), in.by_expert(3));
+        return Expected{{reference::mix(outputs, in.rows(1), sizes.width)},
+                        {with_diversity ? reference::diversity(outputs, sizes.lengths) : 0}};
+      }};
+}
+
+// There and back gives each row times the number of its entries that have a key.
+OpCase gather_case(const char* name, const ExpertSizes& sizes) {
+  return {concat("gather_and_sum_", name),
+          {{kActivation, {total(sizes.lengths), sizes.width}}},
+          [=](OpInputs& in) {
+            const ops::ExpertRows rows = sizes.rows(in.device);
+            const Var gathered =
+                ops::gather_rows(in.tape, in.vars[0], rows.by_slot, rows.starts.back());
+            return Vars{ops::sum_to_sources(in.tape, gathered, rows.by_slot)};
+          },
+          [=](const ReferenceInputs& in) {
+            const Choices choices = sizes.choices();
+            Rows y = in.rows(0);
+            for (size_t i = 0; i < y.size(); ++i) {
+              const int64_t entries = sizes.k - std::ranges::count(choices[i], -1);
+              for (double& value : y[i]) value *= static_cast<double>(entries);
+            }
+            return Expected{{y}};
+          }};
+}
+
+OpCase row_diversity_case(int64_t rows, int64_t width) {
+  return {concat("row_diversity_", rows, "x", width),
+          {{kFp32Weight, {rows, width}}},
+          [](OpInputs& in) {
+            ops::row_diversity(in.tape, *in.weights[0], in.terms[0]);
+            return Vars{};
+          },
+          [](const ReferenceInputs& in) {
+            return Expected{{}, {reference::diversity({in.rows(0)}, {1})}};
+          }};
+}
+
+}  // namespace
+
+std::vector<OpCase> expert_op_cases() {
+  std::vector<OpCase> cases{router_case("empty", {}, 4, {2}),
+                            router_case("top_1", {9, 4}, 5, {1}),
+                            router_case("all_chosen", {6}, 3, {3}),
+                            router_case("renormalized", {17, 1, 30}, 64, {8, false, true}),
+                            router_case("biased", {12, 7}, 11, {3, false, true}, true),
+                            router_case("sigmoid", {12, 7}, 11, {3, true, false}, true),
+                            router_case("sigmoid_renormalized", {5}, 301, {4, true, true}),
+                            row_diversity_case(1, 5),
+                            row_diversity_case(2, 3),
+                            row_diversity_case(13, 37)};
+  for (const auto& [name, sizes] : std::vector<std::pair<const char*, ExpertSizes>>{
+           {"empty", {{}, 8, 8, 3, 2}},
+           {"top_1", {{5, 2}, 7, 3, 4, 1}},
+           {"odd", {{13, 1, 22}, 13, 9, 6, 3}},
+           {"aligned", {{24}, 32, 16, 10, 8}},
+           {"wide", {{3}, 296, 8, 2, 2}},
+           {"with_drops", {{1, 19}, 10, 12, 5, 3, true}},
+           {"all_dropped", {{1}, 8, 8, 2, 2, true}}}) {
+    cases.insert(cases.end(), {experts_case(name, sizes, false), experts_case(name, sizes, true),
+                               gather_case(name, sizes)});
+  }
+  return cases;
+}
+
+}  // namespace moiety::test

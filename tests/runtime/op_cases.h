@@ -1,0 +1,13 @@
+#pragma once
+
+#include "tests/support/op_case.h"
+
+namespace moiety::test {
+
+using Vars = std::vector<Var>;
+
+// The table of op cases, in two parts. Sizes are odd on purpose, and each op has an empty case.
+std::vector<OpCase> dense_op_cases();
+std::vector<OpCase> expert_op_cases();
+
+}  // namespace moiety::test

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/core/tensor.h"
+#include "runtime/cpu/device.h"
+
+namespace moiety::test {
+
+// "avx2", "avx512", "simulated_gpu" and "cuda".
+const std::vector<std::string>& device_names();
+
+// Null if this machine lacks it. Its new memory is full of NaN.
+std::unique_ptr<Device> make_device(const std::string& name);
+
+// The same, for the widest vectors here, with streams that pause at random.
+std::unique_ptr<cpu::CpuDevice> make_jittery_cpu(uint64_t seed);
+
+// A suite of tests that run on every device: see MOIETY_ON_EACH_DEVICE.
+class OnDevice : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    device_ = make_device(GetParam());
+    if (!device_) GTEST_SKIP() << "this machine has no " << GetParam();
+  }
+  Device& device() { return *device_; }
+
+ private:
+  std::unique_ptr<Device> device_;
+};
+
+#define MOIETY_ON_EACH_DEVICE(Suite)                                                   \
+  using Suite = ::moiety::test::OnDevice;                                              \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(::moiety::test::device_names()), \
+                           [](const auto& each) { return "on_" + each.param; })
+
+// To and from either floating type.
+Tensor upload(Device& device, const std::vector<double>& values, const Shape& shape,
+              DType dtype = DType::kF32);
+std::vector<double> download(const Tensor& tensor);
+void overwrite(const Tensor& tensor, const std::vector<double>& values);
+
+// Every value is within `tolerance` of the expected one, relative to the largest of those.
+testing::AssertionResult all_close(const std::vector<double>& actual,
+                                   const std::vector<double>& expected, double tolerance);
+
+}  // namespace moiety::test

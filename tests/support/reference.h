@@ -1,0 +1,61 @@
+// Plain fp64 versions of the formulas in docs/model.md. They share no code with the kernels.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/core/attention_shape.h"
+
+namespace moiety::reference {
+
+using Row = std::vector<double>;
+using Rows = std::vector<Row>;
+using Choices = std::vector<std::vector<int32_t>>;  // -1 for a dropped choice
+using Lengths = std::vector<int64_t>;
+
+Rows to_rows(const Row& values, int64_t width);
+Row flatten(const Rows& rows);
+Row random_values(int64_t count, uint64_t seed, double deviation = 1);
+
+double sigmoid(double x);
+Row add(Row a, const Row& b, double scale = 1);
+Rows add(Rows a, const Rows& b);
+Row linear(const Row& x, const Rows& weight);
+Rows linear(const Rows& x, const Rows& weight, const Row& bias = {});
+Row swiglu(const Row& x);
+Rows rms_norm(const Rows& x, const Row& weight, double epsilon);
+
+// Positions restart with each sequence. An empty norm weight means no norm.
+Rows norm_and_rotate(Rows qkv, const Heads& heads, const Lengths& lengths, double theta,
+                     const Row& query_norm, const Row& key_norm, double epsilon);
+Rows attention(const Rows& qkv, const Heads& heads, const Lengths& lengths, int64_t window);
+
+// Summed over the rows whose target is not -1.
+double cross_entropy(const Rows& logits, const std::vector<int32_t>& targets);
+
+struct RouterSettings {
+  int k;
+  bool by_sigmoid = false;
+  bool renormalize = false;
+  Row bias = {};
+};
+
+struct Routed {
+  Choices choices;
+  Rows gates;
+};
+Routed route(const Rows& logits, const RouterSettings& settings);
+Choices drop_over_capacity(Choices choices, const Lengths& lengths, int64_t experts, double factor);
+
+// Balance, importance and z, each summed over the sequences.
+Row router_losses(const Rows& logits, const RouterSettings& settings, const Lengths& lengths);
+
+// For each token and choice, the expert's output, or an empty row if it was dropped.
+using Outputs = std::vector<Rows>;
+Outputs run_experts(const Rows& x, const Choices& choices, const std::vector<Rows>& up,
+                    const std::vector<Rows>& down);
+Rows mix(const Outputs& outputs, const Rows& gates, int64_t width);
+// Summed over the sequences.
+double diversity(const Outputs& outputs, const Lengths& lengths);
+
+}  // namespace moiety::reference

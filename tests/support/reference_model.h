@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "model/architecture.h"
+#include "model/batch.h"
+#include "tests/support/reference.h"
+
+namespace moiety::reference {
+
+using Weights = std::map<std::string, Row>;
+
+struct ModelResult {
+  Rows logits;
+  Row terms;  // the means, in the order of moiety::Term
+  std::vector<std::vector<int64_t>> expert_tokens;
+};
+
+// The whole decoder, with weights by their keys in a checkpoint.
+ModelResult run_model(const config::Model& model, const Weights& weights, const Batch& batch);
+
+}  // namespace moiety::reference

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "launcher/train/trainer.h"
+#include "tests/support/devices.h"
+#include "tests/support/reference_model.h"
+
+namespace moiety::test {
+
+// A small model with odd sizes, resolved after applying "key=value" overrides.
+config::Run small_run(const std::vector<std::string>& overrides = {});
+
+// Samples of random tokens, each one longer than its length.
+using Samples = std::vector<std::vector<int32_t>>;
+Samples random_samples(const config::Run& run, const std::vector<int64_t>& lengths, uint64_t seed);
+Batch batch_of(const Samples& samples);
+
+// A model in training, on one rank or several.
+class Rig {
+ public:
+  // One rank, on a given device.
+  Rig(config::Run settings, Device& device);
+  // On the CPU, with streams that pause at random.
+  explicit Rig(config::Run settings, MPI_Comm ranks = MPI_COMM_SELF);
+
+  // Each rank takes its share of the samples.
+  StepReport gradients(const Samples& samples);
+  StepReport step(const Samples& samples, int64_t number = 1);
+
+  // Whole tensors by key, on every rank.
+  reference::Weights gather(StatePart part) const;
+  // Sets every copy of the tensor, on ranks that have any.
+  void set(const std::string& key, const reference::Row& values) const;
+
+  config::Run run;
+  World world;
+
+ private:
+  std::unique_ptr<cpu::CpuDevice> own_device_;
+  std::unique_ptr<Communicator> communicator_;
+
+ public:
+  LocalModel model;
+  Trainer trainer;
+};
+
+}  // namespace moiety::test

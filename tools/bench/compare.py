@@ -1,0 +1,124 @@
+"""Times moiety and transformers in turn, on the same cores, model and tokens."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+MOIETY = HERE.parent.parent / "build" / "moiety"
+WARM_STEPS = 2
+# These keep glibc from returning the peer's large buffers to the system after every op.
+PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Path
+    tokens: Path
+    batch: int
+    length: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens_per_s: float
+    peak_bytes: int
+
+
+def run(command: list[str], environment: dict[str, str]) -> tuple[str, int]:
+    """The command's output and its peak resident memory."""
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"failed: {' '.join(command)}")
+    return output, usage.ru_maxrss * 1024
+
+
+def time_moiety(work: Workload) -> Measurement:
+    output = work.tokens.parent / "run"
+    settings = {
+        "output": output,
+        "device": "CPU",
+        "model.hf_config": work.config,
+        "data.train.path": work.tokens,
+        "data.sequence_length": work.length,
+        "data.shuffle": "false",
+        "train.global_batch": work.batch,
+        "train.steps": work.steps,
+        "optimizer.schedule": "CONSTANT",
+        "loss.balance": 0.01,
+    }
+    overrides = [f"{key}={value}" for key, value in settings.items()]
+    _, peak = run([str(MOIETY), "train", os.devnull, *overrides], {})
+    lines = (output / "metrics.jsonl").read_text().splitlines()[WARM_STEPS:]
+    shutil.rmtree(output)
+    return Measurement(statistics.median(json.loads(line)["tokens_per_s"] for line in lines), peak)
+
+
+def time_peer(work: Workload, experts: str) -> Measurement:
+    command = [sys.executable, str(HERE / "peer.py"), str(work.config), str(work.tokens)]
+    command += [f"--batch={work.batch}", f"--length={work.length}", f"--steps={work.steps}"]
+    command += [f"--warm-steps={WARM_STEPS}", f"--experts={experts}"]
+    output, peak = run(command, PEER_ENVIRONMENT)
+    return Measurement(json.loads(output)["tokens_per_s"], peak)
+
+
+def compare(work: Workload, rounds: int) -> None:
+    results: dict[str, list[Measurement]] = {}
+    for _ in range(rounds):
+        results.setdefault("moiety", []).append(time_moiety(work))
+        for experts in ("grouped_mm", "eager"):
+            results.setdefault(f"transformers, {experts}", []).append(time_peer(work, experts))
+    medians = {}
+    for name, measurements in results.items():
+        rates = [each.tokens_per_s for each in measurements]
+        medians[name] = statistics.median(rates)
+        peak = max(each.peak_bytes for each in measurements) / 1e9
+        print(
+            f"{work.config.stem:12} {name:26} {medians[name]:7.0f} tokens/s"
+            f" ({min(rates):.0f} to {max(rates):.0f}), {peak:.2f} GB"
+        )
+    ours = medians.pop("moiety")
+    print(f"{work.config.stem:12} {ours / max(medians.values()):.2f} times the peer's best")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        default=["cpu-fine"],
+        help="names in tools/bench/workloads, or paths of config.json files",
+    )
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    steps = WARM_STEPS + options.steps
+    for name in options.workloads:
+        config = Path(name) if name.endswith(".json") else HERE / "workloads" / f"{name}.json"
+        vocabulary = json.loads(config.read_text())["vocab_size"]
+        count = steps * options.batch * options.length + 1
+        with tempfile.TemporaryDirectory() as folder:
+            tokens = Path(folder) / "tokens.npy"
+            np.save(tokens, np.random.default_rng(1).integers(0, vocabulary, count))
+            compare(Workload(config, tokens, options.batch, options.length, steps), options.rounds)
+
+
+if __name__ == "__main__":
+    main()

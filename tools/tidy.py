@@ -1,0 +1,61 @@
+"""Runs clang-tidy on each unit of the build that holds one of the given sources."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+BUILD = Path(__file__).resolve().parent.parent / "build"
+
+
+def clang_flags(unit: Path, command: str) -> list[str]:
+    words = shlex.split(re.sub(r"-isystem[ =]", "-isystem", command))
+    kept = ("-I", "-D", "-isystem", "-m", "-fopenmp")
+    flags = ["-std=c++20", *(word for word in words if word.startswith(kept))]
+    if unit.suffix != ".cu":
+        return flags
+    toolkit = Path(next(word for word in words if word.endswith("nvcc"))).resolve().parent.parent
+    # Clang still includes this header, which CUDA 13 dropped.
+    stubs = BUILD / "tidy"
+    stubs.mkdir(exist_ok=True)
+    (stubs / "texture_fetch_functions.h").touch()
+    return [
+        *flags,
+        *("-xcuda", "--cuda-host-only", "-nocudalib", "--cuda-gpu-arch=sm_90a"),
+        *("-Wno-unknown-cuda-version", f"--cuda-path={toolkit}"),
+        *(f"-isystem{stubs}", f"-isystem{toolkit}/include/cccl"),
+    ]
+
+
+def sources_of(unit: Path) -> set[Path]:
+    if unit.parent.name != "Unity":
+        return {unit}
+    return {Path(name).resolve() for name in re.findall(r'#include "(.*)"', unit.read_text())}
+
+
+def check(unit: Path, command: str) -> bool:
+    tidy = ["clang-tidy-19", "--quiet", f"--config-file={BUILD.parent}/.clang-tidy", str(unit)]
+    result = subprocess.run(
+        [*tidy, "--", *clang_flags(unit, command)], capture_output=True, text=True
+    )
+    if result.returncode != 0:
+        print(result.stdout, result.stderr, sep="", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    wanted = {Path(name).resolve() for name in sys.argv[1:]}
+    entries = json.loads((BUILD / "compile_commands.json").read_text())
+    commands = {Path(entry["file"]): entry["command"] for entry in entries}
+    units = [unit for unit in commands if sources_of(unit) & wanted]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(pool.map(lambda unit: check(unit, commands[unit]), units))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
