@@ -44,8 +44,8 @@ std::vector<Transfer::Route> Dispatch::routes(size_t chunk, bool returning) cons
 
 void Dispatch::run_alone(const ops::ExpertWeights& weights) {
   const Work work = std::exchange(work_.front(), {});
-  ops::ExpertRows rows{ops::group_by(work.slots, weights.up->slots()), {}};
-  rows.starts = rows.by_slot.starts.to_host<int32_t>();
+  const ops::ExpertRows rows =
+      ops::rows_for_experts(ops::group_by(work.slots, weights.up->slots()), weights);
   results_ = work.gates.defined() ? ops::mix_experts(tape_, work.x, work.gates, rows, weights)
                                   : ops::expert_outputs(tape_, work.x, rows, weights);
   plan_.by_destination = rows.by_slot;

@@ -15,12 +15,34 @@ struct Tiling {
   int64_t expert_rows;        // rows taken through an expert's GEMMs at once
   int64_t attention_queries;  // queries whose scores exist at once
   int64_t logits;             // elements of the output head that exist at once
+  // Whether bf16 GEMMs are so much faster that several of them beat one in fp32.
+  bool tensor_cores = false;
+  // Whether one launch multiplies for all experts, with their sizes on the device. It takes bf16
+  // with widths that are multiples of 8.
+  bool grouped_gemm = false;
 };
 
 inline constexpr Tiling kCpuTiling{
     .small_tasks = true, .expert_rows = 768, .attention_queries = 64, .logits = 1 << 21};
-inline constexpr Tiling kGpuTiling{
-    .small_tasks = false, .expert_rows = 1 << 17, .attention_queries = 512, .logits = 1 << 29};
+inline constexpr Tiling kGpuTiling{.small_tasks = false,
+                                   .expert_rows = 1 << 17,
+                                   .attention_queries = 512,
+                                   .logits = 1 << 29,
+                                   .tensor_cores = true};
+
+// Running totals of what makes a GPU wait for its host.
+struct Counters {
+  int64_t launches = 0;  // kernels, GEMMs and other library calls; on the CPU, also sets of tasks
+  int64_t host_waits = 0;
+  int64_t system_allocations = 0;
+
+  Counters operator-(const Counters& earlier) const {
+    return {launches - earlier.launches, host_waits - earlier.host_waits,
+            system_allocations - earlier.system_allocations};
+  }
+};
+
+class FusedAttention;
 
 // A back end: memory and two streams. It must outlive its tensors.
 class Device : protected MemorySource {
@@ -30,6 +52,12 @@ class Device : protected MemorySource {
   virtual const Tiling& tiling() const = 0;
   virtual Stream& compute() = 0;
   virtual Stream& communication() = 0;
+  // Null if the back end has none.
+  virtual FusedAttention* fused_attention() { return nullptr; }
+
+  // Stream::run_tasks on the compute stream, under a name. Large tasks just queue their work.
+  void run_tasks(const char* name, std::vector<int64_t> costs, Task task);
+  Counters counters();
 
   // Memory is ordered by the compute stream. Work on the other stream must start after a point in
   // the compute stream, and its tensors must be held until the compute stream has waited for it.

@@ -13,7 +13,7 @@ struct Matrix {
   int64_t stride = 0;  // elements from one row to the next
   DType dtype = DType::kF32;
 
-  Matrix from(int64_t row, int64_t column = 0) const {
+  MOIETY_SHARED Matrix from(int64_t row, int64_t column = 0) const {
     return {static_cast<std::byte*>(data) + (row * stride + column) * size_of(dtype), stride,
             dtype};
   }

@@ -76,6 +76,7 @@ void Pool::grow(int64_t bytes) {
   }
   segments_[segment] = size;
   bytes_reserved_ += size;
+  ++segments_taken_;
   add_free(segment, size, segment);
 }
 

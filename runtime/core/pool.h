@@ -35,6 +35,7 @@ class Pool {
   int64_t bytes_in_use() const { return bytes_in_use_; }
   int64_t peak_bytes_in_use() const { return peak_bytes_in_use_; }
   int64_t bytes_reserved() const { return bytes_reserved_; }
+  int64_t segments_taken() const { return segments_taken_; }
 
  private:
   struct Block {
@@ -55,6 +56,7 @@ class Pool {
   int64_t bytes_in_use_ = 0;
   int64_t peak_bytes_in_use_ = 0;
   int64_t bytes_reserved_ = 0;
+  int64_t segments_taken_ = 0;
 };
 
 }  // namespace moiety

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/core/matrix.h"
+#include "runtime/core/grouped_gemm.h"
 #include "runtime/kernels/list.h"
 
 namespace moiety {
@@ -33,6 +33,28 @@ struct Launch {
   }
 };
 
+// Hears of the intervals on one stream. They nest.
+class IntervalListener {
+ public:
+  virtual ~IntervalListener() = default;
+  virtual void open(const char* name) = 0;
+  virtual void close() = 0;
+};
+
+class Executor;
+
+// Names the work that is queued during its life, for timelines and profilers.
+class Interval {
+ public:
+  Interval(Executor& executor, const char* name);
+  ~Interval();
+  Interval(const Interval&) = delete;
+  Interval& operator=(const Interval&) = delete;
+
+ private:
+  Executor& executor_;
+};
+
 // Something that does arithmetic in order: a stream, or one CPU thread inside a task.
 class Executor {
  public:
@@ -45,17 +67,44 @@ class Executor {
     if (grid.rows == 0) return;
     Launch packed{kernels::index_of<Kernel>(kernels::List{}), grid};
     memcpy(packed.arguments.data(), &kernel, sizeof kernel);
-    run_kernel(packed);
+    submit(packed);
   }
 
   // Any size may be 0, but k only when accumulating.
   void gemm(const Gemm& product);
 
+  // With `starts` on the host.
+  void grouped_gemm(const GroupedGemm& product);
+  // With `starts` on the device, as one launch. See Tiling::grouped_gemm. `table` is scratch space
+  // of GroupTable::kBytesPerGroup for each group.
+  void grouped_gemm_on_device(const GroupedGemm& product, void* table);
+
   virtual void fill_bytes(void* target, uint8_t value, int64_t bytes) = 0;
 
+  // Counts and names one launch. Callers of a library or of `fill_bytes` hold one meanwhile.
+  [[nodiscard]] Interval launching(const char* name) {
+    ++launches_;
+    return {*this, name};
+  }
+  int64_t launches() const { return launches_; }
+
+  // Neither may be called inside an Interval.
+  void add_listener(IntervalListener& listener) { listeners_.push_back(&listener); }
+  void remove_listener(IntervalListener& listener) { std::erase(listeners_, &listener); }
+
  private:
+  friend class Interval;
+
+  void submit(const Launch& launch);
   virtual void run_kernel(const Launch& launch) = 0;
   virtual void run_gemm(const Gemm& product) = 0;
+  // None is empty, and none depends on another.
+  virtual void run_gemms(const std::vector<Gemm>& products);
+  // `whole` gives the types and transposes. By default, the table is read at once by the host.
+  virtual void run_group_table(const Gemm& whole, const GroupTable& table);
+
+  std::vector<IntervalListener*> listeners_;
+  int64_t launches_ = 0;
 };
 
 // A point in a stream.
@@ -87,7 +136,13 @@ class Stream : public Executor {
   virtual EventPtr record() = 0;
   // Later work on this stream starts after the event.
   virtual void wait(const EventPtr& event) = 0;
-  void synchronize() { record()->synchronize(); }
+  void synchronize() { host_wait(*record()); }
+  // Blocks the host until the event, and counts that.
+  void host_wait(const Event& event) {
+    ++host_waits_;
+    event.synchronize();
+  }
+  int64_t host_waits() const { return host_waits_; }
 
   virtual void copy(void* target, const void* source, int64_t bytes) = 0;
   // The host's bytes may be changed as soon as this returns.
@@ -99,8 +154,15 @@ class Stream : public Executor {
 
   // Runs one task for each cost. They may run at once and after this returns, so `task` holds
   // what it needs by value, and no Tensor. The costs only steer the sharing of threads.
-  virtual void run_tasks(std::vector<int64_t> costs, Task task) = 0;
-  virtual int workers() const = 0;
+  // By default they queue their work on this stream, one after the other.
+  virtual void run_tasks(std::vector<int64_t> costs, Task task);
+  virtual int workers() const { return 1; }
+
+ private:
+  // For a stream whose tasks run on the host: one of them reads the table.
+  void run_group_table(const Gemm& whole, const GroupTable& table) override;
+
+  int64_t host_waits_ = 0;
 };
 
 }  // namespace moiety

@@ -37,6 +37,11 @@ Tensor Tensor::slice(Range rows) const {
   return view;
 }
 
+void Tensor::clear() const {
+  const Interval named = device_->compute().launching("clear");
+  device_->compute().fill_bytes(data_, 0, bytes());
+}
+
 void Tensor::set_shape(Shape shape) {
   require(!shape.empty(), "a tensor needs at least one axis");
   shape_ = std::move(shape);

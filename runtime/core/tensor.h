@@ -66,7 +66,7 @@ class Tensor {
   Tensor reshaped(Shape shape) const;
   Tensor slice(Range rows) const;
   Tensor elements(Range range) const { return reshaped({size()}).slice(range); }
-  void clear() const { device_->compute().fill_bytes(data_, 0, bytes()); }
+  void clear() const;
 
  private:
   void set_shape(Shape shape);

@@ -82,10 +82,6 @@ void CudaStream::sort(const KeySort& job) {
   launch_sort(job, workspace.raw(), handle_);
 }
 
-void CudaStream::run_tasks(std::vector<int64_t> costs, Task task) {
-  for (int64_t index = 0; index < std::ssize(costs); ++index) task(*this, index, 0);
-}
-
 void CudaStream::run_kernel(const Launch& launch) { launch_kernel(launch, handle_); }
 
 void CudaStream::run_gemm(const Gemm& product) {

@@ -23,8 +23,6 @@ class CudaStream final : public Stream {
   void upload(void* target, const void* host, int64_t bytes) override;
   void download(void* host, const void* source, int64_t bytes) override;
   void sort(const KeySort& job) override;
-  void run_tasks(std::vector<int64_t> costs, Task task) override;
-  int workers() const override { return 1; }
 
  private:
   void run_kernel(const Launch& launch) override;

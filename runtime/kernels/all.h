@@ -7,6 +7,7 @@
 #include "runtime/kernels/elementwise.h"
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/gating.h"
+#include "runtime/kernels/groups.h"
 #include "runtime/kernels/list.h"
 #include "runtime/kernels/load.h"
 #include "runtime/kernels/norm.h"

@@ -49,4 +49,22 @@ struct Widen {
   }
 };
 
+// An fp32 matrix as a sum of `parts` matrices of the storage type, one above the other in `out`.
+// Each holds what rounding took from the one before, so three in bf16 keep all 24 bits.
+struct SplitFloats {
+  Matrix in, out;
+  int64_t rows, width, parts;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    team.each(width, [&](auto at) {
+      auto rest = at.load(in.fp32_row(row));
+      for (int64_t part = 0; part < parts; ++part) {
+        auto* rounded = team.row(out, part * rows + row);
+        at.store(rounded, rest);
+        rest = rest - at.load(rounded);
+      }
+    });
+  }
+};
+
 }  // namespace moiety::kernels

@@ -45,6 +45,19 @@ struct GatherRows {
   }
 };
 
+// out[indices[r]] = in[r], unless that index is kNone. No index occurs twice.
+struct ScatterRows {
+  Matrix in, out;
+  const int32_t* indices;
+  int64_t width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    if (indices[row] == kNone) return;
+    auto* target = team.row(out, indices[row]);
+    team.each(width, [&](auto at) { at.store(target, at.load(team.row(in, row))); });
+  }
+};
+
 // out[r] = the sum of the `fan` rows that position[r] lists. Gathering needs no atomics.
 struct SumGathered {
   Matrix in, out;
@@ -70,10 +83,11 @@ struct AddRowsByKey {
   const int32_t* sorted_keys;
   const int32_t* order;
   int64_t count, width;
+  int32_t skipped_key = kNone;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t first) const {
     const int32_t key = sorted_keys[first];
-    if (first > 0 && sorted_keys[first - 1] == key) return;
+    if (key == skipped_key || (first > 0 && sorted_keys[first - 1] == key)) return;
     float* sums = out.fp32_row(key);
     team.each(width, [&](auto at) {
       auto total = at.fill(0);

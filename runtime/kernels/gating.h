@@ -11,8 +11,14 @@ struct SwiGlu {
   const float* scales;
   const int32_t* order;
   int64_t width;
+  // For when only the device knows how many rows hold data: those from *end - first on do not.
+  const int32_t* end = nullptr;
+  int64_t first = 0;
+
+  MOIETY_SHARED bool skips(int64_t row) const { return end != nullptr && first + row >= *end; }
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    if (skips(row)) return;
     const auto* x = team.row(in, row);
     const float scale = scales == nullptr ? 1.0F : scales[order[row]];
     team.each(width, [&](auto at) {
@@ -29,6 +35,7 @@ struct SwiGluBackward {
   float* dscales;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    if (forward.skips(row)) return;
     const int64_t width = forward.width;
     const auto* x = team.row(forward.in, row);
     auto* dx = team.row(din, row);

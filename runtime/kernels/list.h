@@ -13,9 +13,10 @@ struct TypeList {
 
 // clang-format off
 using List = TypeList<
-    struct Add, struct AddBias, struct Narrow, struct Widen,
+    struct Add, struct AddBias, struct Narrow, struct Widen, struct SplitFloats,
     struct SumSegments, struct SumBlocks, struct AddToTotals,
-    struct IndexGroups, struct GatherRows, struct SumGathered, struct AddRowsByKey,
+    struct IndexGroups, struct GatherRows, struct ScatterRows, struct SumGathered,
+    struct AddRowsByKey, struct DescribeGroups,
     struct RmsNorm, struct RmsNormBackward,
     struct NormAndRotate, struct NormAndRotateBackward,
     struct MaskedSoftmax, struct MaskedSoftmaxBackward,

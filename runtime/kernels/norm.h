@@ -25,8 +25,9 @@ MOIETY_SHARED void rms_norm_gradient(const Team& team, int64_t width, const T* x
     const auto scaled = at.load(dy) * scale;
     const auto input = at.load(x);
     const auto gradient = scaled * at.load(weight) - input * (pull * scale);
+    const auto total = carried == nullptr ? gradient : gradient + at.load(carried);
     at.store(dweight, at.load(dweight) + scaled * input);
-    at.store(dx, carried == nullptr ? gradient : gradient + at.load(carried));
+    at.store(dx, total);
   });
 }
 

@@ -15,6 +15,8 @@
 //
 //   at.load(row), at.store(row, pack), at.fill(value), at.columns()
 //
+// A body changes nothing but through `at`: a team may call it once more to see what it touches.
+//
 // Packs hold fp32 and mix with floats. They have + - * /, exp, sqrt, where_less(a, b, yes, no)
 // and where_equal(a, b, yes, no).
 #pragma once

@@ -150,8 +150,8 @@ struct SquareScratch {
 Tensor attend(const Tensor& qkv, const Problem& problem) {
   Tensor out = qkv.like({qkv.rows(), problem.heads.query_width()});
   const SquareScratch scratch(qkv.device(), problem);
-  qkv.device().compute().run_tasks(
-      problem.costs(),
+  qkv.device().run_tasks(
+      "attention", problem.costs(),
       [problem, result = out.matrix(), scores = scratch.wide.view(),
        stored = scratch.stored.view()](Executor& executor, int64_t task, int worker) {
         problem.each_block(task, [&](const Block& block) {
@@ -215,10 +215,10 @@ Tensor attend_backward(const Tensor& qkv, const Problem& problem, const Tensor& 
   const SquareScratch forward(device, problem);
   const SquareScratch backward(device, problem);
   const Scratch sums(device, DType::kF32, problem.longest, 2 * problem.batch * problem.heads.size);
-  device.compute().run_tasks(
-      problem.costs(), BackwardTask{problem, dout.matrix(), dqkv.matrix(), forward.wide.view(),
-                                    forward.stored.view(), backward.wide.view(),
-                                    backward.stored.view(), sums.view()});
+  device.run_tasks("attention backward", problem.costs(),
+                   BackwardTask{problem, dout.matrix(), dqkv.matrix(), forward.wide.view(),
+                                forward.stored.view(), backward.wide.view(), backward.stored.view(),
+                                sums.view()});
   return dqkv;
 }
 

@@ -1,6 +1,9 @@
 // Rows go through gather, both GEMMs and the activation in blocks. On the CPU a block is part of
 // one expert and stays in a core's cache; on a GPU it spans all experts.
 //
+// Where the back end has a grouped GEMM, the host need not know the experts' sizes. It then makes
+// room for every choice, and the rows past the last expert's, which were dropped, stay undefined.
+//
 // Only the input and the up-projection are kept. The gate multiplies the activation A, so with
 // G = dOut · down its gradient is <G, A>, and no GEMM is repeated.
 #include "runtime/ops/experts.h"
@@ -14,9 +17,24 @@
 namespace moiety::ops {
 namespace {
 
+constexpr int64_t kTableWords = GroupTable::kBytesPerGroup / size_of(DType::kI32);
+
+bool has_grouped_gemm(const ExpertWeights& weights) {
+  const auto fits = [](const Parameter& weight) {
+    return weight.value.dtype() == DType::kBF16 && rows_are_aligned(map_of(weight).weight) &&
+           rows_are_aligned({weight.grad.raw()});
+  };
+  return weights.up->value.device().tiling().grouped_gemm && fits(*weights.up) &&
+         fits(*weights.down);
+}
+
 // What forward and backward share.
 struct Layer {
-  std::vector<int32_t> starts;
+  std::vector<int32_t> starts;  // empty if only the device knows them
+  const int32_t* device_starts;
+  int64_t slots;
+  bool one_launch;
+  void* group_table = nullptr;
   std::vector<Range> tasks;  // never split an expert, whose gradient then has one writer
   int64_t block_rows = 0;
   LinearMap up, down;
@@ -28,6 +46,9 @@ struct Layer {
   Layer(const Tensor& input, const Tensor& gate_values, const ExpertRows& rows,
         const ExpertWeights& weights, const Tensor& up_projection)
       : starts(rows.starts),
+        device_starts(rows.by_slot.starts.data<int32_t>()),
+        slots(weights.up->slots()),
+        one_launch(has_grouped_gemm(weights)),
         up(map_of(*weights.up)),
         down(map_of(*weights.down)),
         x(input.matrix()),
@@ -36,12 +57,12 @@ struct Layer {
         fan(rows.by_slot.fan()),
         gates(gate_values.data<float>()) {
     require(input.width() == up.inputs && input.rows() == rows.by_slot.position.rows() &&
-                std::ssize(starts) == weights.up->slots() + 1,
+                (starts.empty() ? one_launch : std::ssize(starts) == slots + 1),
             "experts: the shapes do not agree");
     const Tiling& tiling = input.device().tiling();
-    const size_t step = tiling.small_tasks ? 1 : starts.size() - 1;
-    for (size_t slot = 0; slot + 1 < starts.size(); slot += step) {
-      const Range task{starts[slot], starts[slot + step]};
+    for (int64_t slot = 0; slot < (tiling.small_tasks ? slots : 1); ++slot) {
+      const Range task =
+          tiling.small_tasks ? Range{starts[slot], starts[slot + 1]} : Range{0, rows.count()};
       if (task.size() > 0) tasks.push_back(task);
       block_rows = larger(block_rows, smaller(task.size(), tiling.expert_rows));
     }
@@ -50,40 +71,34 @@ struct Layer {
   int64_t width() const { return up.inputs; }
   int64_t inner_width() const { return down.inputs; }
 
-  // Calls run(executor, block, worker) on every block.
+  // Calls run(layer, executor, block, worker) on every block.
   template <class Run>
-  void each_block(Stream& stream, Run run) const {
+  void each_block(Device& device, const char* name, Run run) const {
     std::vector<int64_t> costs;
     costs.reserve(tasks.size());
     for (const Range& task : tasks) costs.push_back(task.size());
-    stream.run_tasks(costs, [layer = *this, run](Executor& executor, int64_t task, int worker) {
-      const Range rows = layer.tasks[task];
-      const int64_t blocks = divide_up(rows.size(), layer.block_rows);
-      for (int64_t block = 0; block < blocks; ++block) {
-        run(layer, executor, rows.part(block, blocks), worker);
-      }
-    });
+    const Tensor table = one_launch ? Tensor(device, DType::kI32, {slots, kTableWords}) : Tensor();
+    Layer layer = *this;
+    layer.group_table = table.raw();
+    device.run_tasks(name, costs,
+                     [layer = std::move(layer), run](Executor& executor, int64_t task, int worker) {
+                       const Range rows = layer.tasks[task];
+                       const int64_t blocks = divide_up(rows.size(), layer.block_rows);
+                       for (int64_t block = 0; block < blocks; ++block) {
+                         run(layer, executor, rows.part(block, blocks), worker);
+                       }
+                     });
   }
 
   // Runs a product that is written for the whole block and slot 0, expert by expert.
   void grouped(Executor& executor, Range block, const Gemm& whole) const {
-    auto slot = std::ranges::upper_bound(starts, block.begin) - starts.begin() - 1;
-    for (; starts[slot] < block.end; ++slot) {
-      const int64_t first = larger(starts[slot], block.begin) - block.begin;
-      const int64_t rows = smaller(starts[slot + 1], block.end) - block.begin - first;
-      Gemm part = whole;
-      part.a.matrix = whole.a.matrix.from(first);
-      if (whole.a.transposed) {
-        part.k = rows;
-        part.b.matrix = whole.b.matrix.from(first);
-        part.c.matrix = whole.c.matrix.from(0, slot * whole.m * whole.n);
-      } else {
-        part.m = rows;
-        part.b.matrix = whole.b.matrix.from(0, slot * whole.n * whole.k);
-        part.c.matrix = whole.c.matrix.from(first);
-      }
-      executor.gemm(part);
+    if (one_launch) {
+      executor.grouped_gemm_on_device({whole, device_starts, {0, slots}, block.begin}, group_table);
+      return;
     }
+    const Range met{std::ranges::upper_bound(starts, block.begin) - starts.begin() - 1,
+                    std::ranges::lower_bound(starts, block.end) - starts.begin()};
+    executor.grouped_gemm({whole, starts.data(), met, block.begin});
   }
 
   void gather(Executor& executor, Range block, Matrix from, Matrix to) const {
@@ -92,7 +107,8 @@ struct Layer {
   }
 
   kernels::SwiGlu activation(Range block, Matrix out) const {
-    return {projected.from(block.begin), out, gates, order + block.begin, inner_width()};
+    return {projected.from(block.begin), out,        gates, order + block.begin, inner_width(),
+            device_starts + slots,       block.begin};
   }
 };
 
@@ -141,14 +157,14 @@ Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& ro
                 const ExpertWeights& weights) {
   Device& device = x.value.device();
   const DType dtype = x.value.dtype();
-  const int64_t count = rows.starts.back();
+  const int64_t count = rows.count();
   const Tensor projected = x.value.like({count, weights.up->shape[0]});
   const Layer layer(x.value, gates.value, rows, weights, projected);
   const Tensor outputs = x.value.like({count, layer.width()});
   {
     const Scratch inputs(device, dtype, layer.block_rows, layer.width());
     const Scratch activations(device, dtype, layer.block_rows, layer.inner_width());
-    layer.each_block(device.compute(),
+    layer.each_block(device, "experts",
                      ForwardBlock{inputs.view(), activations.view(), outputs.matrix()});
   }
   Var out(gates.defined() ? sum_to_sources(outputs, rows.by_slot) : outputs);
@@ -165,7 +181,7 @@ Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& ro
     const Scratch wide(device, dtype, layer.block_rows, layer.width());
     const Scratch activations(device, dtype, layer.block_rows, layer.inner_width());
     layer.each_block(
-        device.compute(),
+        device, "experts backward",
         BackwardBlock{wide.view(), activations.view(), dy.matrix(), dinputs.matrix(),
                       Matrix{weights.up->grad.raw(), layer.width()},
                       Matrix{weights.down->grad.raw(), layer.inner_width()}, dgates.data<float>()});
@@ -176,6 +192,11 @@ Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& ro
 }
 
 }  // namespace
+
+ExpertRows rows_for_experts(const Grouping& by_slot, const ExpertWeights& weights) {
+  if (has_grouped_gemm(weights)) return {by_slot, {}};
+  return {by_slot, by_slot.starts.to_host<int32_t>()};
+}
 
 Var mix_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& rows,
                 const ExpertWeights& weights) {

@@ -15,15 +15,22 @@ struct ExpertWeights {
 // Which rows go to which slot.
 struct ExpertRows {
   Grouping by_slot;
-  std::vector<int32_t> starts;  // by_slot.starts, on the host
+  std::vector<int32_t> starts;  // by_slot.starts, on the host; empty if it has not seen them
+
+  // How many rows to make room for.
+  int64_t count() const { return starts.empty() ? by_slot.order.size() : starts.back(); }
 };
+
+// The host waits for the sizes only if the back end needs them to multiply by these weights.
+ExpertRows rows_for_experts(const Grouping& by_slot, const ExpertWeights& weights);
 
 // For each row of x, the sum of its experts' outputs times their gates (fp32, shaped like
 // by_slot.position). The experts' outputs are not kept for backward.
 Var mix_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& rows,
                 const ExpertWeights& weights);
 
-// Each expert's output for each of its rows, in the order of by_slot.
+// Each expert's output for each of its rows, in the order of by_slot. Any further rows are
+// undefined.
 Var expert_outputs(Tape& tape, const Var& x, const ExpertRows& rows, const ExpertWeights& weights);
 
 }  // namespace moiety::ops

@@ -12,6 +12,7 @@ struct SortedKeys {
 SortedKeys sort_keys(const Tensor& keys, int64_t groups) {
   require(keys.size() + groups < INT32_MAX, "group_by: too many entries for 32-bit indices");
   SortedKeys sorted{keys.like({keys.size()}), keys.like({keys.size()})};
+  const Interval named = keys.device().compute().launching("sort");
   keys.device().compute().sort({keys.data<int32_t>(), sorted.keys.data<int32_t>(),
                                 sorted.order.data<int32_t>(), keys.size(),
                                 static_cast<int32_t>(groups)});
@@ -68,16 +69,16 @@ Tensor take_rows(const Tensor& table, const Tensor& indices) {
   return gather(table, indices, 1, indices.size());
 }
 
-Var embed(Tape& tape, const Tensor& ids, const Parameter& table) {
+Var embed(Tape& tape, const Tensor& ids, const Parameter& table, int32_t padding) {
   Var out(take_rows(table.value, ids));
   tape.use(table);
-  tape.record([&table, ids, dout = out.grad] {
+  tape.record([&table, ids, padding, dout = out.grad] {
     const Tensor dy = dout->take();
     const SortedKeys sorted = sort_keys(ids, table.value.rows());
     dy.device().compute().launch(
         dy.grid(),
         kernels::AddRowsByKey{dy.matrix(), table.grad.matrix(), sorted.keys.data<int32_t>(),
-                              sorted.order.data<int32_t>(), dy.rows(), dy.width()});
+                              sorted.order.data<int32_t>(), dy.rows(), dy.width(), padding});
   });
   return out;
 }

@@ -27,6 +27,7 @@ Tensor sum_to_sources(const Tensor& rows, const Grouping& grouping);
 
 // The rows of `table` that the int32 `indices` name.
 Tensor take_rows(const Tensor& table, const Tensor& indices);
-Var embed(Tape& tape, const Tensor& ids, const Parameter& table);
+// Row `padding`, if there is one, gets no gradient from this.
+Var embed(Tape& tape, const Tensor& ids, const Parameter& table, int32_t padding = -1);
 
 }  // namespace moiety::ops

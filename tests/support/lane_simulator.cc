@@ -149,6 +149,7 @@ cpu::Options simulated_gpu_options() {
   tiling.expert_rows = 24;
   tiling.attention_queries = 16;
   tiling.logits = 1;
+  tiling.grouped_gemm = true;
   return {.kernels = &kTable, .sgemm = column_major_sgemm, .tiling = tiling};
 }
 

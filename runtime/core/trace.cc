@@ -1,0 +1,60 @@
+#include "runtime/core/trace.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_format.h"
+#include "runtime/core/error.h"
+
+namespace moiety {
+
+std::vector<NamedTime> time_by_name(const std::vector<TimedInterval>& intervals, Lane lane) {
+  std::vector<NamedTime> times;
+  std::map<std::string, size_t> places;
+  for (const TimedInterval& interval : intervals) {
+    if (interval.lane != lane) continue;
+    const auto [place, is_new] = places.emplace(interval.name, times.size());
+    if (is_new) times.push_back({interval.name});
+    ++times[place->second].calls;
+    times[place->second].seconds += interval.own_s;
+  }
+  std::ranges::stable_sort(times, std::greater<>(), &NamedTime::seconds);
+  return times;
+}
+
+std::string time_table(const std::vector<NamedTime>& times) {
+  double total = 0;
+  for (const NamedTime& time : times) total += time.seconds;
+  std::string table = absl::StrFormat("%10s %7s %8s  %s\n", "ms", "share", "calls", "name");
+  for (const NamedTime& time : times) {
+    absl::StrAppendFormat(&table, "%10.3f %6.1f%% %8d  %s\n", time.seconds * 1e3,
+                          total > 0 ? 100 * time.seconds / total : 0, time.calls, time.name);
+  }
+  return table;
+}
+
+std::string chrome_trace(const std::vector<TimedInterval>& intervals, int rank) {
+  nlohmann::json events = nlohmann::json::array();
+  const auto add = [&](const std::string& name, const char* phase, Lane lane) -> nlohmann::json& {
+    events.push_back({{"name", name},
+                      {"ph", phase},
+                      {"pid", rank},
+                      {"tid", 2 * rank + static_cast<int>(lane) + 1}});
+    return events.back();
+  };
+  add("process_name", "M", Lane::kCompute)["args"]["name"] = concat("rank ", rank);
+  add("thread_name", "M", Lane::kCompute)["args"]["name"] = "compute";
+  add("thread_name", "M", Lane::kCommunication)["args"]["name"] = "communication";
+  // Eighths of a microsecond are whole nanoseconds and exact in binary, so nesting survives.
+  const auto microseconds = [](double seconds) { return std::round(seconds * 8e6) / 8; };
+  for (const TimedInterval& interval : intervals) {
+    nlohmann::json& event = add(interval.name, "X", interval.lane);
+    event["ts"] = microseconds(interval.begin_s);
+    event["dur"] = microseconds(interval.end_s) - microseconds(interval.begin_s);
+  }
+  return nlohmann::json{{"traceEvents", std::move(events)}}.dump() + "\n";
+}
+
+}  // namespace moiety
