@@ -1,3 +1,4 @@
+// Executors that do their work at once, on the threads of a stream.
 #pragma once
 
 #include <vector>
@@ -6,31 +7,50 @@
 
 namespace moiety::cpu {
 
-// One fp32 product, with a batch of 1.
+// One fp32 product, with a batch of 1, on the calling thread.
 using Sgemm = void (*)(const Gemm& product);
 
-// Uses the threads that OpenMP gives the caller: all of them, or one inside a parallel region.
 void onednn_sgemm(const Gemm& product);
 
-// Does the work at once, on the calling thread and `threads - 1` of OpenMP's.
-class ImmediateExecutor final : public Executor {
+class OneThread final : public Executor {
  public:
-  ImmediateExecutor(const KernelTable& table, Sgemm sgemm, int threads)
-      : table_(table), sgemm_(sgemm), threads_(threads) {}
+  OneThread(const KernelTable& table, Sgemm sgemm) : table_(table), sgemm_(sgemm) {}
+
+  void fill_bytes(void* target, uint8_t value, int64_t bytes) override;
+  void run_kernel(const Launch& launch) override { run_rows(launch, {0, launch.grid.rows}); }
+  void run_gemm(const Gemm& product) override;
+
+  void run_rows(const Launch& launch, Range rows) const {
+    table_.runners.at(launch.kernel)(launch, rows);
+  }
+
+ private:
+  void run_staged(const Gemm& product);
+  Operand staged(const Operand& operand, int64_t rows, int64_t columns, std::vector<float>& buffer);
+
+  const KernelTable& table_;
+  Sgemm sgemm_;
+  std::vector<float> a_, b_, c_;
+};
+
+// Splits each call over the calling thread and OpenMP's.
+class AllThreads final : public Executor {
+ public:
+  AllThreads(const KernelTable& table, Sgemm sgemm, int threads)
+      : threads_(threads, OneThread(table, sgemm)) {}
+
+  int size() const { return static_cast<int>(threads_.size()); }
+  OneThread& thread(int index) { return threads_[index]; }
 
   void fill_bytes(void* target, uint8_t value, int64_t bytes) override;
   void run_kernel(const Launch& launch) override;
   void run_gemm(const Gemm& product) override;
 
  private:
-  void run_widened(const Gemm& product);
-  Matrix widened(const Matrix& matrix, int64_t rows, int64_t width, bool with_contents,
-                 std::vector<float>& buffer);
+  // Calls run(thread, part, parts) for as many parts as `work` is worth.
+  void split(int64_t work, int64_t most_parts, const auto& run);
 
-  const KernelTable& table_;
-  Sgemm sgemm_;
-  int threads_;
-  std::vector<float> a_, b_, c_;
+  std::vector<OneThread> threads_;
 };
 
 }  // namespace moiety::cpu

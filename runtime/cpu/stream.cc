@@ -54,7 +54,6 @@ void counting_sort(const KeySort& job) {
 
 CpuStream::CpuStream(const Options& options, int threads)
     : all_threads_(*options.kernels, options.sgemm, threads),
-      single_threads_(threads, ImmediateExecutor(*options.kernels, options.sgemm, 1)),
       before_each_job_(options.before_each_job),
       thread_([this] { work(); }) {}
 
@@ -72,7 +71,7 @@ void CpuStream::enqueue(std::function<void()> job) {
 }
 
 void CpuStream::work() {
-  omp_set_num_threads(workers());
+  omp_set_num_threads(1);  // for oneDNN, which then leaves the threading to us
   // Arithmetic on denormals is up to 100 times slower. OpenMP's threads inherit this setting.
   _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
   _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);
@@ -156,7 +155,7 @@ void CpuStream::share_out(const std::vector<int64_t>& costs, const Task& task) {
   if (next == order.size()) return;
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (size_t rank = next; rank < order.size(); ++rank) {
-    task(single_threads_[omp_get_thread_num()], order[rank], omp_get_thread_num());
+    task(all_threads_.thread(omp_get_thread_num()), order[rank], omp_get_thread_num());
   }
 }
 

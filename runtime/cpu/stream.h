@@ -39,7 +39,7 @@ class CpuStream final : public Stream {
   void download(void* host, const void* source, int64_t bytes) override;
   void sort(const KeySort& job) override;
   void run_tasks(std::vector<int64_t> costs, Task task) override;
-  int workers() const override { return static_cast<int>(single_threads_.size()); }
+  int workers() const override { return all_threads_.size(); }
 
  private:
   void run_kernel(const Launch& launch) override;
@@ -47,8 +47,7 @@ class CpuStream final : public Stream {
   void share_out(const std::vector<int64_t>& costs, const Task& task);
   void work();
 
-  ImmediateExecutor all_threads_;
-  std::vector<ImmediateExecutor> single_threads_;
+  AllThreads all_threads_;
   std::function<void()> before_each_job_;
   std::mutex mutex_;
   std::condition_variable arrived_;
