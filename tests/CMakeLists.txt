@@ -11,6 +11,7 @@ add_dependencies(moiety_tests moiety)
 
 set(environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OPENBLAS_NUM_THREADS=1
+  OMP_WAIT_POLICY=passive
   # Open MPI leaks, and takes its locks in more than one order.
   ASAN_OPTIONS=detect_leaks=0
   "TSAN_OPTIONS=halt_on_error=1:detect_deadlocks=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")
