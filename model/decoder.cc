@@ -1,5 +1,6 @@
 #include "model/decoder.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "runtime/ops/cross_entropy.h"
@@ -26,12 +27,10 @@ Decoder::Decoder(const config::Model& model, ParameterStore& store, const Expert
                                  : &declare.matrix("head", model.vocabulary(), model.width());
 }
 
-Pass Decoder::begin_pass(Tape& tape, std::vector<Span> spans) {
-  std::vector<int64_t> lengths;
+Pass Decoder::begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::vector<Span> spans) {
   std::vector<int32_t> positions;
   int64_t longest = 1;
   for (const Span& span : spans) {
-    lengths.push_back(span.queries.size());
     longest = larger(longest, span.keys.size());
     for (int64_t i = span.keys.size() - span.queries.size(); i < span.keys.size(); ++i) {
       positions.push_back(static_cast<int32_t>(i));
@@ -49,7 +48,8 @@ Pass Decoder::begin_pass(Tape& tape, std::vector<Span> spans) {
 Var Decoder::final_states(const Pass& pass, const std::vector<int32_t>& tokens) const {
   Tape& tape = pass.tape;
   const auto epsilon = static_cast<float>(model_.norm_epsilon());
-  ops::Residual residual{ops::embed(tape, Tensor::from_host(store_.device(), tokens), *embedding_)};
+  ops::Residual residual{ops::embed(tape, Tensor::from_host(store_.device(), tokens), *embedding_,
+                                    model_.has_padding_token() ? model_.padding_token() : -1)};
   for (const Block& block : blocks_) {
     Var x = ops::add_and_norm(tape, residual, block.attention_norm, epsilon);
     residual.branch = block.attention.forward(pass, x);
@@ -61,18 +61,40 @@ Var Decoder::final_states(const Pass& pass, const std::vector<int32_t>& tokens) 
   return ops::add_and_norm(tape, residual, *final_norm_, epsilon);
 }
 
-void Decoder::add_losses(Tape& tape, const Batch& batch, const LossTerm& language,
-                         const RouterObjective* objective) {
+Tensor Decoder::logits_after(const Tensor& states, const std::vector<int32_t>& rows) const {
+  Device& device = store_.device();
+  const Tensor taken = ops::take_rows(states, Tensor::from_host(device, rows));
+  Tensor logits(device, DType::kF32, {taken.rows(), model_.vocabulary()});
+  device.compute().gemm(ops::map_of(*head_).apply(taken.rows(), taken.matrix(), logits.matrix()));
+  return logits;
+}
+
+Tensor Decoder::add_losses(Tape& tape, const Batch& batch, const LossTerm& language,
+                           const RouterObjective* objective) {
   std::vector<Span> spans;
-  Range rows;
-  for (const int64_t length : batch.lengths) {
-    rows = {rows.end, rows.end + length};
-    spans.push_back({rows, rows});
-  }
-  Pass pass = begin_pass(tape, std::move(spans));
+  for (const Range rows : batch.documents()) spans.push_back({rows, rows});
+  Pass pass = begin_pass(tape, batch.lengths, std::move(spans));
   pass.objective = objective;
-  ops::head_cross_entropy(tape, final_states(pass, batch.tokens), *head_,
-                          Tensor::from_host(store_.device(), batch.targets), language);
+  const Var states = final_states(pass, batch.tokens);
+  ops::head_cross_entropy(tape, states, *head_, Tensor::from_host(store_.device(), batch.targets),
+                          language);
+  return states.value;
+}
+
+std::vector<int32_t> Decoder::likeliest_tokens(const Tensor& states,
+                                               std::span<const int32_t> rows) const {
+  constexpr size_t kRowsAtOnce = 128;
+  const int64_t width = model_.vocabulary();
+  std::vector<int32_t> tokens;
+  while (tokens.size() < rows.size()) {
+    const auto some =
+        rows.subspan(tokens.size(), std::min(kRowsAtOnce, rows.size() - tokens.size()));
+    const auto logits = logits_after(states, {some.begin(), some.end()}).to_host<float>();
+    for (auto row = logits.begin(); row != logits.end(); row += width) {
+      tokens.push_back(static_cast<int32_t>(std::max_element(row, row + width) - row));
+    }
+  }
+  return tokens;
 }
 
 KvCache Decoder::make_cache(int64_t sequences, int64_t capacity) const {
@@ -87,6 +109,7 @@ KvCache Decoder::make_cache(int64_t sequences, int64_t capacity) const {
 Tensor Decoder::next_logits(const std::vector<std::vector<int32_t>>& tokens, KvCache& cache) {
   std::vector<int32_t> packed;
   std::vector<int32_t> last_rows;
+  std::vector<int64_t> lengths;
   std::vector<Span> spans;
   for (int64_t sequence = 0; sequence < std::ssize(tokens); ++sequence) {
     const std::vector<int32_t>& fed = tokens[sequence];
@@ -96,18 +119,14 @@ Tensor Decoder::next_logits(const std::vector<std::vector<int32_t>>& tokens, KvC
     require(length <= cache.capacity, "generation: the cache is full");
     spans.push_back({{std::ssize(packed), std::ssize(packed) + std::ssize(fed)},
                      {sequence * cache.capacity, sequence * cache.capacity + length}});
+    lengths.push_back(std::ssize(fed));
     packed.insert(packed.end(), fed.begin(), fed.end());
     last_rows.push_back(static_cast<int32_t>(packed.size() - 1));
   }
   Tape tape(false);
-  Pass pass = begin_pass(tape, std::move(spans));
+  Pass pass = begin_pass(tape, lengths, std::move(spans));
   pass.cache = &cache;
-  Device& device = store_.device();
-  const Tensor states =
-      ops::take_rows(final_states(pass, packed).value, Tensor::from_host(device, last_rows));
-  Tensor logits(device, DType::kF32, {states.rows(), model_.vocabulary()});
-  device.compute().gemm(ops::map_of(*head_).apply(states.rows(), states.matrix(), logits.matrix()));
-  return logits;
+  return logits_after(final_states(pass, packed).value, last_rows);
 }
 
 void Decoder::update_selection_bias(std::span<const double> chosen) const {

@@ -17,8 +17,11 @@ class Decoder {
   Decoder(const config::Model& model, ParameterStore& store, const ExpertGroup& group);
 
   // Adds the batch's cross-entropy to `language`, and the routers' terms to `objective` if given.
-  void add_losses(Tape& tape, const Batch& batch, const LossTerm& language,
-                  const RouterObjective* objective);
+  // Returns the states that the output head read.
+  Tensor add_losses(Tape& tape, const Batch& batch, const LossTerm& language,
+                    const RouterObjective* objective);
+  // The token with the highest logit after each of these rows of the states.
+  std::vector<int32_t> likeliest_tokens(const Tensor& states, std::span<const int32_t> rows) const;
 
   KvCache make_cache(int64_t sequences, int64_t capacity) const;
   // Feeds new tokens to each sequence of the cache; some may get none. Returns the fp32 logits
@@ -36,8 +39,9 @@ class Decoder {
     std::variant<FeedForward, MoeLayer> feed_forward;
   };
 
-  Pass begin_pass(Tape& tape, std::vector<Span> spans);
+  Pass begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::vector<Span> spans);
   Var final_states(const Pass& pass, const std::vector<int32_t>& tokens) const;
+  Tensor logits_after(const Tensor& states, const std::vector<int32_t>& rows) const;
 
   config::Model model_;
   ParameterStore& store_;

@@ -20,11 +20,12 @@ void eval(World& world, const Arguments& arguments) {
   });
   const Evaluation result = evaluate(*stored.model, *data, stored.micro_batch);
   if (!world.leads()) return;
-  std::cout << nlohmann::ordered_json{{"step", stored.manifest.step()},
-                                      {"validation_loss", result.loss},
-                                      {"perplexity", std::exp(result.loss)},
-                                      {"tokens", result.tokens}}
-            << std::endl;
+  nlohmann::ordered_json line{{"step", stored.manifest.step()},
+                              {"validation_loss", result.loss},
+                              {"perplexity", std::exp(result.loss)},
+                              {"tokens", result.tokens}};
+  for (const auto& [key, value] : result.details) line[key] = value;
+  std::cout << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl;
 }
 
 }  // namespace

@@ -2,15 +2,12 @@
 
 #include <vector>
 
-#include "launcher/config/config.pb.h"
-#include "launcher/data/token_source.h"
-#include "model/batch.h"
+#include "launcher/data/sample_source.h"
 #include "runtime/core/portable.h"
 
 namespace moiety {
 
-// Sources cut into samples. With S the sequence length, sample i of a source is its tokens i·S to
-// i·S + S, both included.
+// The sources of training or of validation. Several threads may read it at once.
 class Dataset {
  public:
   using Sources = google::protobuf::RepeatedPtrField<config::Source>;
@@ -20,22 +17,23 @@ class Dataset {
 
   int64_t samples() const;
   bool has_text() const;
-  // One line for each source. It changes if the source's tokens do, but not if its file moves.
+  // One line for each source. It changes if the source's tokens do, but not if its file moves. Of a
+  // source with over a million tokens, it sees the number and a million of them.
   std::vector<std::string> fingerprints() const;
 
   // Samples of the endless training order.
   Batch training_batch(Range numbers) const;
-  // Samples of one pass over all sources in turn.
-  Batch sequential_batch(Range numbers) const;
+
+  // One for each source; no two are the same.
+  const std::vector<std::string>& names() const { return names_; }
+  int64_t samples_in(size_t source) const { return sources_[source]->samples(); }
+  // Samples of one source, in their own order.
+  Batch sequential_batch(Range numbers, size_t source = 0) const;
 
  private:
-  int64_t samples_in(size_t source) const { return (sources_[source]->size() - 1) / length_; }
-  void append(size_t source, int64_t sample, Batch& batch) const;
-
-  std::vector<std::unique_ptr<TokenSource>> sources_;
+  std::vector<std::unique_ptr<SampleSource>> sources_;
+  std::vector<std::string> names_;
   std::vector<double> weights_;
-  int64_t length_;
-  int32_t vocabulary_;
   bool shuffle_;
   uint64_t seed_;
 };

@@ -1,31 +1,40 @@
 #pragma once
 
+#include <future>
+
 #include "launcher/data/dataset.h"
-#include "launcher/train/shares.h"
+#include "parallel/world.h"
 
 namespace moiety {
 
-// This rank's micro-batches, step by step.
+// This rank's micro-batches, step by step. While one step runs, a thread reads the next.
 class Feed {
  public:
-  Feed(const Dataset& data, const World& world, int64_t global_batch, int64_t micro_batch)
-      : data_(data), world_(world), global_batch_(global_batch), micro_batch_(micro_batch) {}
+  // Step t takes the samples from shift + (t - 1) · global_batch.
+  Feed(const Dataset& data, const World& world, int64_t global_batch, int64_t micro_batch,
+       int64_t shift = 0)
+      : data_(data),
+        world_(world),
+        global_batch_(global_batch),
+        micro_batch_(micro_batch),
+        shift_(shift) {}
+  Feed(const Feed&) = delete;
+  Feed& operator=(const Feed&) = delete;
 
-  // Steps count from 1. It does not communicate.
-  std::vector<Batch> batches_of(int64_t step) {
-    std::vector<Batch> batches;
-    const Range samples{(step - 1) * global_batch_, step * global_batch_};
-    for (const Range part : micro_batches_of(samples, world_, micro_batch_)) {
-      batches.push_back(data_.training_batch(part));
-    }
-    return batches;
-  }
+  // Steps count from 1, and may come in any order. It does not communicate. Bad data is refused
+  // only at the step that holds it.
+  std::vector<Batch> batches_of(int64_t step);
 
  private:
+  std::vector<Batch> read(int64_t step) const;
+
   const Dataset& data_;
   const World& world_;
   int64_t global_batch_;
   int64_t micro_batch_;
+  int64_t shift_;
+  int64_t next_step_ = 0;
+  std::future<std::vector<Batch>> next_;  // last, since destroying it waits for the thread
 };
 
 }  // namespace moiety

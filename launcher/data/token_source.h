@@ -1,8 +1,10 @@
 #pragma once
 
-#include <filesystem>
-#include <memory>
 #include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/core/portable.h"
 
 namespace moiety {
 
@@ -10,26 +12,28 @@ namespace moiety {
 inline constexpr int32_t kEndOfDocument = 256;
 inline constexpr int32_t kByteVocabulary = 257;
 
-// A file as one run of token ids.
+// A file as one run of token ids. Several threads may read it at once.
 class TokenSource {
  public:
-  explicit TokenSource(std::filesystem::path path) : path_(std::move(path)) {}
+  explicit TokenSource(std::string name) : name_(std::move(name)) {}
   virtual ~TokenSource() = default;
 
-  const std::filesystem::path& path() const { return path_; }
+  const std::string& name() const { return name_; }
   virtual int64_t size() const = 0;
-  virtual bool is_text() const = 0;
+  virtual bool is_text() const { return false; }
 
+  // The ids as they are stored.
+  virtual void fetch(int64_t first, std::span<int64_t> ids) const = 0;
   // Refuses an id outside the vocabulary, naming the file, offset and id.
   void read(int64_t first, std::span<int32_t> tokens, int32_t vocabulary) const;
 
+  // Whether the format says where documents begin.
+  virtual bool has_documents() const { return false; }
+  // Those of the offsets at which one begins, in order.
+  virtual std::vector<int64_t> document_starts(Range /*offsets*/) const { return {}; }
+
  private:
-  virtual int64_t id_at(int64_t offset) const = 0;
-
-  std::filesystem::path path_;
+  std::string name_;
 };
-
-// Picks the reader by the file's contents.
-std::unique_ptr<TokenSource> open_token_source(const std::filesystem::path& path);
 
 }  // namespace moiety

@@ -9,8 +9,10 @@ namespace moiety {
 struct Evaluation {
   double loss;  // mean cross-entropy
   int64_t tokens;
+  // By their keys in metrics.jsonl: the accuracy of answers, and the figures of each source.
+  std::vector<std::pair<std::string, double>> details;
 
-  void add_to(StepReport& report) const { report.validation_loss = loss; }
+  void add_to(StepReport& report) const;
 };
 
 // Scores each sample once, and changes nothing. All ranks call this together.

@@ -3,21 +3,13 @@
 
 #include "launcher/data/dataset.h"
 #include "launcher/data/order.h"
-#include "tests/support/files.h"
+#include "tests/support/data_files.h"
 #include "tests/support/rig.h"
 
 namespace moiety::test {
 namespace {
 
 using testing::ElementsAre;
-
-std::vector<int32_t> tokens_in(const std::string& name, const std::string& contents) {
-  const TempFolder folder;
-  const auto source = open_token_source(folder.write(name, contents));
-  std::vector<int32_t> tokens(source->size());
-  source->read(0, tokens, 200'000);
-  return tokens;
-}
 
 TEST(Text, IsItsBytesAndThenTheEndOfTheDocument) {
   EXPECT_THAT(tokens_in("a.txt", "é\n"), ElementsAre(0xc3, 0xa9, '\n', 256));

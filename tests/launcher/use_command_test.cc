@@ -24,6 +24,27 @@ TEST_F(CommandUse, EvalRepeatsTheLastValidationOnAnyNumberOfRanks) {
   EXPECT_EQ(moiety({"eval", "nowhere"}).status, 2);
 }
 
+TEST_F(CommandUse, EachValidationSourceIsScoredAsIfAlone) {
+  std::string rows;
+  for (int i = 0; i < 9; ++i) rows += concat(json{{"prompt", concat(i, "?")}, {"text", "y"}}, "\n");
+  folder.write("sure.jsonl", rows);
+  folder.write("unsure.jsonl", rows + R"({"prompt": "1?", "text": "no"})");
+  const json last = train("run",
+                          {"data.train.path=sure.jsonl", "data.validation[1].path=unsure.jsonl",
+                           "data.validation[1].name=quiz", "train.steps=30"},
+                          3)
+                        .back();
+  EXPECT_EQ(last.at("validation_accuracy"), 0.9);
+  EXPECT_EQ(last.at("validation_accuracy/quiz"), 0.9);
+  const json alone = json::parse(
+      moiety({"eval", "run", "data.validation=[]", "data.validation.path=held_out.txt"}).out);
+  const double text = last.at("validation_loss/held_out.txt");
+  const double quiz = last.at("validation_loss/quiz");
+  EXPECT_NEAR(alone.at("validation_loss"), text, 1e-5 * text);
+  EXPECT_NEAR(last.at("validation_loss"), (120 * text + 21 * quiz) / 141, 1e-9);
+  EXPECT_FALSE(alone.contains("validation_accuracy"));
+}
+
 TEST_F(CommandUse, GenerateContinuesWhatWasLearned) {
   std::string text;
   while (text.size() < 3000) text += "café au lait. ";

@@ -23,11 +23,13 @@ struct Walk {
 
   Rows attend(const Rows& x, const std::string& name, int layer) const {
     const Heads heads = heads_of(model);
+    std::vector<int64_t> documents;
+    for (const Range rows : batch.documents()) documents.push_back(rows.size());
     const Rows qkv = norm_and_rotate(
-        linear(x, matrix(name + "qkv", model.width()), vector(name + "qkv_bias")), heads,
-        batch.lengths, model.attention().rope_theta(), vector(name + "query_norm"),
-        vector(name + "key_norm"), model.norm_epsilon());
-    return linear(attention(qkv, heads, batch.lengths, window_of(model, layer)),
+        linear(x, matrix(name + "qkv", model.width()), vector(name + "qkv_bias")), heads, documents,
+        model.attention().rope_theta(), vector(name + "query_norm"), vector(name + "key_norm"),
+        model.norm_epsilon());
+    return linear(attention(qkv, heads, documents, window_of(model, layer)),
                   matrix(name + "output", heads.query_width()), vector(name + "output_bias"));
   }
 

@@ -1,0 +1,142 @@
+#include "launcher/data/megatron.h"
+
+#include "runtime/core/error.h"
+
+namespace moiety {
+namespace {
+
+// After the header come the sequences' int32 lengths, their int64 byte offsets, the int64 number of
+// each document's first sequence, and perhaps a byte for each sequence.
+class MegatronIndex {
+ public:
+  explicit MegatronIndex(DataFile file) : file_(std::move(file)) {
+    const uint64_t size = file_.bytes.size();
+    if (!kMegatronMagic.starts_with(file_.bytes.substr(0, kMegatronMagic.size()))) {
+      refuse(file_.name, " is not a Megatron index");
+    }
+    if (size < kHeaderBytes) refuse(file_.name, " is truncated in its header");
+    if (const auto version = file_.value_at<uint64_t>(9); version != 1) {
+      refuse(file_.name, " is a Megatron index of version ", version, ", not 1");
+    }
+    type_ = type_of(file_.value_at<uint8_t>(17));
+    const auto sequences = file_.value_at<uint64_t>(18);
+    const auto documents = file_.value_at<uint64_t>(26);
+    const uint64_t needed = kHeaderBytes + 12 * sequences + 8 * documents;
+    if (sequences > size || documents > size || needed > size) {
+      refuse(file_.name, " is truncated: ", size, " bytes cannot hold its ", sequences,
+             " sequences");
+    }
+    if (size != needed && size != needed + sequences) {
+      refuse(file_.name, " has ", size - needed, " bytes after its end");
+    }
+    if (sequences == 0) refuse(file_.name, " is empty: it lists no sequences");
+    sequences_ = static_cast<int64_t>(sequences);
+    documents_ = static_cast<int64_t>(documents);
+    check_some_offsets();
+  }
+
+  IdType type() const { return type_; }
+  int64_t tokens() const { return end_of(sequences_ - 1); }
+
+  std::vector<int64_t> document_starts(Range offsets) const {
+    // The arrays are unaligned, so no iterator points into them.
+    Range search{0, documents_};
+    while (search.size() > 0) {
+      const int64_t middle = search.begin + search.size() / 2;
+      search = start_of_document(middle) < offsets.begin ? Range{middle + 1, search.end}
+                                                         : Range{search.begin, middle};
+    }
+    std::vector<int64_t> starts;
+    for (int64_t document = search.begin; document < documents_; ++document) {
+      const int64_t start = start_of_document(document);
+      if (start >= offsets.end) break;
+      if (start < (starts.empty() ? offsets.begin : starts.back())) damaged("document", document);
+      if (starts.empty() || start > starts.back()) starts.push_back(start);
+    }
+    return starts;
+  }
+
+ private:
+  static constexpr int64_t kHeaderBytes = 34;
+  static constexpr int64_t kOffsetsChecked = 16;
+
+  IdType type_of(int code) const {
+    switch (code) {
+      case 1:
+        return {1, false};
+      case 2:
+        return {1, true};
+      case 3:
+        return {2, true};
+      case 4:
+        return {4, true};
+      case 5:
+        return {8, true};
+      case 8:
+        return {2, false};
+      default:
+        refuse(file_.name, " has type code ", code, ", but token ids must be integers");
+    }
+  }
+
+  [[noreturn]] void damaged(const char* entry, int64_t number) const {
+    refuse(file_.name, " is damaged: ", entry, " ", number, " is out of place");
+  }
+
+  // In tokens, as are the next two.
+  int64_t start_of(int64_t sequence) const {
+    const auto offset = file_.value_at<int64_t>(kHeaderBytes + 4 * sequences_ + 8 * sequence);
+    if (offset < 0 || offset > INT64_MAX / 2 || offset % type_.width != 0) {
+      damaged("sequence", sequence);
+    }
+    return offset / type_.width;
+  }
+
+  int64_t end_of(int64_t sequence) const {
+    const auto length = file_.value_at<int32_t>(kHeaderBytes + 4 * sequence);
+    if (length < 0) damaged("sequence", sequence);
+    return start_of(sequence) + length;
+  }
+
+  int64_t start_of_document(int64_t document) const {
+    const auto sequence = file_.value_at<int64_t>(kHeaderBytes + 12 * sequences_ + 8 * document);
+    if (sequence < 0 || sequence > sequences_) damaged("document", document);
+    return sequence == sequences_ ? tokens() : start_of(sequence);
+  }
+
+  // The ids are read as one run, which is right only if each sequence follows the one before.
+  void check_some_offsets() const {
+    if (start_of(0) != 0) damaged("sequence", 0);
+    const int64_t stride = divide_up(sequences_, kOffsetsChecked);
+    for (int64_t sequence = sequences_ - 1; sequence > 0; sequence -= stride) {
+      if (start_of(sequence) != end_of(sequence - 1)) damaged("sequence", sequence);
+    }
+  }
+
+  DataFile file_;
+  IdType type_{};
+  int64_t sequences_ = 0;
+  int64_t documents_ = 0;
+};
+
+class MegatronSource final : public TokenArray {
+ public:
+  MegatronSource(const DataFile& ids, MegatronIndex index)
+      : TokenArray(ids, 0, index.type(), index.tokens()), index_(std::move(index)) {}
+
+  bool has_documents() const override { return true; }
+  std::vector<int64_t> document_starts(Range offsets) const override {
+    return index_.document_starts(offsets);
+  }
+
+ private:
+  MegatronIndex index_;
+};
+
+}  // namespace
+
+std::unique_ptr<TokenArray> open_megatron(const DataFile& ids, const DataFile& index) {
+  return std::make_unique<MegatronSource>(ids, MegatronIndex(index));
+}
+
+}  // namespace moiety

@@ -1,0 +1,112 @@
+#include "launcher/data/packed_answers.h"
+
+#include <xxhash.h>
+
+#include "absl/strings/str_format.h"
+#include "launcher/data/order.h"
+#include "runtime/core/error.h"
+
+namespace moiety {
+namespace {
+
+class PackedAnswers final : public SampleSource {
+ public:
+  PackedAnswers(std::vector<JsonRows> files, const config::Source& settings, const config::Run& run)
+      : files_(std::move(files)),
+        length_(run.data().sequence_length()),
+        vocabulary_(run.model().vocabulary()) {
+    for (int32_t file = 0; file < std::ssize(files_); ++file) {
+      list_rows(file, settings.skip_long_rows());
+    }
+    if (rows_.empty())
+      refuse("no row of ", settings.path(), " fits data.sequence_length=", length_);
+    // Files are often sorted by their answers, and a sample should not be.
+    if (run.data().shuffle()) shuffle_rows(run.seed());
+    pack();
+  }
+
+  int64_t samples() const override { return std::ssize(first_rows_) - 1; }
+  bool is_text() const override { return files_.front().is_text(); }
+  std::string fingerprint() const override {
+    return absl::StrFormat("%d rows, hash %016x", rows_.size(), hash_);
+  }
+
+  void append(int64_t sample, Batch& batch) const override {
+    batch.lengths.push_back(0);
+    for (int64_t index = first_rows_[sample]; index < first_rows_[sample + 1]; ++index) {
+      const Entry& entry = rows_[index];
+      const JsonRows& file = files_[entry.file];
+      const JsonRow row = file.row_at(entry.place);
+      if (std::ssize(row.tokens) != entry.inputs + 1) {
+        refuse(file.name(), " changed while it was in use");
+      }
+      check_ids(file, entry.place, row);
+      batch.pack_answer(row.tokens, row.prompt_length);
+    }
+  }
+
+ private:
+  struct Entry {
+    int64_t place;
+    int32_t file;
+    int32_t inputs;
+  };
+
+  void check_ids(const JsonRows& file, int64_t place, const JsonRow& row) const {
+    for (size_t offset = 0; offset < row.tokens.size(); ++offset) {
+      if (row.tokens[offset] < vocabulary_) continue;
+      refuse(file.line_name(place), ": the token at offset ", offset, " has id ",
+             row.tokens[offset], ", outside the model's vocabulary of ", vocabulary_);
+    }
+  }
+
+  void list_rows(int32_t index, bool skip_long_rows) {
+    const JsonRows& file = files_[index];
+    file.each_row([&](int64_t place, const JsonRow& row) {
+      const int64_t inputs = std::ssize(row.tokens) - 1;
+      if (inputs > length_ && skip_long_rows) return;
+      if (inputs > length_) {
+        refuse(file.line_name(place), ": the row needs data.sequence_length=", inputs, ", not ",
+               length_, ". Raise that, or set the source's skip_long_rows=true");
+      }
+      check_ids(file, place, row);
+      rows_.push_back({place, index, static_cast<int32_t>(inputs)});
+      hash_ = XXH3_64bits_withSeed(row.tokens.data(), row.tokens.size() * sizeof(int32_t),
+                                   hash_ + row.prompt_length);
+    });
+  }
+
+  void shuffle_rows(uint64_t seed) {
+    const std::vector<Entry> in_order = rows_;
+    const int64_t count = std::ssize(rows_);
+    for (int64_t i = 0; i < count; ++i) rows_[i] = in_order[permuted(i, count, seed)];
+  }
+
+  void pack() {
+    int64_t room = 0;
+    for (int64_t index = 0; index < std::ssize(rows_); ++index) {
+      if (rows_[index].inputs > room) {
+        first_rows_.push_back(index);
+        room = length_;
+      }
+      room -= rows_[index].inputs;
+    }
+    first_rows_.push_back(std::ssize(rows_));
+  }
+
+  std::vector<JsonRows> files_;
+  int64_t length_;
+  int32_t vocabulary_;
+  std::vector<Entry> rows_;
+  std::vector<int64_t> first_rows_;  // of each sample, and then the number of rows
+  uint64_t hash_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<SampleSource> pack_answers(std::vector<JsonRows> files,
+                                           const config::Source& settings, const config::Run& run) {
+  return std::make_unique<PackedAnswers>(std::move(files), settings, run);
+}
+
+}  // namespace moiety

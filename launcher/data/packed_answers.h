@@ -1,0 +1,13 @@
+#pragma once
+
+#include "launcher/data/json_rows.h"
+#include "launcher/data/sample_source.h"
+
+namespace moiety {
+
+// Fills each sample with as many whole prompt-and-answer rows as fit. It reads the files through
+// once, to learn the rows' lengths.
+std::unique_ptr<SampleSource> pack_answers(std::vector<JsonRows> files,
+                                           const config::Source& settings, const config::Run& run);
+
+}  // namespace moiety

@@ -1,0 +1,118 @@
+#include "launcher/data/token_windows.h"
+
+#include <xxhash.h>
+
+#include <optional>
+
+#include "absl/strings/str_format.h"
+#include "launcher/data/pieces.h"
+#include "runtime/core/error.h"
+
+namespace moiety {
+namespace {
+
+constexpr int64_t kTokensCheckedAtStart = 1 << 20;
+constexpr int64_t kFewestCheckedInFile = 256;
+constexpr int64_t kFingerprintProbes = 64;
+constexpr int64_t kProbeTokens = 1 << 14;
+
+class TokenWindows final : public SampleSource {
+ public:
+  TokenWindows(std::vector<std::unique_ptr<TokenSource>> files, const config::Source& settings,
+               const config::Run& run)
+      : files_(std::move(files)),
+        length_(run.data().sequence_length()),
+        vocabulary_(run.model().vocabulary()),
+        isolate_(run.data().isolate_documents()) {
+    if (settings.has_end_token()) end_token_ = settings.end_token();
+    if (end_token_ >= vocabulary_) {
+      refuse(settings.path(), ": its end_token, ", *end_token_,
+             ", is outside the model's vocabulary of ", vocabulary_);
+    }
+    for (const auto& file : files_) {
+      check(*file);
+      layout_.add(file->size());
+    }
+    if (layout_.size() <= length_) {
+      refuse(settings.path(), " has ", layout_.size(), " tokens, too few for one sample of ",
+             "data.sequence_length=", length_);
+    }
+  }
+
+  int64_t samples() const override { return (layout_.size() - 1) / length_; }
+  bool is_text() const override { return files_.front()->is_text(); }
+
+  // Hashes evenly spaced stretches, from the first token to the last. They cover a small source.
+  std::string fingerprint() const override {
+    std::vector<int64_t> ids(smaller(layout_.size(), kProbeTokens));
+    const int64_t last = layout_.size() - std::ssize(ids);
+    const int64_t gaps = smaller(kFingerprintProbes - 1, divide_up(last, kProbeTokens));
+    uint64_t hash = 0;
+    for (int64_t probe = 0; probe <= gaps; ++probe) {
+      const int64_t first = last * probe / larger(gaps, 1);
+      layout_.each_part(
+          {first, first + std::ssize(ids)}, [&](size_t file, Range part, int64_t done) {
+            files_[file]->fetch(part.begin, std::span(ids).subspan(done, part.size()));
+          });
+      hash = XXH3_64bits_withSeed(ids.data(), ids.size() * sizeof(int64_t), hash);
+    }
+    return absl::StrFormat("%d tokens, hash %016x", layout_.size(), hash);
+  }
+
+  void append(int64_t sample, Batch& batch) const override {
+    const int64_t first = sample * length_;
+    std::vector<int32_t> tokens(length_ + 1);
+    layout_.each_part({first, first + length_ + 1}, [&](size_t file, Range part, int64_t done) {
+      files_[file]->read(part.begin, std::span(tokens).subspan(done, part.size()), vocabulary_);
+    });
+    const int64_t row = std::ssize(batch.tokens);
+    batch.append(tokens);
+    if (!isolate_) return;
+    for (const int64_t start : document_starts(first, tokens)) batch.breaks.push_back(row + start);
+  }
+
+ private:
+  void check(const TokenSource& file) const {
+    if (isolate_ && !end_token_ && !file.has_documents()) {
+      refuse(file.name(), " does not say where its documents end, which data.isolate_documents ",
+             "needs. Give the source's end_token");
+    }
+    const int64_t share = larger(kTokensCheckedAtStart / std::ssize(files_), kFewestCheckedInFile);
+    std::vector<int32_t> start(smaller(file.size(), share));
+    file.read(0, start, vocabulary_);
+  }
+
+  // Among a sample's inputs, counted from its first.
+  std::vector<int64_t> document_starts(int64_t first, const std::vector<int32_t>& tokens) const {
+    std::vector<int64_t> starts;
+    if (end_token_) {
+      for (int64_t i = 1; i < length_; ++i) {
+        if (tokens[i - 1] == *end_token_) starts.push_back(i);
+      }
+      return starts;
+    }
+    layout_.each_part({first, first + length_}, [&](size_t file, Range part, int64_t done) {
+      for (const int64_t start : files_[file]->document_starts(part)) {
+        starts.push_back(done + start - part.begin);
+      }
+    });
+    return starts;
+  }
+
+  std::vector<std::unique_ptr<TokenSource>> files_;
+  Pieces layout_;
+  int64_t length_;
+  int32_t vocabulary_;
+  bool isolate_;
+  std::optional<int32_t> end_token_;
+};
+
+}  // namespace
+
+std::unique_ptr<SampleSource> cut_into_windows(std::vector<std::unique_ptr<TokenSource>> files,
+                                               const config::Source& settings,
+                                               const config::Run& run) {
+  return std::make_unique<TokenWindows>(std::move(files), settings, run);
+}
+
+}  // namespace moiety
