@@ -6,17 +6,11 @@
 #include "absl/strings/str_split.h"
 #include "launcher/commands/command.h"
 #include "launcher/data/token_source.h"
-#include "launcher/generate/generation.h"
+#include "launcher/generate/tokenizer.h"
 #include "launcher/job/stored_run.h"
 
 namespace moiety {
 namespace {
-
-Tokens tokens_of_text(const std::string& text) {
-  if (text.empty()) return {kEndOfDocument};
-  const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
-  return {bytes, bytes + text.size()};
-}
 
 Tokens tokens_of_ids(const std::string& list, int32_t vocabulary) {
   Tokens tokens;
@@ -29,13 +23,6 @@ Tokens tokens_of_ids(const std::string& list, int32_t vocabulary) {
   }
   if (tokens.empty()) refuse("--prompt-ids needs at least one id");
   return tokens;
-}
-
-// A model's bytes need not be valid UTF-8. Those that are not become U+FFFD.
-std::string text_of(const Tokens& tokens) {
-  const nlohmann::json bytes = std::string(tokens.begin(), tokens.end());
-  return nlohmann::json::parse(
-      bytes.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
 // Control characters would be commands to a terminal.
@@ -52,6 +39,8 @@ std::string printable(const std::string& text) {
 struct Request {
   std::vector<std::string> texts;  // empty if the prompts are ids
   std::vector<Tokens> prompts;
+  std::vector<Tokens> continuations;
+  std::vector<std::string> continued_texts;
   GenerationOptions options;
 
   void read_options(const Arguments& arguments) {
@@ -65,29 +54,35 @@ struct Request {
   }
 
   void read_prompts(const Arguments& arguments, const StoredRun& stored) {
-    options.vocabulary = stored.run.model().vocabulary();
+    const config::Model& model = stored.run.model();
+    options.vocabulary = model.vocabulary();
+    options.stop_tokens.assign(model.stop_tokens().begin(), model.stop_tokens().end());
     for (const std::string& list : arguments.all("prompt-ids")) {
       prompts.push_back(tokens_of_ids(list, options.vocabulary));
     }
     texts = arguments.all("prompt");
     if (texts.empty()) return;
-    if (!stored.manifest.byte_tokens() && options.vocabulary != kByteVocabulary) {
-      refuse("this model was trained on token ids, not on text. Use --prompt-ids");
+    const bool reads_bytes = stored.manifest.byte_tokens() || model.vocabulary() == kByteVocabulary;
+    if (!reads_bytes && model.tokenizer().empty()) {
+      refuse("this model was trained on token ids, and has no tokenizer. Give ",
+             "model.tokenizer=FOLDER, or use --prompt-ids");
     }
-    for (const std::string& text : texts) prompts.push_back(tokens_of_text(text));
-    options.vocabulary = kByteVocabulary;
-    options.stop_tokens = {kEndOfDocument};
+    EncodedPrompts encoded = encode_prompts(model, texts);
+    prompts = std::move(encoded.prompts);
+    options.vocabulary = encoded.vocabulary;
+    options.stop_tokens = std::move(encoded.stop_tokens);
   }
 
-  std::string plain_answer(size_t index, const Tokens& continuation) const {
-    Tokens whole = texts.empty() || !texts[index].empty() ? prompts[index] : Tokens();
-    whole.insert(whole.end(), continuation.begin(), continuation.end());
-    return texts.empty() ? absl::StrJoin(whole, ",") : printable(text_of(whole));
+  std::string plain_answer(size_t index) const {
+    if (!texts.empty()) return printable(texts[index] + continued_texts[index]);
+    Tokens whole = prompts[index];
+    whole.insert(whole.end(), continuations[index].begin(), continuations[index].end());
+    return absl::StrJoin(whole, ",");
   }
 
-  std::string json_answer(size_t index, const Tokens& continuation) const {
-    nlohmann::ordered_json line{{"prompt_ids", prompts[index]}, {"ids", continuation}};
-    if (!texts.empty()) line.update({{"prompt", texts[index]}, {"text", text_of(continuation)}});
+  std::string json_answer(size_t index) const {
+    nlohmann::ordered_json line{{"prompt_ids", prompts[index]}, {"ids", continuations[index]}};
+    if (!texts.empty()) line.update({{"prompt", texts[index]}, {"text", continued_texts[index]}});
     return line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   }
 };
@@ -96,14 +91,20 @@ void run_generate(World& world, const Arguments& arguments) {
   Request request;
   world.together("reading the options", [&] { request.read_options(arguments); });
   const StoredRun stored(world, arguments.operand(0), arguments.overrides());
-  world.together("reading the prompts", [&] { request.read_prompts(arguments, stored); });
-  const std::vector<Tokens> results = generate(*stored.model, request.prompts, request.options);
-  for (size_t index = 0; index < results.size(); ++index) {
+  world.together("reading the prompts", [&] {
+    if (world.leads()) request.read_prompts(arguments, stored);
+  });
+  request.continuations = generate(*stored.model, request.prompts, request.options);
+  world.together("decoding the answers", [&] {
+    if (request.texts.empty()) return;
+    request.continued_texts =
+        decode_continuations(stored.run.model(), request.prompts, request.continuations);
+  });
+  for (size_t index = 0; index < request.continuations.size(); ++index) {
     if (arguments.has("json")) {
-      std::cout << request.json_answer(index, results[index]) << std::endl;
+      std::cout << request.json_answer(index) << std::endl;
     } else {
-      std::cout << (index > 0 ? "---\n" : "") << request.plain_answer(index, results[index])
-                << std::endl;
+      std::cout << (index > 0 ? "---\n" : "") << request.plain_answer(index) << std::endl;
     }
   }
 }

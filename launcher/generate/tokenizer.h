@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/config/config.pb.h"
+#include "launcher/generate/generation.h"
+
+namespace moiety {
+
+struct EncodedPrompts {
+  std::vector<Tokens> prompts;
+  int32_t vocabulary;  // the ids below this can be decoded
+  Tokens stop_tokens;
+};
+
+// Between text and a model's tokens: its bytes, or those of its tokenizer.json, for which each call
+// runs moiety-tokenize.
+EncodedPrompts encode_prompts(const config::Model& model, const std::vector<std::string>& texts);
+// The valid UTF-8 that each continuation adds to its prompt.
+std::vector<std::string> decode_continuations(const config::Model& model,
+                                              const std::vector<Tokens>& prompts,
+                                              const std::vector<Tokens>& continuations);
+
+}  // namespace moiety

@@ -1,0 +1,226 @@
+"""moiety-tokenize as its users run it, and the program on what it writes."""
+
+import gzip
+import json
+import os
+import random
+import shlex
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+ROOT = Path(__file__).resolve().parents[2]
+TOOL = [sys.executable, "-m", "moiety_tokenize"]
+WORDS = ["the", "café", "au", "lait.", "日本語", "12", "a\n", " ", "\n\n", "it's", "😀"]
+RUN = """
+device: CPU output: "run"
+model { width: 24 layers: 1 vocabulary: 320 tokenizer: "tokenizer" attention { heads: 2 }
+        experts { count: 4 width: 16 } }
+data { sequence_length: 24 }
+train { steps: 60 global_batch: 4 }
+optimizer { learning_rate: 0.02 }
+parallel { threads: 1 }
+"""
+
+
+def prose(words, seed=0):
+    return " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+def save(tokenizer):
+    Path("tokenizer").mkdir(exist_ok=True)
+    tokenizer.save("tokenizer/tokenizer.json")
+    return tokenizer
+
+
+def byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<|endoftext|>"], initial_alphabet=alphabet
+    )
+    tokenizer.train_from_iterator([prose(500)], trainer)
+    return save(tokenizer)
+
+
+def llama_style():
+    """It puts a start token and a space before every text, and its decoder drops that space."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Prepend("▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    tokenizer.decoder = decoders.Metaspace()
+    trainer = trainers.BpeTrainer(vocab_size=80, special_tokens=["</s>", "<s>"])
+    tokenizer.train_from_iterator([prose(500)], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return save(tokenizer)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools/tokenize"))
+    Path("run.txtpb").write_text(RUN)
+
+
+def run(command, status=0, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stderr if status else done.stdout
+
+
+def tokenize(*arguments, status=0):
+    return run([*TOOL, "--tokenizer=tokenizer", "--output=out", *arguments], status)
+
+
+def documents_in(prefix="out"):
+    index = Path(f"{prefix}.idx").read_bytes()
+    magic, version, code, sequences, entries = struct.unpack_from("<9sQBQQ", index)
+    assert (magic, version, len(index)) == (b"MMIDIDX\0\0", 1, 34 + 12 * sequences + 8 * entries)
+    ids = np.fromfile(f"{prefix}.bin", {8: "<u2", 4: "<i4"}[code])
+    starts = np.cumsum([0, *np.frombuffer(index, "<i4", sequences, 34)])
+    offsets = np.frombuffer(index, "<i8", sequences, 34 + 4 * sequences)
+    assert [*offsets, ids.nbytes] == list(starts * ids.itemsize)
+    bounds = starts[np.frombuffer(index, "<i8", entries, 34 + 12 * sequences)]
+    return [ids[begin:end].tolist() for begin, end in zip(bounds, bounds[1:], strict=False)]
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def test_every_format_gives_the_tokenizers_own_ids_in_order():
+    tokenizer = byte_level()
+    texts = [prose(1 + seed % 90, seed) for seed in range(700)]
+    rows = [{"id": 1, "text": text} for text in [*texts, ""]]
+    lines = json_lines(rows)
+    Path("a.jsonl").write_bytes(b"\xef\xbb\xbf" + lines.replace(b"\n", b"\r\n\r\n"))
+    Path("b.json.gz").write_bytes(gzip.compress(lines))
+    Path("c.jsonl.zst").write_bytes(zstd.compress(lines[:999]) + zstd.compress(lines[999:]))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "d.parquet", row_group_size=300)
+    tokenize("[a-d].*", "--workers=3")
+    assert documents_in() == 4 * [[*tokenizer.encode(text).ids, 0] for text in texts]
+
+
+@pytest.mark.parametrize("make_tokenizer", [byte_level, llama_style])
+def test_cutting_a_long_text_does_not_change_its_ids(make_tokenizer):
+    tokenizer, text = make_tokenizer(), prose(60_000)
+    expected = [*tokenizer.encode(text).ids, 0]
+    tokenizer.enable_truncation(8)
+    save(tokenizer)
+    Path("a.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    Path("b.jsonl").write_bytes(json_lines([{"text": text}]))
+    tokenize("a.txt", "b.jsonl")
+    assert documents_in() == [expected, expected]
+
+
+def test_ids_beyond_sixteen_bits_round_trip_and_uint16_is_refused():
+    words = {"a": 65535, "b": 65536, "c": 151935, "end": 7}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "a"}
+    Path("tokenizer").write_text(
+        json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}})
+    )
+    Path("a.txt").write_text("a b\n\nc\n")
+    assert "--end-token" in tokenize("a.txt", status=2)
+    Path("tokenizer_config.json").write_text('{"eos_token": {"content": "end"}}')
+    assert "151935" in tokenize("a.txt", "--type=uint16", status=2)
+    tokenize("a.txt", "--lines")
+    assert documents_in() == [[65535, 65536, 7], [151935, 7]]
+
+
+GOOD = b'{"text": "a"}\n' * 50
+BAD_FILES = {
+    "empty.txt": (b"", "is empty"),
+    "binary.txt": (b"a\0b", "zero byte"),
+    "latin.txt": (b"caf\xe9 au lait", "not UTF-8"),
+    "cut.jsonl": (GOOD[:-4], "line 50"),
+    "cut.jsonl.gz": (gzip.compress(GOOD)[:-9], "ended before"),
+    "cut.jsonl.zst": (zstd.compress(GOOD)[:-2], "ended before"),
+    "cut.parquet": (b"PAR1 and no more", "cannot read"),
+    "key.jsonl": (b'{"body": "a"}', "['body']"),
+    "half.jsonl": (b'{"text": "\\ud800"}', "surrogate"),
+    "mixed.jsonl": (b'{"prompt": "a", "text": "b"}', "every row"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_refused_by_name_and_the_old_output_stays(name):
+    byte_level()
+    contents, cause = BAD_FILES[name]
+    Path(name).write_bytes(contents)
+    Path("good.jsonl").write_bytes(GOOD)
+    Path("out.bin").write_text("old")
+    before = set(Path().iterdir())
+    message = tokenize("good.jsonl", name, "--force", status=2)
+    assert name in message and cause in message
+    assert set(Path().iterdir()) == before and Path("out.bin").read_text() == "old"
+
+
+def test_nothing_is_replaced_unasked_and_an_input_never():
+    byte_level()
+    Path("a.txt").write_text("a")
+    Path("out.idx").write_text("old")
+    assert "--force" in tokenize("a.txt", status=2)
+    Path("out.jsonl").write_text('{"prompt": "a", "text": "b"}')
+    assert "is an input" in tokenize("out.jsonl", "--force", status=2)
+
+
+@pytest.fixture
+def moiety(monkeypatch):
+    """A copy of the program, which finds the tool on the PATH and not beside itself."""
+    folder = Path("bin").resolve()
+    folder.mkdir()
+    (folder / "moiety-tokenize").write_text(f'#!/bin/sh\nexec {shlex.join(TOOL)} "$@"\n')
+    (folder / "moiety-tokenize").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    return shutil.copy(ROOT / "build/moiety", folder)
+
+
+def test_the_advised_command_leads_to_a_model_that_continues_text(moiety):
+    llama_style()
+    Path("my text.txt").write_text("the café au lait. 日本語 " * 100)
+    message = run([moiety, "train", "run.txtpb", "data.train.path=my text.txt"], 2)
+    run(shlex.split(message[message.index("moiety-tokenize") :]))
+    run([moiety, "train", "run.txtpb", "data.train.path=tokens"])
+    generate = [moiety, "generate", "run", "--temperature=0", "--prompt=the café", "--max-tokens=4"]
+    assert run(generate) == "the café au lait. 日本語 the\n"
+
+    Path("bin/moiety-tokenize").unlink()
+    without_tool = os.environ | {"PATH": "/usr/bin:/bin"}
+    assert "pip install tools/tokenize" in run(generate, 2, env=without_tool)
+
+
+def test_answers_are_learned_and_generation_stops_after_one(moiety):
+    byte_level()
+    answers = {"café": " au lait.", "the 12": " 日本語"}
+    Path("a.jsonl").write_bytes(json_lines([{"q": q, "a": a} for q, a in answers.items()] * 8))
+    assert "16 rows" in tokenize("a.jsonl", "--prompt-field=q", "--text-field=a")
+    run([moiety, "train", "run.txtpb", "data.train.path=out.jsonl"])
+    scores = json.loads(run([moiety, "eval", "run", "data.validation.path=out.jsonl"]))
+    assert scores["validation_accuracy"] == 1
+    prompts = [f"--prompt={prompt}" for prompt in answers]
+    lines = run([moiety, "generate", "run", "--temperature=0", "--json", *prompts]).splitlines()
+    assert [json.loads(line)["text"] for line in lines] == list(answers.values())

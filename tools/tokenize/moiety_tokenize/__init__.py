@@ -1,0 +1,1 @@
+"""Turns text, JSONL and Parquet into token files for moiety."""

@@ -1,0 +1,97 @@
+"""The command line."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from .encoder import Encoder
+from .errors import InputError
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="moiety-tokenize",
+        description="Turns documents into PREFIX.bin and PREFIX.idx, in Megatron's format, and "
+        "prompt-and-answer rows into PREFIX.jsonl, with ids in place of their strings.",
+    )
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="files or patterns: text or JSONL, either perhaps in gzip or zstd, or Parquet",
+    )
+    add("--tokenizer", type=Path, required=True, help="a tokenizer.json, or its folder")
+    add("--output", type=Path, metavar="PREFIX", help="where to write")
+    add("--text-field", default="text", metavar="KEY", help="of a document or an answer (text)")
+    add("--prompt-field", default="prompt", metavar="KEY", help="of a prompt; '' for none (prompt)")
+    add("--lines", action="store_true", help="each line of a text file is a document")
+    add(
+        "--end-token",
+        metavar="TOKEN",
+        help="ends each document or answer; '' for none (the tokenizer's own)",
+    )
+    add("--type", choices=["uint16", "int32"], help="of the ids (the smaller that holds them all)")
+    add("--workers", type=int, metavar="N", help="processes (one for each core)")
+    add("--force", action="store_true", help="replace the output if it exists")
+    add("--query", action="store_true", help="answer one request of moiety generate")
+    arguments = parser.parse_intermixed_args()
+    if not arguments.query and (not arguments.inputs or arguments.output is None):
+        parser.error("give at least one INPUT, and --output")
+    if arguments.workers is not None and arguments.workers < 1:
+        parser.error("--workers must be at least 1")
+    return arguments
+
+
+def answer_query(encoder: Encoder) -> None:
+    """Reads {"encode": texts} or {"decode": ids, "after": ids}, and prints the reply."""
+    request = json.load(sys.stdin.buffer)
+    reply: dict[str, object] = {
+        "vocabulary": encoder.vocabulary,
+        "stop_tokens": [] if encoder.end_token is None else [encoder.end_token],
+        "ids": [encoder.prompt(text) for text in request.get("encode", [])],
+        "texts": list(map(encoder.decode, request.get("decode", []), request.get("after", []))),
+    }
+    print(json.dumps(reply))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    encoder = Encoder(arguments.tokenizer, arguments.end_token)
+    if arguments.query:
+        answer_query(encoder)
+        return
+    # A query need not wait for NumPy to load.
+    from .convert import convert
+    from .inputs import Layout, expand
+    from .outputs import Output, id_type
+
+    if encoder.end_token is None and arguments.end_token is None:
+        raise InputError(
+            f"cannot tell which token of {arguments.tokenizer} ends a document. "
+            "Give --end-token TOKEN, or --end-token '' for none"
+        )
+    inputs = expand(arguments.inputs)
+    output = Output(
+        arguments.output, id_type(arguments.type, encoder.vocabulary), arguments.force, inputs
+    )
+    layout = Layout(arguments.text_field, arguments.prompt_field, arguments.lines)
+    workers = arguments.workers or len(os.sched_getaffinity(0))
+    print(convert(inputs, layout, encoder, output, workers))
+
+
+def main() -> None:
+    # Each worker is a process, with a core of its own.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run(parse_arguments())
+    except (InputError, OSError) as error:
+        print(f"moiety-tokenize: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        print("moiety-tokenize: stopped, and wrote nothing", file=sys.stderr)
+        sys.exit(1)

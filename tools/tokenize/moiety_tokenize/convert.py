@@ -1,0 +1,80 @@
+"""Runs the jobs on all cores, and writes their results in order."""
+
+import ctypes
+import multiprocessing
+import signal
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import chain
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .encoder import Encoder
+from .errors import InputError
+from .inputs import Job, Layout, read_jobs
+from .outputs import Output
+from .worker import Encoded, Worker, has_prompt
+
+JOBS_PER_WORKER = 4
+PR_SET_PDEATHSIG = 1
+
+own_worker: Worker  # in a worker's process
+
+
+def start_worker(worker: Worker) -> None:
+    global own_worker
+    own_worker = worker
+    # The main process handles requests to stop, and takes its workers along if it is killed.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def run_job(job: Job) -> Encoded:
+    return own_worker.encode(job)
+
+
+def in_order(pool: ProcessPoolExecutor, jobs: Iterable[Job], window: int) -> Iterator[Encoded]:
+    """Unlike `pool.map`, this reads only a window of jobs ahead."""
+    running: deque[Future[Encoded]] = deque()
+    for job in jobs:
+        running.append(pool.submit(run_job, job))
+        if len(running) >= window:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
+def starts_with_prompt(job: Job, layout: Layout) -> bool:
+    number, record = job.records[0]
+    try:
+        return has_prompt(record, layout)
+    except InputError as error:
+        raise InputError(f"{job.place} {number}: {error}") from error
+
+
+def convert(
+    inputs: list[Path], layout: Layout, encoder: Encoder, output: Output, workers: int
+) -> str:
+    """Returns a line that says what it wrote."""
+    size = sum(path.stat().st_size for path in inputs)
+    tqdm.monitor_interval = 0  # its thread would make forking unsafe
+    with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        jobs = read_jobs(inputs, layout, bar.update)
+        first = next(jobs)
+        with_prompts = starts_with_prompt(first, layout)
+        worker = Worker(encoder, layout, output.id_type, with_prompts)
+        # Forked workers share the tokenizer's memory.
+        context = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(workers, context, start_worker, (worker,)) as pool:
+            results = in_order(pool, chain([first], jobs), JOBS_PER_WORKER * workers)
+            totals = output.write(results, with_prompts)
+    counts = (
+        f"{totals.documents:,} rows, for data.sequence_length={totals.longest - 1} or more"
+        if with_prompts
+        else f"{totals.documents:,} documents, as {output.id_type}"
+    )
+    names = " and ".join(map(str, output.paths(with_prompts)))
+    return f"wrote {names}: {totals.tokens:,} tokens in {counts}; vocabulary {encoder.vocabulary}"

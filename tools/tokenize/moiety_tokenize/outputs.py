@@ -1,0 +1,115 @@
+"""Writes the output files, which appear under their names only when they are whole."""
+
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from .errors import InputError
+from .worker import Encoded
+
+MEGATRON_TYPE_CODES = {"uint16": 8, "int32": 4}
+
+
+def id_type(wanted: str | None, vocabulary: int) -> str:
+    fits = vocabulary <= 1 << 16
+    if wanted == "uint16" and not fits:
+        raise InputError(f"uint16 cannot hold the tokenizer's ids, which reach {vocabulary - 1}")
+    return wanted or ("uint16" if fits else "int32")
+
+
+@dataclass
+class Totals:
+    sequences: int = 0
+    documents: int = 0
+    tokens: int = 0
+    longest: int = 0
+
+    def add(self, encoded: Encoded) -> None:
+        self.sequences += len(encoded.lengths)
+        self.documents += len(encoded.ends)
+        self.tokens += sum(encoded.lengths)
+        self.longest = max([self.longest, *encoded.lengths])
+
+
+class MegatronIndex:
+    """Its three arrays grow in files of their own, so that memory does not."""
+
+    def __init__(self, files: ExitStack, folder: Path, type_name: str) -> None:
+        self._type_name = type_name
+        self._arrays = [files.enter_context((folder / name).open("w+b")) for name in "abc"]
+        self._arrays[2].write(struct.pack("<q", 0))
+
+    def add(self, encoded: Encoded, before: Totals) -> None:
+        lengths = np.array(encoded.lengths, "<i4")
+        starts = before.tokens + np.cumsum(lengths, dtype="<i8") - lengths
+        offsets = starts * np.dtype(self._type_name).itemsize
+        ends = before.sequences + np.array(encoded.ends, "<i8")
+        for file, values in zip(self._arrays, (lengths, offsets, ends), strict=True):
+            file.write(values.tobytes())
+
+    def write(self, file: IO[bytes], totals: Totals) -> None:
+        code = MEGATRON_TYPE_CODES[self._type_name]
+        file.write(
+            struct.pack("<9sQBQQ", b"MMIDIDX", 1, code, totals.sequences, totals.documents + 1)
+        )
+        for array in self._arrays:
+            array.seek(0)
+            shutil.copyfileobj(array, file)
+
+
+@dataclass(frozen=True)
+class Output:
+    prefix: Path
+    id_type: str
+    force: bool
+    inputs: list[Path]
+
+    def paths(self, with_prompts: bool) -> list[Path]:
+        suffixes = [".jsonl"] if with_prompts else [".bin", ".idx"]
+        if self.prefix.is_dir():
+            raise InputError(f"{self.prefix} is a folder. Give --output {self.prefix / 'NAME'}")
+        stem = self.prefix.with_suffix("") if self.prefix.suffix in suffixes else self.prefix
+        return [Path(f"{stem}{suffix}") for suffix in suffixes]
+
+    def _check_free(self, path: Path) -> None:
+        if path.exists() and any(map(path.samefile, self.inputs)):
+            raise InputError(f"{path} is an input. Give another --output")
+        if path.exists() and not self.force:
+            raise InputError(f"{path} exists. Give another --output, or --force")
+
+    def write(self, results: Iterable[Encoded], with_prompts: bool) -> Totals:
+        paths = self.paths(with_prompts)
+        for path in paths:
+            self._check_free(path)
+        self.prefix.parent.mkdir(parents=True, exist_ok=True)
+        totals = Totals()
+        with ExitStack() as stack:
+            scratch = tempfile.TemporaryDirectory(prefix=".tokenizing-", dir=self.prefix.parent)
+            folder = Path(stack.enter_context(scratch))
+            files = [stack.enter_context((folder / path.name).open("wb")) for path in paths]
+            index = None if with_prompts else MegatronIndex(stack, folder, self.id_type)
+            for encoded in results:
+                files[0].write(encoded.data)
+                if index:
+                    index.add(encoded, totals)
+                totals.add(encoded)
+            if totals.tokens == 0:
+                raise InputError("the input has no text")
+            if index:
+                index.write(files[1], totals)
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+            # An old index must never stand beside new ids.
+            paths[-1].unlink(missing_ok=True)
+            for path in paths:
+                (folder / path.name).replace(path)
+        return totals
