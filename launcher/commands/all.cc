@@ -6,9 +6,12 @@ namespace moiety {
 Command train_command();
 Command eval_command();
 Command generate_command();
+Command doctor_command();
+Command bench_command();
 
 const std::vector<Command>& all_commands() {
-  static const std::vector<Command> kCommands{train_command(), eval_command(), generate_command()};
+  static const std::vector<Command> kCommands{train_command(), eval_command(), generate_command(),
+                                              doctor_command(), bench_command()};
   return kCommands;
 }
 

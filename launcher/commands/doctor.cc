@@ -1,0 +1,42 @@
+#include <iostream>
+
+#include "launcher/commands/command.h"
+#include "launcher/config/resolve.h"
+#include "launcher/diagnose/examination.h"
+#include "launcher/job/backend.h"
+
+namespace moiety {
+namespace {
+
+void doctor(World& world, const Arguments& arguments) {
+  config::Run run;
+  world.together("reading the configuration", [&] {
+    run = read_config("/dev/null", arguments.overrides());
+    resolve(run);
+  });
+  const Backend backend = start_backend(world, run);
+  const Record findings = examine(*backend.communicator, backend.precision);
+  if (world.leads()) {
+    std::cout << (arguments.has("json") ? findings.dump() + "\n" : findings_as_text(findings))
+              << std::flush;
+  }
+  const Record& faults =
+      findings[findings["wrong"].empty() && arguments.has("strict") ? "warnings" : "wrong"];
+  if (!faults.empty()) throw AgreedFailure(faults.front().get<std::string>(), 1);
+}
+
+}  // namespace
+
+Command doctor_command() {
+  return {"doctor",
+          {},
+          "Check a job's ranks, GPUs, kernels and links.",
+          "Start it as you would start training. It exits with 1 if a rank computes or receives\n"
+          "wrong numbers, and warns of a rank that is slow or has other libraries than the rest.\n"
+          "Each key=value sets a field of the configuration, such as device=CPU.",
+          {{"json", nullptr, "print one line of JSON in place of the table"},
+           {"strict", nullptr, "exit with 1 after a warning too"}},
+          doctor};
+}
+
+}  // namespace moiety

@@ -1,0 +1,18 @@
+// What a rank runs on.
+#pragma once
+
+#include "launcher/diagnose/table.h"
+#include "runtime/core/device.h"
+
+namespace moiety {
+
+// Those that this process may run on, such as "0-3,8".
+std::string allowed_cores();
+
+// As nvidia-smi -L prints it. Empty for a CPU.
+std::string gpu_uuid(const Device& device);
+
+// By name, of the libraries that this process has loaded.
+Record library_versions();
+
+}  // namespace moiety
