@@ -57,11 +57,23 @@ void resolve_experts(config::Model& model) {
   }
 }
 
+void check_tokens(const config::Model& model) {
+  const auto check = [&](int id, const char* field) {
+    if (id >= model.vocabulary()) {
+      refuse(field, " is ", id, ", but the ids are 0 to ", model.vocabulary() - 1);
+    }
+  };
+  for (const int id : model.stop_tokens()) check(id, "one of model.stop_tokens");
+  check(model.start_token(), "model.start_token");
+  check(model.padding_token(), "model.padding_token");
+}
+
 }  // namespace
 
 void resolve_architecture(config::Model& model) {
   resolve_attention(model);
   resolve_experts(model);
+  check_tokens(model);
 }
 
 Heads heads_of(const config::Model& model) {

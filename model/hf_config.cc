@@ -1,202 +1,180 @@
 #include "model/hf_config.h"
 
-#include <nlohmann/json.hpp>
-
 #include "absl/algorithm/container.h"
-#include "runtime/core/error.h"
-#include "runtime/io/file.h"
+#include "model/hf_settings.h"
 
 namespace moiety {
 namespace {
 
-using nlohmann::json;
-
-// A family is its defaults, in the config's own terms as transformers has them, and what its code
-// does whatever the config says.
-struct Family {
-  const char* name;
-  config::Attention::QkNorm qk_norm;
-  const char* defaults;
-  const char* fixed;
-};
-
-constexpr const char* kCommonDefaults = R"({
-  "hidden_act": "silu", "initializer_range": 0.02, "tie_word_embeddings": false,
-  "attention_bias": false, "norm_topk_prob": false, "rope_theta": 1e4, "decoder_sparse_step": 1,
-  "mlp_only_layers": [], "use_sliding_window": false})";
-
-constexpr std::array kFamilies{
-    Family{"mixtral", config::Attention::NONE,
-           R"({"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336,
-               "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
-               "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts": 8,
-               "num_experts_per_tok": 2})",
-           R"({"norm_topk_prob": true, "use_sliding_window": true, "attention_bias": false,
-               "moe_intermediate_size": null, "shared_expert_intermediate_size": null})"},
-    Family{"olmoe", config::Attention::ALL_HEADS,
-           R"({"vocab_size": 50304, "hidden_size": 2048, "intermediate_size": 2048,
-               "num_hidden_layers": 16, "num_attention_heads": 16, "rms_norm_eps": 1e-5,
-               "num_experts": 64, "num_experts_per_tok": 8})",
-           R"({"use_sliding_window": false, "moe_intermediate_size": null,
-               "shared_expert_intermediate_size": null})"},
-    Family{"qwen2_moe", config::Attention::NONE,
-           R"({"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 5632,
-               "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 16,
-               "rms_norm_eps": 1e-6, "num_experts": 60, "num_experts_per_tok": 4,
-               "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632,
-               "qkv_bias": true, "sliding_window": 4096, "max_window_layers": 28})",
-           R"({"attention_bias": false})"},
-    Family{"qwen3_moe", config::Attention::PER_HEAD,
-           R"({"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
-               "num_hidden_layers": 24, "num_attention_heads": 32, "num_key_value_heads": 4,
-               "rms_norm_eps": 1e-6, "num_experts": 128, "num_experts_per_tok": 8,
-               "moe_intermediate_size": 768, "sliding_window": 4096})",
-           R"({"shared_expert_intermediate_size": null})"}};
-
-// A config.json with its family's defaults filled in. A null counts as absent.
-class Settings {
- public:
-  explicit Settings(std::string path) : path_(std::move(path)) {
-    json given;
-    try {
-      given = json::parse(read_small_file(path_));
-    } catch (const json::exception& error) {
-      refuse(path_, " is not valid JSON: ", error.what());
+void read_windows(const HfSettings& settings, int layers, config::Attention& attention) {
+  if (!settings.get_or("use_sliding_window", false)) return;
+  attention.set_window(settings.get_or("sliding_window", 0));
+  if (!settings.has("layer_types") && !settings.has("max_window_layers")) return;
+  const auto types = settings.get_or("layer_types", std::vector<std::string>());
+  const int boundary = settings.get_or("max_window_layers", 0);
+  for (int layer = 0; layer < layers; ++layer) {
+    bool slides = settings.family().alternates_windows ? layer % 2 == 0 && layer < boundary
+                                                       : layer >= boundary;
+    if (layer < std::ssize(types)) {
+      slides = types[layer] == "sliding_attention";
+      if (!slides && types[layer] != "full_attention") settings.refuse_value("layer_types");
     }
-    if (!given.is_object()) refuse(path_, " is not a JSON object");
-    values_ = given;
-    const auto type = get<std::string>("model_type");
-    family_ = absl::c_find_if(kFamilies, [&](const Family& each) { return each.name == type; });
-    if (family_ == kFamilies.end()) {
-      refuse(path_, ": model_type ", type,
-             " is not supported; moiety reads mixtral, olmoe, qwen2_moe and qwen3_moe");
-    }
-    if (has("num_local_experts")) given["num_experts"] = given["num_local_experts"];
-    // transformers 5 spells rope_theta and rope_scaling as one object.
-    for (const char* key : {"rope_scaling", "rope_parameters"}) {
-      if (has(key)) given.update(get<json::object_t>(key));
-    }
-    values_ = json::parse(kCommonDefaults);
-    values_.update(json::parse(family_->defaults));
-    values_.update(given);
-    values_.update(json::parse(family_->fixed));
+    if (!slides) attention.add_full_layers(layer);
   }
-
-  const Family& family() const { return *family_; }
-  bool has(const char* key) const { return values_.contains(key) && !values_[key].is_null(); }
-
-  template <class T>
-  T get(const char* key) const {
-    if (!has(key)) refuse(path_, " has no ", key);
-    const json& value = values_[key];
-    try {
-      // The library would silently truncate a fraction, or wrap a large number.
-      if (const T result = value.get<T>(); json(result) == value) return result;
-    } catch (const json::exception&) {  // NOLINT(bugprone-empty-catch): refused below
-    }
-    refuse(path_, ": ", key, " cannot be ", value.dump());
-  }
-
-  template <class T>
-  T get_or(const char* key, T otherwise) const {
-    return has(key) ? get<T>(key) : otherwise;
-  }
-
-  void refuse_unless(const char* key, const json& supported) const {
-    if (has(key) && values_[key] != supported) {
-      refuse(path_, ": ", key, " is ", values_[key].dump(), ", but moiety only implements ",
-             supported.dump());
-    }
-  }
-
- private:
-  std::string path_;
-  json values_;
-  const Family* family_;
-};
-
-void refuse_unimplemented(const Settings& settings) {
-  settings.refuse_unless("hidden_act", "silu");
-  settings.refuse_unless("attention_dropout", 0);
-  settings.refuse_unless("router_jitter_noise", 0);
-  settings.refuse_unless("clip_qkv", nullptr);
-  settings.refuse_unless("rope_type", "default");
-  settings.refuse_unless("type", "default");
-  settings.refuse_unless("partial_rotary_factor", 1);
 }
 
-void read_attention(const Settings& settings, int layers, config::Attention& attention) {
+void read_attention(const HfSettings& settings, config::Attention& attention) {
   attention.set_heads(settings.get<int>("num_attention_heads"));
   if (settings.has("num_key_value_heads")) {
     attention.set_kv_heads(settings.get<int>("num_key_value_heads"));
   }
   if (settings.has("head_dim")) attention.set_head_size(settings.get<int>("head_dim"));
   attention.set_rope_theta(settings.get<double>("rope_theta"));
-  attention.set_qk_norm(settings.family().qk_norm);
-  attention.set_output_bias(settings.get<bool>("attention_bias"));
+  attention.set_qk_norm(settings.get_or("use_qk_norm", false) ? config::Attention::PER_HEAD
+                                                              : settings.family().qk_norm);
+  attention.set_output_bias(settings.get_or("attention_bias", false));
   attention.set_qkv_bias(settings.get_or("qkv_bias", attention.output_bias()));
-  if (!settings.get<bool>("use_sliding_window")) return;
-  attention.set_window(settings.get_or("sliding_window", 0));
-  if (settings.family().name != std::string_view("qwen2_moe")) return;
-  const auto types = settings.get_or("layer_types", std::vector<std::string>());
-  for (int layer = 0; layer < layers; ++layer) {
-    const bool slides = layer < std::ssize(types)
-                            ? types[layer] == "sliding_attention"
-                            : layer % 2 == 0 && layer < settings.get<int>("max_window_layers");
-    if (!slides) attention.add_full_layers(layer);
-  }
 }
 
-void read_experts(const Settings& settings, int layers, config::Model& model) {
-  config::Experts& experts = *model.mutable_experts();
-  const int dense_width = settings.get<int>("intermediate_size");
-  experts.set_count(settings.get<int>("num_experts"));
-  experts.set_width(settings.get_or("moe_intermediate_size", dense_width));
-  experts.set_shared_width(settings.get_or("shared_expert_intermediate_size", 0));
-  experts.set_shared_gate(experts.shared_width() > 0);
-  model.mutable_router()->set_top_k(settings.get<int>("num_experts_per_tok"));
-  model.mutable_router()->set_renormalize(settings.get<bool>("norm_topk_prob"));
-  model.mutable_router()->set_bias_rate(0);
+// ERNIE divides by the sum of a token's gates or by `moe_norm_min`, whichever is more.
+bool renormalizes(const HfSettings& settings) {
+  if (!settings.has("moe_norm_min")) return settings.get_or("norm_topk_prob", false);
+  const auto least = settings.get<double>("moe_norm_min");
+  if (least > 1e-9 && least != 1) settings.refuse_value("moe_norm_min");
+  return least != 1;
+}
 
-  model.mutable_dense()->set_width(dense_width);
+int shared_width_in(const HfSettings& settings, int expert_width) {
+  if (!settings.has("n_shared_experts")) {
+    return settings.get_or("shared_expert_intermediate_size", 0);
+  }
+  int width = 0;
+  if (__builtin_mul_overflow(settings.get<int>("n_shared_experts"), expert_width, &width)) {
+    settings.refuse_value("n_shared_experts");
+  }
+  return width;
+}
+
+void read_experts(const HfSettings& settings, int layers, config::Model& model) {
+  const HfFamily& family = settings.family();
+  config::Experts& experts = *model.mutable_experts();
+  experts.set_count(settings.get<int>("num_experts"));
+  experts.set_width(settings.get<int>("moe_intermediate_size"));
+  experts.set_shared_width(shared_width_in(settings, experts.width()));
+  experts.set_shared_gate(family.names.always_has_shared_gate && experts.shared_width() > 0);
+  config::Router& router = *model.mutable_router();
+  router.set_top_k(settings.get<int>("num_experts_per_tok"));
+  router.set_scoring(family.scoring);
+  router.set_renormalize(renormalizes(settings));
+
+  model.mutable_dense()->set_width(settings.get_or("intermediate_size", experts.width()));
   const auto listed = settings.get_or("mlp_only_layers", std::vector<int>());
-  const int step = std::max(1, settings.get<int>("decoder_sparse_step"));
+  const int step = std::max(1, settings.get_or("decoder_sparse_step", 1));
+  const int first = settings.get_or("first_k_dense_replace", 0);
+  const int last = settings.get_or("moe_layer_end_index", -1);
   for (int layer = 0; layer < layers; ++layer) {
-    if (absl::c_linear_search(listed, layer) || (layer + 1) % step != 0) {
+    if (absl::c_linear_search(listed, layer) || (layer + 1) % step != 0 || layer < first ||
+        (last != -1 && layer > last)) {
       model.mutable_dense()->add_layers(layer);
     }
   }
 }
 
+// If experts are added, they are copies of the dense layer whose gates sum to 1.
+void read_dense(const HfSettings& settings, const config::Model& amendments, config::Model& model) {
+  model.mutable_dense()->set_width(settings.get<int>("intermediate_size"));
+  model.mutable_experts()->set_count(0);
+  if (amendments.experts().has_count() && amendments.experts().count() > 0) {
+    model.mutable_experts()->set_width(model.dense().width());
+    model.mutable_router()->set_renormalize(true);
+  }
+}
+
+// A family's default ids can lie beyond a small vocabulary.
+bool is_token(const config::Model& model, int id) { return id >= 0 && id < model.vocabulary(); }
+
+void add_stop_token(int id, config::Model& model) {
+  if (is_token(model, id) && !absl::c_linear_search(model.stop_tokens(), id)) {
+    model.add_stop_tokens(id);
+  }
+}
+
+void read_tokens(const HfSettings& settings, config::Model& model) {
+  for (const int id : settings.is_list("eos_token_id")
+                          ? settings.get<std::vector<int>>("eos_token_id")
+                          : std::vector{settings.get_or("eos_token_id", -1)}) {
+    add_stop_token(id, model);
+  }
+  if (const int id = settings.get_or("bos_token_id", -1); is_token(model, id)) {
+    model.set_start_token(id);
+  }
+  if (!settings.has("pad_token_id") || model.vocabulary() < 0) return;
+  const int given = settings.get<int>("pad_token_id");
+  const int id = given < 0 ? given + model.vocabulary() : given;  // as PyTorch counts
+  if (is_token(model, id)) model.set_padding_token(id);
+}
+
 }  // namespace
 
-HfArchitecture read_hf_config(const config::Model& amendments) {
-  const Settings settings(amendments.hf_config());
-  refuse_unimplemented(settings);
+HfArchitecture parse_hf_config(std::string_view text, const std::string& name,
+                               const config::Model& amendments) {
+  const HfSettings settings(text, name);
+  const HfFamily& family = settings.family();
   config::Model model;
-  model.set_family(settings.family().name);
-  model.set_vocabulary(settings.get<int>("vocab_size"));
+  model.set_vocabulary(amendments.has_vocabulary() ? amendments.vocabulary()
+                                                   : settings.get<int>("vocab_size"));
   model.set_width(settings.get<int>("hidden_size"));
   model.set_layers(amendments.has_layers() ? amendments.layers()
                                            : settings.get<int>("num_hidden_layers"));
   model.set_norm_epsilon(settings.get<double>("rms_norm_eps"));
   model.set_tie_embeddings(settings.get<bool>("tie_word_embeddings"));
   model.set_init_deviation(settings.get<double>("initializer_range"));
+  if (settings.has("max_position_embeddings")) {
+    model.set_context_length(settings.get<int>("max_position_embeddings"));
+  }
+  read_tokens(settings, model);
+  read_attention(settings, *model.mutable_attention());
   // The limits are checked later. This only keeps an absurd count from taking long.
-  const int layers = std::min(model.layers(), 1 << 16);
-  read_attention(settings, layers, *model.mutable_attention());
-  read_experts(settings, layers, model);
+  const int layers = std::min(model.layers(), 1 << 12);
+  read_windows(settings, layers, *model.mutable_attention());
+  if (family.has_experts) {
+    read_experts(settings, layers, model);
+  } else {
+    read_dense(settings, amendments, model);
+  }
+  if (family.names.selection_bias != nullptr) {
+    model.mutable_router()->set_selection_bias(true);
+  } else if (!amendments.router().selection_bias()) {
+    model.mutable_router()->set_bias_rate(0);
+  }
 
-  // Merging would append to these lists.
-  if (amendments.attention().full_layers_size() > 0) model.mutable_attention()->clear_full_layers();
-  if (amendments.dense().layers_size() > 0) model.mutable_dense()->clear_layers();
-  model.MergeFrom(amendments);
-  model.clear_hf_config();
+  amend(model, amendments);
+  model.set_family(std::string(family.name));
   HfArchitecture result{model, std::nullopt};
   if (settings.has("router_aux_loss_coef")) {
     result.aux_loss_coefficient = settings.get<double>("router_aux_loss_coef");
   }
   return result;
+}
+
+void add_stop_tokens(std::string_view text, const std::string& name, config::Model& model) {
+  const auto ids = parse_settings(text, name).value("eos_token_id", nlohmann::json());
+  for (const nlohmann::json& id : ids) {  // a lone number iterates as itself, and null as nothing
+    if (!id.is_number_integer()) refuse(name, ": eos_token_id cannot be ", ids.dump());
+    if (id.get<int64_t>() == id.get<int>()) add_stop_token(id.get<int>(), model);
+  }
+}
+
+void amend(config::Model& model, const config::Model& amendments) {
+  if (amendments.attention().full_layers_size() > 0) model.mutable_attention()->clear_full_layers();
+  if (amendments.dense().layers_size() > 0) model.mutable_dense()->clear_layers();
+  if (amendments.stop_tokens_size() > 0) model.clear_stop_tokens();
+  model.MergeFrom(amendments);
+}
+
+bool is_upcycled(const config::Model& model) {
+  const HfFamily* family = find_hf_family(model.family());
+  return family != nullptr && !family->has_experts && model.experts().count() > 0;
 }
 
 }  // namespace moiety

@@ -1,19 +1,31 @@
+// From a Hugging Face config.json to an architecture.
 #pragma once
 
 #include <optional>
+#include <string>
 
-#include "model/architecture.pb.h"
+#include "model/hf_family.h"
 
 namespace moiety {
 
 struct HfArchitecture {
-  config::Model model;
+  config::Model model;  // not yet resolved
   // Hugging Face's `router_aux_loss_coef`, which multiplies top_k times our balance loss.
   std::optional<double> aux_loss_coefficient;
 };
 
-// Reads the file that `amendments.hf_config` names, and applies the other fields on top. A setting
-// that moiety does not implement is refused by name.
-HfArchitecture read_hf_config(const config::Model& amendments);
+// Reads the text of the file `name`, and applies `amendments` on top. A setting that moiety does
+// not implement is refused by name.
+HfArchitecture parse_hf_config(std::string_view text, const std::string& name,
+                               const config::Model& amendments = {});
+
+// Adds the `eos_token_id` of a generation_config.json to the stop tokens.
+void add_stop_tokens(std::string_view text, const std::string& name, config::Model& model);
+
+// Sets the fields that `amendments` has. A list replaces a list.
+void amend(config::Model& model, const config::Model& amendments);
+
+// Whether experts were added to a dense family.
+bool is_upcycled(const config::Model& model);
 
 }  // namespace moiety

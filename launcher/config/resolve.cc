@@ -1,25 +1,17 @@
 #include "launcher/config/resolve.h"
 
+#include "launcher/config/model_source.h"
 #include "launcher/config/parse.h"
 #include "launcher/config/schema.h"
 #include "model/architecture.h"
 #include "model/hf_config.h"
+#include "model/hf_description.h"
 #include "runtime/core/error.h"
 
 namespace moiety {
 namespace {
 
 using Notices = std::vector<std::string>;
-
-void import_architecture(config::Run& run, Notices& notices) {
-  const HfArchitecture imported = read_hf_config(run.model());
-  *run.mutable_model() = imported.model;
-  if (run.loss().has_balance() || !imported.aux_loss_coefficient) return;
-  run.mutable_loss()->set_balance(*imported.aux_loss_coefficient * imported.model.router().top_k());
-  notices.push_back(concat("loss.balance is ", run.loss().balance(), ": router_aux_loss_coef (",
-                           *imported.aux_loss_coefficient,
-                           ") times top_k, since Hugging Face's loss is top_k times ours"));
-}
 
 // A lone renormalised gate is always 1, so the language loss tells the router nothing.
 void check_router_learns(const config::Run& run, Notices& notices) {
@@ -31,6 +23,29 @@ void check_router_learns(const config::Run& run, Notices& notices) {
     refuse(cause, "gets no gradient from the data", remedy);
   }
   notices.push_back(concat(cause, "learns from its own losses alone", remedy, " to change that"));
+}
+
+void check_upcycling(const config::Model& model, Notices& notices) {
+  if (model.pretrained().empty() || !is_upcycled(model)) {
+    if (model.upcycle_noise() == 0) return;
+    refuse("model.upcycle_noise needs a dense model.pretrained and a model.experts.count");
+  }
+  notices.push_back(concat("upcycling: each of ", model.experts().count(),
+                           " experts starts from the dense layer of ", model.pretrained()));
+  if (!model.router().renormalize() || model.router().capacity_factor() > 0) {
+    notices.emplace_back(
+        "the upcycled model will not start at the dense model's loss, which needs "
+        "model.router.renormalize=true and no model.router.capacity_factor");
+  }
+}
+
+void check_export(const config::Model& model, Notices& notices) {
+  const ExportChoice choice = choose_export_family(model);
+  if (choice.family == nullptr) {
+    notices.push_back("this run cannot be exported, since " + choice.explanation);
+  } else if (!choice.explanation.empty()) {
+    notices.push_back(choice.explanation);
+  }
 }
 
 void resolve_sources(google::protobuf::RepeatedPtrField<config::Source>& sources,
@@ -60,8 +75,7 @@ config::Run read_config(const std::filesystem::path& path,
 }
 
 std::vector<std::string> resolve(config::Run& run) {
-  Notices notices;
-  if (!run.model().hf_config().empty()) import_architecture(run, notices);
+  Notices notices = import_model(run);
   check_limits(run);
   resolve_architecture(*run.mutable_model());
   check_router_learns(run, notices);
@@ -73,6 +87,8 @@ std::vector<std::string> resolve(config::Run& run) {
   }
   fill_defaults(run);
   check_limits(run);
+  check_upcycling(run.model(), notices);
+  check_export(run.model(), notices);
   return notices;
 }
 

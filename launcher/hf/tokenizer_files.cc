@@ -3,7 +3,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "runtime/io/file.h"
+#include "launcher/hf/text_file.h"
 
 namespace moiety {
 namespace {
@@ -15,13 +15,6 @@ constexpr std::array kTokenizerFiles{"tokenizer.json",     "tokenizer_config.jso
                                      "added_tokens.json",  "vocab.json",
                                      "merges.txt",         "chat_template.jinja",
                                      "chat_template.json", "generation_config.json"};
-
-void replace_file(const fs::path& path, std::string_view contents) {
-  fs::remove(path);
-  OutputFile file(path, OutputFile::Mode::kCreateNew);
-  file.append(contents);
-  file.sync();
-}
 
 // Byte-level tokenizers spell a printable Latin-1 byte as itself, and the others from U+0100 up.
 nlohmann::json byte_vocabulary() {
@@ -58,7 +51,7 @@ void copy_tokenizer_files(const fs::path& from, const fs::path& to) {
   for (const char* name : kTokenizerFiles) {
     if (!fs::exists(from / name)) continue;
     fs::create_directories(to);
-    replace_file(to / name, MappedFile(from / name).bytes());
+    write_text_file(to / name, MappedFile(from / name).bytes());
   }
 }
 
@@ -72,7 +65,7 @@ void keep_tokenizer(const config::Model& model, const fs::path& run_folder) {
 }
 
 void write_byte_tokenizer(const fs::path& folder) {
-  replace_file(folder / "tokenizer.json", byte_tokenizer());
+  write_text_file(folder / "tokenizer.json", byte_tokenizer());
 }
 
 bool has_byte_tokenizer(const fs::path& folder) {
@@ -83,8 +76,8 @@ bool has_byte_tokenizer(const fs::path& folder) {
 void complete_tokenizer_files(const fs::path& folder) {
   if (!fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tokenizer_config.json"))
     return;
-  replace_file(folder / "tokenizer_config.json",
-               "{\"tokenizer_class\": \"PreTrainedTokenizerFast\"}\n");
+  write_text_file(folder / "tokenizer_config.json",
+                  "{\"tokenizer_class\": \"PreTrainedTokenizerFast\"}\n");
 }
 
 }  // namespace moiety

@@ -5,9 +5,7 @@
 
 namespace moiety {
 
-// The weights before the first step. It does not communicate.
-inline void fill_starting_weights(const config::Run& run, const std::vector<Slice>& slices) {
-  for (const Slice& slice : slices) initialize(slice, run.seed());
-}
+// The weights before the first step: pretrained or fresh. It does not communicate.
+void fill_starting_weights(const config::Run& run, const std::vector<Slice>& slices);
 
 }  // namespace moiety

@@ -2,28 +2,50 @@
 
 #include "launcher/checkpoint/checkpoint.h"
 #include "launcher/checkpoint/run_folder.h"
+#include "launcher/config/parse.h"
 #include "launcher/config/resolve.h"
+#include "launcher/hf/tokenizer_files.h"
 #include "launcher/job/memory.h"
+#include "launcher/job/starting_weights.h"
 
 namespace moiety {
 
-StoredRun::StoredRun(World& world, const std::string& folder,
-                     const std::vector<std::string>& overrides) {
-  std::filesystem::path checkpoint;
+StoredModel::StoredModel(const World& world, const std::string& folder,
+                         const std::vector<std::string>& overrides) {
+  namespace fs = std::filesystem;
   world.together("reading the run", [&] {
-    checkpoint = RunFolder(folder).newest_checkpoint();
-    manifest = read_manifest(checkpoint);
-    run = read_config(RunFolder(folder).config(), overrides);
+    if (!fs::exists(RunFolder(folder).config()) && fs::exists(fs::path(folder) / "config.json")) {
+      run.mutable_model()->set_pretrained(folder);
+      manifest.set_byte_tokens(has_byte_tokenizer(folder));
+    } else {
+      checkpoint = RunFolder(folder).newest_checkpoint();
+      parse_file(RunFolder(folder).config(), run);
+      if (run.model().has_tokenizer() && fs::exists(kept_tokenizer(folder))) {
+        run.mutable_model()->set_tokenizer(kept_tokenizer(folder));
+      }
+    }
+    for (const std::string& assignment : overrides) apply_override(assignment, run);
     resolve(run);
   });
   // A job that is still training may have finished another in the meantime.
   checkpoint = world.broadcast(checkpoint, 0, "reading the run");
-  backend = start_backend(world, run);
+  world.together("reading the run", [&] {
+    if (!checkpoint.empty()) manifest = read_manifest(checkpoint);
+  });
+}
+
+StoredRun::StoredRun(World& world, const std::string& folder,
+                     const std::vector<std::string>& overrides)
+    : StoredModel(world, folder, overrides), backend(start_backend(world, run)) {
   model = std::make_unique<LocalModel>(run, *backend.communicator, backend.precision);
   micro_batch = choose_micro_batch(run, *model, backend.memory_budget, false);
   world.together("loading the weights", [&] {
     model->store.allocate(false);
-    load_weights(checkpoint, *model);
+    if (checkpoint.empty()) {
+      fill_starting_weights(run, model->store.value_slices());
+    } else {
+      load_weights(checkpoint, *model);
+    }
   });
 }
 

@@ -1,18 +1,28 @@
 #pragma once
 
+#include <filesystem>
+
 #include "launcher/checkpoint/manifest.pb.h"
 #include "launcher/job/backend.h"
 #include "launcher/job/local_model.h"
 
 namespace moiety {
 
-// The newest weights of a run, loaded onto this job's ranks, which need not be as many as trained
-// it. All ranks construct it together.
-struct StoredRun {
-  StoredRun(World& world, const std::string& folder, const std::vector<std::string>& overrides);
+// What a folder says about its model. It is a run's output, or a Hugging Face folder, which counts
+// as a run at step 0. All ranks construct it together.
+struct StoredModel {
+  StoredModel(const World& world, const std::string& folder,
+              const std::vector<std::string>& overrides);
 
   config::Run run;
   checkpoint::Manifest manifest;
+  std::filesystem::path checkpoint;  // the newest; empty for a Hugging Face folder
+};
+
+// Its weights, loaded onto this job's ranks, which need not be as many as trained it.
+struct StoredRun : StoredModel {
+  StoredRun(World& world, const std::string& folder, const std::vector<std::string>& overrides);
+
   Backend backend;
   std::unique_ptr<LocalModel> model;
   int64_t micro_batch = 1;

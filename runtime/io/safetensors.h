@@ -1,27 +1,14 @@
-// The safetensors format: a 64-bit length, that much JSON, and then the tensors' bytes.
 #pragma once
 
-#include <map>
-#include <string>
+#include <functional>
 
-#include "runtime/core/tensor.h"
 #include "runtime/io/file.h"
+#include "runtime/io/float_formats.h"
+#include "runtime/io/safetensors_header.h"
 
 namespace moiety {
 
-struct StoredTensor {
-  std::string dtype;  // as the format names it: "F32", "BF16", ...
-  Shape shape;
-  Range bytes = {};  // within the file
-};
-using StoredTensors = std::map<std::string, StoredTensor>;
-
-// Gives each tensor its place, in order of name, and returns the bytes that come before them.
-// With that, any number of processes can write their parts of one file.
-std::string lay_out_safetensors(StoredTensors& tensors);
-
-// Refuses, by `name`, contents that are truncated or malformed.
-StoredTensors parse_safetensors(std::string_view contents, const std::string& name);
+const char* stored_name_of(FloatFormat format);
 
 class SafetensorsFile {
  public:
@@ -30,14 +17,24 @@ class SafetensorsFile {
 
   const StoredTensors& tensors() const { return tensors_; }
 
-  // Copies some elements of an fp32 tensor to `target`, which may be bf16. Refuses a tensor that is
-  // missing or has another shape.
+  const std::filesystem::path& path() const { return file_.path(); }
+
+  // The rest refuse a tensor that is missing, has another shape, or is not fp32, fp16 or bf16.
+  FloatFormat format_of(const std::string& key, const Shape& shape) const;
+
+  // Hands over some elements as they are stored, in pieces that fit the cache. Each comes with its
+  // place among `elements`, and leaves this process's memory afterwards.
+  void stream(const std::string& key, const Shape& shape, Range elements,
+              const std::function<void(std::string_view, Range)>& take) const;
+
+  // Copies some elements to `target`, which is fp32 or bf16.
   void read_into(const Tensor& target, const std::string& key, const Shape& shape,
                  Range elements) const;
 
  private:
   MappedFile file_;
   StoredTensors tensors_;
+  mutable int64_t unsynchronized_ = 0;  // elements uploaded since the last wait
 };
 
 }  // namespace moiety

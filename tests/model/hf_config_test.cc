@@ -79,6 +79,23 @@ TEST(HfConfig, AuxLossCoefficientIsConvertedAndSaysSo) {
   EXPECT_EQ(Imported(json, {"loss.balance=0.5"}).run.loss().balance(), 0.5);
 }
 
+TEST(HfConfig, ADenseFamilyHasExpertsOnlyIfAskedFor) {
+  const std::string json = R"({"model_type": "llama", "intermediate_size": 48})";
+  EXPECT_EQ(Imported(json).run.model().experts().count(), 0);
+  const config::Model model = Imported(json, {"model.experts.count=4"}).run.model();
+  EXPECT_EQ(model.experts().width(), 48);
+  EXPECT_FALSE(model.router().selection_bias());
+}
+
+TEST(HfConfig, SpecialTokensAreReadIfTheVocabularyHasThem) {
+  const std::string json =
+      R"({"model_type": "olmoe", "eos_token_id": [7, 300], "pad_token_id": -1})";
+  EXPECT_THAT(Imported(json).run.model().stop_tokens(), ElementsAre(7, 300));
+  const config::Model model = Imported(json, {"model.vocabulary=257"}).run.model();
+  EXPECT_THAT(model.stop_tokens(), ElementsAre(7));
+  EXPECT_EQ(model.padding_token(), 256);
+}
+
 TEST(HfConfig, WhatIsNotImplementedIsRefusedByName) {
   for (const auto& [fields, named] : std::vector<std::pair<std::string, std::string>>{
            {R"("hidden_act": "gelu")", "hidden_act"},
@@ -88,6 +105,10 @@ TEST(HfConfig, WhatIsNotImplementedIsRefusedByName) {
            {R"("hidden_size": 12.5)", "hidden_size"},
            {R"("vocab_size": "many")", "vocab_size"},
            {R"("model_type": "deepseek_v3")", "deepseek_v3"},
+           {R"("model_type": "deepseek_v3", "kv_lora_rank": 512)", "latent attention"},
+           {R"("model_type": "glm4_moe")", "partial_rotary_factor is 0.5"},
+           {R"("model_type": "llama", "mlp_bias": true)", "mlp_bias"},
+           {R"("quantization_config": {"bits": 4})", "quantized weights"},
            {R"(oops)", "not valid JSON"}}) {
     const std::string json = R"({"model_type": "olmoe", )" + fields + "}";
     EXPECT_THAT([&] { Imported{json}; }, is_refused_with(named));

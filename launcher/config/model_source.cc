@@ -1,0 +1,102 @@
+#include "launcher/config/model_source.h"
+
+#include "launcher/checkpoint/run_folder.h"
+#include "launcher/config/parse.h"
+#include "launcher/hf/tokenizer_files.h"
+#include "model/hf_config.h"
+#include "runtime/core/error.h"
+#include "runtime/io/file.h"
+
+namespace moiety {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string absolute_folder(const fs::path& path) {
+  const fs::path whole = fs::absolute(path);
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
+std::vector<std::string> import_config(const fs::path& path, config::Run& run) {
+  const HfArchitecture imported = parse_hf_config(read_small_file(path), path, run.model());
+  *run.mutable_model() = imported.model;
+  run.mutable_model()->clear_hf_config();
+  if (run.loss().has_balance() || !imported.aux_loss_coefficient) return {};
+  run.mutable_loss()->set_balance(*imported.aux_loss_coefficient * imported.model.router().top_k());
+  return {concat("loss.balance is ", run.loss().balance(), ": router_aux_loss_coef (",
+                 *imported.aux_loss_coefficient,
+                 ") times top_k, since Hugging Face's loss is top_k times ours")};
+}
+
+// Takes what the folder said from the run in `output`, if that started from it.
+bool recall_pretrained(config::Run& run) {
+  const fs::path path = RunFolder(run.output()).config();
+  if (run.output().empty() || !fs::exists(path)) return false;
+  config::Run stored;
+  parse_file(path, stored);
+  if (stored.model().pretrained() != run.model().pretrained()) return false;
+  amend(*stored.mutable_model(), run.model());
+  *run.mutable_model() = stored.model();
+  if (!run.loss().has_balance()) run.mutable_loss()->set_balance(stored.loss().balance());
+  return true;
+}
+
+std::vector<std::string> import_pretrained(config::Run& run) {
+  const fs::path folder = run.model().pretrained();
+  if (!fs::exists(folder / "config.json")) {
+    if (recall_pretrained(run)) return {};
+    refuse("model.pretrained: ", folder.string(), " is not a folder with a config.json",
+           fs::exists(folder)
+               ? ""
+               : ". To get a model from the Hub: hf download NAME --local-dir FOLDER");
+  }
+  const bool has_own_stop_tokens = run.model().stop_tokens_size() > 0;
+  std::vector<std::string> notices = import_config(folder / "config.json", run);
+  config::Model& model = *run.mutable_model();
+  if (const fs::path path = folder / "generation_config.json";
+      !has_own_stop_tokens && fs::exists(path)) {
+    add_stop_tokens(read_small_file(path), path, model);
+  }
+  if (!model.has_tokenizer() && fs::exists(folder / "tokenizer.json") &&
+      !has_byte_tokenizer(folder)) {
+    model.set_tokenizer(folder);
+  }
+  return notices;
+}
+
+void resolve_tokenizer(config::Run& run) {
+  config::Model& model = *run.mutable_model();
+  if (model.tokenizer().empty()) {
+    model.clear_tokenizer();
+    return;
+  }
+  fs::path folder = absolute_folder(model.tokenizer());
+  if (folder.filename() == "tokenizer.json") folder = folder.parent_path();
+  if (!fs::exists(folder / "tokenizer.json")) {
+    if (run.output().empty() || !fs::exists(kept_tokenizer(run.output()) / "tokenizer.json")) {
+      refuse("model.tokenizer: ", folder.string(), " is not a folder with a tokenizer.json");
+    }
+    folder = kept_tokenizer(run.output());
+  }
+  model.set_tokenizer(folder);
+}
+
+}  // namespace
+
+std::vector<std::string> import_model(config::Run& run) {
+  std::vector<std::string> notices;
+  if (!run.model().pretrained().empty()) {
+    if (!run.model().hf_config().empty())
+      refuse("set model.pretrained or model.hf_config, not both");
+    run.mutable_model()->set_pretrained(absolute_folder(run.model().pretrained()));
+    // With a family, the architecture has been spelled out already.
+    if (!run.model().has_family()) notices = import_pretrained(run);
+  } else if (!run.model().hf_config().empty()) {
+    const fs::path path = run.model().hf_config();
+    notices = import_config(fs::is_directory(path) ? path / "config.json" : path, run);
+  }
+  resolve_tokenizer(run);
+  return notices;
+}
+
+}  // namespace moiety

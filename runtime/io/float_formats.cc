@@ -1,0 +1,84 @@
+#include "runtime/io/float_formats.h"
+
+#include <bit>
+#include <cstring>
+
+#include "runtime/core/dtype.h"
+
+namespace moiety {
+namespace {
+
+constexpr uint32_t kInfinityBits = 0x7f800000U;
+constexpr uint32_t kMagnitudeBits = 0x7fffffffU;
+
+// _Float16 would do, but without F16C each conversion is a library call, ten times slower.
+float from_half(uint16_t half) {
+  const uint32_t shifted = (half & 0x7fffU) << 13U;
+  // The product corrects the exponent's bias, and normalises subnormal numbers.
+  const uint32_t magnitude =
+      shifted >= 0x7c00U << 13U ? shifted | kInfinityBits
+                                : std::bit_cast<uint32_t>(std::bit_cast<float>(shifted) * 0x1p112F);
+  return std::bit_cast<float>(magnitude | (half & 0x8000U) << 16U);
+}
+
+uint16_t to_half(uint32_t bits) {
+  const uint32_t magnitude = bits & kMagnitudeBits;
+  // Adding a half rounds to a multiple of 2^-24, the spacing of subnormal numbers.
+  const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+                             std::bit_cast<uint32_t>(0.5F);
+  const uint32_t normal = (magnitude - (112U << 23U) + 0xfffU + (magnitude >> 13U & 1U)) >> 13U;
+  const uint32_t small = magnitude < 113U << 23U ? subnormal : normal;
+  return static_cast<uint16_t>((magnitude >= 143U << 23U ? 0x7c00U : small) |
+                               (bits >> 16U & 0x8000U));
+}
+
+template <class T>
+[[gnu::always_inline]] inline T load_unaligned(const char* bytes, size_t index) {
+  T value;
+  memcpy(&value, bytes + index * sizeof value, sizeof value);
+  return value;
+}
+
+// `infinity` is the format's own, so also the mask of its exponent.
+template <class Storage>
+bool encode_each(std::string_view from, char* to, uint32_t infinity, auto encode) {
+  const char* source = from.data();
+  const size_t count = from.size() / sizeof(float);
+  uint32_t overflowed = 0;
+#pragma omp simd reduction(| : overflowed)
+  for (size_t i = 0; i < count; ++i) {
+    const Storage stored = encode(load_unaligned<uint32_t>(source, i));
+    overflowed |= (stored & infinity) == infinity ? 1U : 0U;
+    memcpy(to + i * sizeof stored, &stored, sizeof stored);
+  }
+  return overflowed == 0;
+}
+
+}  // namespace
+
+void decode_floats(FloatFormat format, std::string_view bytes, std::span<float> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (format == FloatFormat::kF32) {
+      values[i] = load_unaligned<float>(bytes.data(), i);
+    } else {
+      const auto bits = load_unaligned<uint16_t>(bytes.data(), i);
+      values[i] = format == FloatFormat::kF16 ? from_half(bits) : widen(BFloat16{bits});
+    }
+  }
+}
+
+bool encode_floats(FloatFormat format, std::string_view fp32_bytes, std::span<char> bytes) {
+  if (format == FloatFormat::kF32) {
+    return encode_each<uint32_t>(fp32_bytes, bytes.data(), kInfinityBits,
+                                 [](uint32_t bits) { return bits; });
+  }
+  if (format == FloatFormat::kF16) {
+    return encode_each<uint16_t>(fp32_bytes, bytes.data(), 0x7c00U,
+                                 [](uint32_t bits) { return to_half(bits); });
+  }
+  return encode_each<uint16_t>(fp32_bytes, bytes.data(), kInfinityBits >> 16U, [](uint32_t bits) {
+    return narrow<BFloat16>(std::bit_cast<float>(bits)).bits;
+  });
+}
+
+}  // namespace moiety

@@ -1,0 +1,20 @@
+// The JSON files of a Hugging Face folder. They share a target because they share most code.
+#include "launcher/hf/weight_index.cc"
+#include "model/hf_config.cc"
+#include "model/hf_family.cc"
+#include "model/hf_settings.cc"
+#include "tests/fuzz/fuzz.h"
+
+void fuzz(std::string_view input) {
+  if (input.find("weight_map") != std::string_view::npos) {
+    for (const auto& [tensor, file] : moiety::parse_weight_index(input, "index")) {
+      moiety::require(file.find('/') == std::string::npos, file, " is outside the folder");
+    }
+    return;
+  }
+  moiety::config::Model model = moiety::parse_hf_config(input, "config").model;
+  moiety::add_stop_tokens(input, "generation config", model);
+  for (const int id : model.stop_tokens()) {
+    moiety::require(id >= 0 && id < model.vocabulary(), "a stop token is not in the vocabulary");
+  }
+}

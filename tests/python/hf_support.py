@@ -1,0 +1,129 @@
+"""Tiny random transformers models, and the program run on them."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+PROGRAM = Path(__file__).resolve().parents[2] / "build" / "moiety"
+VOCABULARY, LENGTH, BATCH, STEPS = 83, 13, 5, 8
+
+torch.set_num_threads(1)
+transformers.logging.disable_progress_bar()
+
+COMMON = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=36,
+    num_hidden_layers=3,
+    num_attention_heads=6,
+    num_key_value_heads=2,
+    intermediate_size=29,
+    rope_parameters={"rope_type": "default", "rope_theta": 700.0},
+    bos_token_id=None,
+    eos_token_id=None,
+)
+WINDOWS = dict(use_sliding_window=True, sliding_window=5)
+FAMILIES = {
+    "mixtral": dict(num_local_experts=5, num_experts_per_tok=2, head_dim=10, sliding_window=7),
+    "olmoe": dict(num_experts=7, num_experts_per_tok=3, attention_bias=True, pad_token_id=1),
+    "qwen2_moe": dict(
+        num_experts=5,
+        num_experts_per_tok=2,
+        moe_intermediate_size=11,
+        shared_expert_intermediate_size=19,
+        mlp_only_layers=[1],
+        max_window_layers=2,
+        **WINDOWS,
+    ),
+    "qwen3_moe": dict(
+        num_experts=6,
+        num_experts_per_tok=3,
+        moe_intermediate_size=17,
+        head_dim=14,
+        norm_topk_prob=True,
+        tie_word_embeddings=True,
+        pad_token_id=4,
+    ),
+    "llama": dict(tie_word_embeddings=True),
+    "qwen2": dict(max_window_layers=1, **WINDOWS),
+    "qwen3": dict(head_dim=10),
+}
+
+
+def random_model(family, **settings):
+    """Every weight is random, norms and biases too, and large enough to show in the loss."""
+    torch.manual_seed(5)
+    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1 if "norm" in name else 0, 0.2)
+    return model
+
+
+def load(folder):
+    """Loads a folder that must have exactly the tensors that transformers expects."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, experts_implementation="eager"
+    )
+    assert not any(report.values()), report
+    return model
+
+
+TOKENS = np.random.default_rng(3).integers(VOCABULARY, size=STEPS * BATCH * LENGTH + 1)
+SAMPLES = torch.from_numpy(TOKENS).unfold(0, LENGTH + 1, LENGTH)
+
+
+def logits_of(model, samples=SAMPLES):
+    return model(samples[:, :-1], use_cache=False).logits
+
+
+def loss_of(model, samples=SAMPLES):
+    logits = logits_of(model, samples).flatten(0, 1)
+    return torch.nn.functional.cross_entropy(logits, samples[:, 1:].flatten())
+
+
+class Workspace:
+    """A folder with tokens and a configuration, in which the program runs."""
+
+    def __init__(self, path):
+        self.path = path
+        np.save(path / "tokens.npy", TOKENS)
+        self.data = ["data.validation.path=tokens.npy", f"data.sequence_length={LENGTH}"]
+        (path / "run.txtpb").write_text(f"""
+            output: "run"
+            data {{ train {{ path: "tokens.npy" }} shuffle: false }}
+            train {{ steps: {STEPS} global_batch: {BATCH} }}
+            optimizer {{ learning_rate: 1e-3 schedule: CONSTANT }}""")
+
+    def run(self, *arguments, ranks=1, status=0):
+        launcher = ["mpirun", "--oversubscribe", "-np", str(ranks)] if ranks > 1 else []
+        as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        result = subprocess.run(
+            [*launcher, PROGRAM, *arguments, "device=CPU", "parallel.threads=1"],
+            cwd=self.path,
+            env=os.environ | as_root,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout if status == 0 else result.stderr
+
+    def train(self, *overrides, ranks=1):
+        """Returns the metrics of each step."""
+        self.run("train", "run.txtpb", *self.data, *overrides, ranks=ranks)
+        lines = (self.path / "run" / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    def loss(self, folder, *overrides, ranks=1):
+        line = self.run("eval", folder, *self.data, *overrides, ranks=ranks)
+        return json.loads(line)["validation_loss"]
+
+    def export(self, *options, ranks=1):
+        self.run("export", "run", "exported", *options, ranks=ranks)
+        return load(self.path / "exported")

@@ -1,0 +1,98 @@
+"""Training from a checkpoint takes the same steps as transformers with torch.optim.AdamW."""
+
+import functools
+
+import pytest
+import torch
+from hf_support import BATCH, LENGTH, SAMPLES, STEPS, Workspace, logits_of, loss_of, random_model
+
+WEIGHTS = dict(balance=0.02, importance=0.03, diversity=0.1, router_diversity=0.05, z=0.004)
+# With a smaller one, AdamW turns the rounding error of a gradient near 0 into a visible step.
+EPSILON = 1e-6
+
+
+def mean_squared_cosine(rows):
+    rows = rows / (rows.square().sum(-1, keepdim=True) + 1e-12).sqrt()
+    distinct = ~torch.eye(rows.shape[-2], dtype=torch.bool)
+    return (rows @ rows.mT).square()[..., distinct].mean()
+
+
+def router_terms(block, states):
+    """Our loss terms for one MoE block, from their definitions."""
+    logits = states @ block.gate.weight.T
+    experts = logits.shape[-1]
+    chosen = logits.topk(block.gate.top_k).indices
+    shares = torch.nn.functional.one_hot(chosen, experts).float().mean((1, 2))
+    means = logits.softmax(-1).mean(1)
+    tokens = states.flatten(0, 1)
+    ones = torch.ones(BATCH * LENGTH, 1)
+    outputs = [block.experts(tokens, one.reshape(-1, 1), ones) for one in chosen.unbind(-1)]
+    return dict(
+        balance=experts * (shares * means).sum(-1).mean(),
+        importance=(means.var(-1, correction=0) / means.mean(-1).square()).mean(),
+        diversity=mean_squared_cosine(torch.stack(outputs, 1)),
+        router_diversity=mean_squared_cosine(block.gate.weight),
+        z=logits.logsumexp(-1).square().mean(),
+    )
+
+
+@functools.cache
+def train_reference(family, diversity):
+    """Returns each step's metrics and the final logits."""
+    model = random_model(family)
+    weights = WEIGHTS | dict(diversity=diversity)
+    layers = []
+    for layer in model.model.layers:
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp.register_forward_pre_hook(lambda block, x: layers.append((block, x[0])))
+    groups = [
+        dict(params=[p for p in model.parameters() if p.ndim > 1], weight_decay=0.1),
+        dict(params=[p for p in model.parameters() if p.ndim == 1], weight_decay=0),
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)
+    metrics = []
+    for batch in SAMPLES.split(BATCH):
+        layers.clear()
+        step = dict(lm_loss=loss_of(model, batch))
+        step["loss"] = step["lm_loss"]
+        terms = [router_terms(*layer) for layer in layers]
+        for name, weight in weights.items():
+            if weight != 0:
+                step[f"{name}_loss"] = torch.stack([layer[name] for layer in terms]).mean()
+                step["loss"] = step["loss"] + weight * step[f"{name}_loss"]
+        optimizer.zero_grad()
+        step["loss"].backward()
+        step["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        metrics.append({name: value.item() for name, value in step.items()})
+    return metrics, logits_of(model).detach()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"])
+def test_steps_and_exported_logits_agree(tmp_path, family, ranks):
+    # Without the diversity loss, experts' outputs travel in another way.
+    diversity = WEIGHTS["diversity"] if ranks % 2 else 0
+    expected, expected_logits = train_reference(family, diversity)
+    random_model(family).save_pretrained(tmp_path / "start", max_shard_size="40KB")
+    work = Workspace(tmp_path)
+    weights = WEIGHTS | dict(diversity=diversity)
+    metrics = work.train(
+        "model.pretrained=start",
+        "parallel.expert=3",
+        f"optimizer.epsilon={EPSILON}",
+        *(f"loss.{name}={weight}" for name, weight in weights.items()),
+        ranks=ranks,
+    )
+    assert len(metrics) == len(expected) == STEPS
+    gaps = {
+        name: max(
+            abs(ours[name] - step[name]) for ours, step in zip(metrics, expected, strict=True)
+        )
+        for name in expected[0]
+    }
+    exported = work.export()
+    assert exported.config.model_type == family
+    gaps["logits"] = (logits_of(exported) - expected_logits).abs().max().item()
+    print(family, ranks, {name: f"{gap:.1e}" for name, gap in gaps.items()})
+    assert all(gap < 1e-4 for gap in gaps.values()), gaps
