@@ -23,6 +23,7 @@ moiety_find_library(xxHash xxhash.h xxhash)
 if(MOIETY_WITH_CUDA)
   find_package(CUDAToolkit REQUIRED)
   moiety_find_library(NCCL nccl.h nccl $ENV{NCCL_HOME} ${CUDAToolkit_LIBRARY_DIR}/..)
+  include(${CMAKE_CURRENT_LIST_DIR}/GpuLibraries.cmake)
 endif()
 
 # Compiles every .proto file below the current folder into `target`.

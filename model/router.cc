@@ -4,7 +4,6 @@
 
 #include "runtime/ops/arithmetic.h"
 #include "runtime/ops/diversity.h"
-#include "runtime/ops/elementwise.h"
 #include "runtime/ops/linear.h"
 
 namespace moiety {
@@ -21,7 +20,7 @@ Router::Router(const config::Model& model, int index, const Declarer& declare)
 }
 
 Router::Choices Router::forward(const Pass& pass, const Var& x) const {
-  const Var logits = ops::linear(pass.tape, ops::cast(pass.tape, x, DType::kF32), weight_);
+  const Var logits = ops::fp32_linear(pass.tape, x, weight_);
   const ops::Routing routing =
       ops::route(pass.tape, logits,
                  {settings_.top_k(), settings_.scoring() == config::Router::SIGMOID,

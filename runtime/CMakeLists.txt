@@ -21,8 +21,37 @@ moiety_vector_kernels(Avx2 HWY_AVX2 -march=haswell -mtune=generic)
 moiety_vector_kernels(Avx512 HWY_AVX3 -march=skylake-avx512)
 
 if(MOIETY_WITH_CUDA)
-  moiety_add_folders(moiety_runtime cuda)
+  moiety_add_folders(moiety_runtime cuda EXCEPT cudnn_attention)
   target_sources(moiety_runtime PRIVATE cuda/launch.cu cuda/sort.cu)
   target_compile_definitions(moiety_runtime PUBLIC MOIETY_WITH_CUDA)
   target_link_libraries(moiety_runtime PUBLIC CUDA::cudart_static CUDA::cublasLt)
+endif()
+
+# One file that compiles slowly, kept apart so that few changes rebuild it.
+function(moiety_fast_path name source headers)
+  add_library(moiety_${name} OBJECT ${source})
+  target_include_directories(moiety_${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(moiety_${name} SYSTEM PRIVATE ${headers})
+  target_sources(moiety_runtime PRIVATE $<TARGET_OBJECTS:moiety_${name}>)
+  target_compile_definitions(moiety_runtime PUBLIC MOIETY_WITH_${name})
+endfunction()
+
+if(MOIETY_WITH_CUTLASS)
+  moiety_fast_path(CUTLASS cuda/hopper_gemm.cu ${CUTLASS_INCLUDE_DIR})
+  set_target_properties(moiety_CUTLASS PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(moiety_runtime SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})  # its version
+  # With its assertions in, the compiler runs the matrix instructions one at a time.
+  target_compile_definitions(moiety_CUTLASS PRIVATE NDEBUG)
+  target_compile_options(moiety_CUTLASS PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+endif()
+
+if(MOIETY_WITH_CUDNN)
+  moiety_fast_path(CUDNN cuda/cudnn_attention.cc ${CUDNN_FRONTEND_INCLUDE_DIR})
+  target_compile_definitions(moiety_CUDNN PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+  # It only describes work, and optimising it would only slow the build.
+  target_compile_options(moiety_CUDNN PRIVATE -O0)
+  target_link_libraries(moiety_CUDNN PRIVATE cuDNN CUDA::cudart_static)
+  target_link_libraries(moiety_runtime PUBLIC cuDNN CUDA::nvrtc)
+  target_compile_definitions(moiety_runtime INTERFACE
+    MOIETY_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")  # for a test without a GPU
 endif()

@@ -1,6 +1,31 @@
 #include "runtime/core/device.h"
 
+#include <cstdlib>
+#include <set>
+
 namespace moiety {
+namespace {
+
+std::set<Stream*> streams_of(Device& device) {
+  return {&device.compute(), &device.communication(), &device.copying()};
+}
+
+}  // namespace
+
+std::shared_ptr<void> HostMemory::pageable(int64_t bytes) {
+  return {std::aligned_alloc(Pool::kAlignment, bytes), std::free};
+}
+
+std::byte* HostMemory::reserve(int64_t bytes) {
+  const std::shared_ptr<void> segment = obtain_(bytes);
+  if (segment) segments_[segment.get()] = segment;
+  return static_cast<std::byte*>(segment.get());
+}
+
+void HostMemory::unreserve(std::byte* segment, int64_t /*bytes*/) {
+  for (Stream* stream : streams_of(device_)) stream->synchronize();
+  segments_.erase(segment);
+}
 
 void Device::run_tasks(const char* name, std::vector<int64_t> costs, Task task) {
   Stream& stream = compute();
@@ -14,8 +39,12 @@ void Device::run_tasks(const char* name, std::vector<int64_t> costs, Task task) 
 }
 
 Counters Device::counters() {
-  return {compute().launches() + communication().launches(),
-          compute().host_waits() + communication().host_waits(), pool_.segments_taken()};
+  Counters totals{.system_allocations = pool_.segments_taken() + host_pool().segments_taken()};
+  for (const Stream* stream : streams_of(*this)) {
+    totals.launches += stream->launches();
+    totals.host_waits += stream->host_waits();
+  }
+  return totals;
 }
 
 }  // namespace moiety

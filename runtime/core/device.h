@@ -44,7 +44,27 @@ struct Counters {
 
 class FusedAttention;
 
-// A back end: memory and two streams. It must outlive its tensors.
+class Device;
+
+// Segments of host memory for a device's streams to use.
+class HostMemory final : public MemorySource {
+ public:
+  // Null when there is no room.
+  using Obtain = std::shared_ptr<void> (*)(int64_t bytes);
+  static std::shared_ptr<void> pageable(int64_t bytes);
+
+  HostMemory(Device& device, Obtain obtain) : device_(device), obtain_(obtain) {}
+
+  std::byte* reserve(int64_t bytes) override;
+  void unreserve(std::byte* segment, int64_t bytes) override;
+
+ private:
+  Device& device_;
+  Obtain obtain_;
+  std::map<void*, std::shared_ptr<void>> segments_;
+};
+
+// A back end: memory and streams. It must outlive its tensors.
 class Device : protected MemorySource {
  public:
   virtual std::string description() const = 0;
@@ -52,6 +72,8 @@ class Device : protected MemorySource {
   virtual const Tiling& tiling() const = 0;
   virtual Stream& compute() = 0;
   virtual Stream& communication() = 0;
+  // For copies to and from `host_pool`, beside compute and communication.
+  virtual Stream& copying() { return communication(); }
   // Null if the back end has none.
   virtual FusedAttention* fused_attention() { return nullptr; }
 
@@ -59,15 +81,22 @@ class Device : protected MemorySource {
   void run_tasks(const char* name, std::vector<int64_t> costs, Task task);
   Counters counters();
 
-  // Memory is ordered by the compute stream. Work on the other stream must start after a point in
+  // Memory is ordered by the compute stream. Work on another stream must start after a point in
   // the compute stream, and its tensors must be held until the compute stream has waited for it.
   virtual std::byte* allocate(int64_t bytes) { return pool_.allocate(bytes); }
   virtual void release(std::byte* start, int64_t /*bytes*/) { pool_.release(start); }
 
   Pool& pool() { return pool_; }
+  // Host memory that kernels and Stream::copy can address, ordered in the same way.
+  virtual Pool& host_pool() { return host_pool_; }
+
+ protected:
+  explicit Device(HostMemory::Obtain obtain = HostMemory::pageable) : host_memory_(*this, obtain) {}
 
  private:
   Pool pool_{*this};
+  HostMemory host_memory_;
+  Pool host_pool_{host_memory_};
 };
 
 }  // namespace moiety

@@ -113,6 +113,8 @@ class Event {
   virtual ~Event() = default;
   // Blocks the host until the stream has got there.
   virtual void synchronize() const = 0;
+  // Never blocks. A back end that cannot tell says no.
+  virtual bool known_reached() const { return false; }
   // Both events must have been reached.
   virtual double seconds_since(const Event& earlier) const = 0;
 };

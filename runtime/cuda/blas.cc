@@ -66,15 +66,11 @@ cublasLtMatmulPreferenceOpaque_t preference_of(const ColumnMajorGemm& product) {
 
 }  // namespace
 
-Blas::Blas() {
+Blas::Blas() : workspace_(make_workspace(kWorkspaceBytes)) {
   check_blas(cublasLtCreate(&handle_), "starting");
-  check(cudaMalloc(&workspace_, kWorkspaceBytes), "allocating cuBLASLt's workspace");
 }
 
-Blas::~Blas() {
-  cudaFree(workspace_);
-  cublasLtDestroy(handle_);
-}
+Blas::~Blas() { cublasLtDestroy(handle_); }
 
 void Blas::gemm(const Gemm& product, cudaStream_t stream) {
   const ColumnMajorGemm call = to_column_major(product);
@@ -94,8 +90,8 @@ void Blas::gemm(const Gemm& product, cudaStream_t stream) {
   }
   const float alpha = 1;
   check_blas(cublasLtMatmul(handle_, &operation, &alpha, call.a.data, &a, call.b.data, &b,
-                            &call.beta, call.c.data, &c, call.c.data, &c, &best.algo, workspace_,
-                            kWorkspaceBytes, stream),
+                            &call.beta, call.c.data, &c, call.c.data, &c, &best.algo,
+                            workspace_.get(), kWorkspaceBytes, stream),
              "multiplying");
 }
 

@@ -2,7 +2,7 @@
 
 #include <cublasLt.h>
 
-#include "runtime/core/matrix.h"
+#include "runtime/cuda/handles.h"
 
 namespace moiety::cuda {
 
@@ -17,8 +17,8 @@ class Blas {
   void gemm(const Gemm& product, cudaStream_t stream);
 
  private:
+  OwnedMemory workspace_;
   cublasLtHandle_t handle_ = nullptr;
-  void* workspace_ = nullptr;
 };
 
 }  // namespace moiety::cuda

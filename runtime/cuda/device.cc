@@ -1,6 +1,7 @@
 #include "runtime/cuda/device.h"
 
 #include "runtime/cuda/check.h"
+#include "runtime/cuda/cudnn_attention.h"
 
 namespace moiety::cuda {
 namespace {
@@ -26,10 +27,29 @@ Availability find_gpus() {
 }
 
 // Communication is urgent so that its small kernels do not queue behind a large GEMM's blocks.
-CudaDevice::CudaDevice(int index)
-    : properties_(select_gpu(index)), compute_(*this, false), communication_(*this, true) {}
+CudaDevice::CudaDevice(int index, const FastPaths& paths)
+    : Device(pin_memory),
+      properties_(select_gpu(index)),
+      paths_(paths),
+      compute_(*this, false),
+      communication_(*this, true),
+      copying_(*this, false) {
+#ifdef MOIETY_WITH_CUTLASS
+  tiling_.grouped_gemm = paths.grouped_gemm && properties_.major == 9 && properties_.minor == 0;
+#endif
+}
 
 CudaDevice::~CudaDevice() { pool().trim(); }
+
+FusedAttention* CudaDevice::fused_attention() {
+#ifdef MOIETY_WITH_CUDNN
+  if (!attention_ && paths_.attention != FastPaths::Attention::kGemms) {
+    attention_ = make_cudnn_attention(compute_.handle(),
+                                      paths_.attention == FastPaths::Attention::kRepeatable);
+  }
+#endif
+  return attention_.get();
+}
 
 std::string CudaDevice::description() const { return properties_.name; }
 
@@ -43,13 +63,7 @@ int64_t CudaDevice::memory_bytes() const {
 
 std::byte* CudaDevice::reserve(int64_t bytes) {
   void* segment = nullptr;
-  const cudaError_t status = cudaMalloc(&segment, bytes);
-  if (status == cudaErrorMemoryAllocation) {
-    cudaGetLastError();  // or the next launch would be blamed for it
-    return nullptr;
-  }
-  check(status, "allocating memory");
-  return static_cast<std::byte*>(segment);
+  return found_room(cudaMalloc(&segment, bytes)) ? static_cast<std::byte*>(segment) : nullptr;
 }
 
 // This runs in the destructor too. A fault in queued work persists, and the next call reports it.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "runtime/core/fused_attention.h"
+#include "runtime/cuda/fast_paths.h"
 #include "runtime/cuda/stream.h"
 
 namespace moiety::cuda {
@@ -15,24 +17,30 @@ Availability find_gpus();
 // Makes its GPU the calling thread's current one. All calls must come from that thread.
 class CudaDevice : public Device {
  public:
-  explicit CudaDevice(int index);
+  explicit CudaDevice(int index, const FastPaths& paths = {});
   ~CudaDevice() override;
 
   std::string description() const override;
   // The same for two processes exactly if they use the same GPU.
   std::string identity() const;
   int64_t memory_bytes() const override;
-  const Tiling& tiling() const override { return kGpuTiling; }
+  const Tiling& tiling() const override { return tiling_; }
   CudaStream& compute() override { return compute_; }
   CudaStream& communication() override { return communication_; }
+  CudaStream& copying() override { return copying_; }
+  FusedAttention* fused_attention() override;
 
  private:
   std::byte* reserve(int64_t bytes) final;
   void unreserve(std::byte* segment, int64_t bytes) final;
 
   cudaDeviceProp properties_;
+  FastPaths paths_;
+  Tiling tiling_ = kGpuTiling;
   CudaStream compute_;
   CudaStream communication_;
+  CudaStream copying_;
+  std::unique_ptr<FusedAttention> attention_;  // made at its first use
 };
 
 }  // namespace moiety::cuda

@@ -1,77 +1,58 @@
 #include "runtime/cuda/stream.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include "runtime/core/tensor.h"
 #include "runtime/cuda/check.h"
+#include "runtime/cuda/hopper_gemm.h"
 #include "runtime/cuda/launch.h"
 
 namespace moiety::cuda {
 namespace {
 
-class CudaEvent final : public Event {
- public:
-  explicit CudaEvent(cudaStream_t stream) {
-    check(cudaEventCreate(&handle_), "creating an event");
-    check(cudaEventRecord(handle_, stream), "recording an event");
-  }
-  // CUDA keeps the event for any stream that still waits for it.
-  ~CudaEvent() override { cudaEventDestroy(handle_); }
-  CudaEvent(const CudaEvent&) = delete;
-  CudaEvent& operator=(const CudaEvent&) = delete;
-
-  static cudaEvent_t handle_of(const Event& event) {
-    return dynamic_cast<const CudaEvent&>(event).handle_;
-  }
-
-  void synchronize() const override { check(cudaEventSynchronize(handle_), "running queued work"); }
-
-  double seconds_since(const Event& earlier) const override {
-    float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, handle_of(earlier), handle_), "reading a timer");
-    return milliseconds / 1000.0;
-  }
-
- private:
-  cudaEvent_t handle_ = nullptr;
-};
+constexpr size_t kPinnedBytes = 64 << 20;
+constexpr size_t kSideStreams = 4;
 
 }  // namespace
 
-CudaStream::CudaStream(Device& device, bool urgent) : device_(device) {
-  int lowest = 0;
-  int highest = 0;
-  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading stream priorities");
-  check(cudaStreamCreateWithPriority(&handle_, cudaStreamNonBlocking, urgent ? highest : lowest),
-        "creating a stream");
+CudaStream::CudaStream(Device& device, bool urgent)
+    : device_(device), handle_(make_stream(urgent)) {
+  add_listener(*this);
 }
 
-CudaStream::~CudaStream() { cudaStreamDestroy(handle_); }
+void CudaStream::open(const char* name) { nvtxRangePushA(name); }
+void CudaStream::close() { nvtxRangePop(); }
 
-EventPtr CudaStream::record() { return std::make_shared<CudaEvent>(handle_); }
+EventPtr CudaStream::record() { return std::make_shared<CudaEvent>(handle(), true); }
 
 void CudaStream::wait(const EventPtr& event) {
-  check(cudaStreamWaitEvent(handle_, CudaEvent::handle_of(*event), 0), "ordering two streams");
+  dynamic_cast<const CudaEvent&>(*event).precede(handle());
 }
 
 void CudaStream::fill_bytes(void* target, uint8_t value, int64_t bytes) {
-  if (bytes > 0) check(cudaMemsetAsync(target, value, bytes, handle_), "filling memory");
+  if (bytes > 0) check(cudaMemsetAsync(target, value, bytes, handle()), "filling memory");
 }
 
-void CudaStream::transfer(void* target, const void* source, int64_t bytes, cudaMemcpyKind kind) {
-  if (bytes > 0) check(cudaMemcpyAsync(target, source, bytes, kind, handle_), "copying memory");
-}
-
+// CUDA tells from an address which side it is on.
 void CudaStream::copy(void* target, const void* source, int64_t bytes) {
-  transfer(target, source, bytes, cudaMemcpyDeviceToDevice);
+  if (bytes == 0) return;
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, handle()), "copying memory");
 }
 
-// CUDA stages pageable memory before it returns.
 void CudaStream::upload(void* target, const void* host, int64_t bytes) {
-  transfer(target, host, bytes, cudaMemcpyHostToDevice);
+  if (!staging_) {
+    pinned_ = pin_memory(kPinnedBytes);
+    if (!pinned_) fail("cannot pin ", kPinnedBytes >> 20, " MiB of host memory for the GPU");
+    staging_.emplace(*this, std::span(static_cast<std::byte*>(pinned_.get()), kPinnedBytes));
+  }
+  staging_->upload(target, host, bytes);
 }
 
+// A copy to pageable memory blocks inside CUDA, so the long wait is taken first, on an event.
 void CudaStream::download(void* host, const void* source, int64_t bytes) {
-  transfer(host, source, bytes, cudaMemcpyDeviceToHost);
   synchronize();
+  copy(host, source, bytes);
+  check(cudaStreamSynchronize(handle()), "copying to the host");
 }
 
 void CudaStream::sort(const KeySort& job) {
@@ -79,14 +60,40 @@ void CudaStream::sort(const KeySort& job) {
   if (job.count == 0) return;
   const Tensor workspace(device_, DType::kI32,
                          {divide_up(sort_workspace_bytes(job), size_of(DType::kI32))});
-  launch_sort(job, workspace.raw(), handle_);
+  launch_sort(job, workspace.raw(), handle());
 }
 
-void CudaStream::run_kernel(const Launch& launch) { launch_kernel(launch, handle_); }
+void CudaStream::run_kernel(const Launch& launch) { launch_kernel(launch, handle()); }
 
 void CudaStream::run_gemm(const Gemm& product) {
   if (!blas_) blas_.emplace();
-  blas_->gemm(product, handle_);
+  blas_->gemm(product, handle());
+}
+
+// One expert's product seldom fills the GPU's last wave of blocks; its neighbours' can.
+void CudaStream::run_gemms(const std::vector<Gemm>& products) {
+  if (sides_.empty()) sides_ = std::vector<SideStream>(kSideStreams);
+  const auto used = std::span(sides_).first(std::min(sides_.size(), products.size()));
+  const CudaEvent inputs_ready(handle(), false);
+  for (const SideStream& side : used) inputs_ready.precede(side.stream.get());
+  for (size_t index = 0; index < products.size(); ++index) {
+    SideStream& side = used[index % used.size()];
+    side.blas.gemm(products[index], side.stream.get());
+  }
+  for (const SideStream& side : used) CudaEvent(side.stream.get(), false).precede(handle());
+}
+
+void CudaStream::run_group_table([[maybe_unused]] const Gemm& whole,
+                                 [[maybe_unused]] const GroupTable& table) {
+  require(device_.tiling().grouped_gemm, "this GPU has no grouped GEMM");
+#ifdef MOIETY_WITH_CUTLASS
+  if (!grouped_workspace_) grouped_workspace_ = make_workspace(kHopperGemmWorkspaceBytes);
+  HopperGemmPlace place{0, 0, grouped_workspace_.get(), handle()};
+  check(cudaGetDevice(&place.gpu), "asking for the current GPU");
+  check(cudaDeviceGetAttribute(&place.multiprocessors, cudaDevAttrMultiProcessorCount, place.gpu),
+        "counting multiprocessors");
+  launch_hopper_gemm(whole, table, place);
+#endif
 }
 
 }  // namespace moiety::cuda

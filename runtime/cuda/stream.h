@@ -3,18 +3,19 @@
 #include <optional>
 
 #include "runtime/core/device.h"
+#include "runtime/core/staging.h"
 #include "runtime/cuda/blas.h"
 
 namespace moiety::cuda {
 
-class CudaStream final : public Stream {
+// Every Interval on it is also an NVTX range.
+class CudaStream final : public Stream, private IntervalListener {
  public:
   CudaStream(Device& device, bool urgent);
-  ~CudaStream() override;
   CudaStream(const CudaStream&) = delete;
   CudaStream& operator=(const CudaStream&) = delete;
 
-  cudaStream_t handle() const { return handle_; }
+  cudaStream_t handle() const { return handle_.get(); }
 
   EventPtr record() override;
   void wait(const EventPtr& event) override;
@@ -25,13 +26,27 @@ class CudaStream final : public Stream {
   void sort(const KeySort& job) override;
 
  private:
+  // Its own workspace keeps cuBLASLt's results the same whatever runs beside it.
+  struct SideStream {
+    OwnedStream stream = make_stream(false);
+    Blas blas;
+  };
+
+  void open(const char* name) override;
+  void close() override;
   void run_kernel(const Launch& launch) override;
   void run_gemm(const Gemm& product) override;
-  void transfer(void* target, const void* source, int64_t bytes, cudaMemcpyKind kind);
+  void run_gemms(const std::vector<Gemm>& products) override;
+  void run_group_table(const Gemm& whole, const GroupTable& table) override;
 
   Device& device_;
-  cudaStream_t handle_ = nullptr;
+  OwnedStream handle_;
+  // These are made at their first use.
   std::optional<Blas> blas_;
+  std::vector<SideStream> sides_;
+  OwnedMemory grouped_workspace_{nullptr, cudaFree};
+  std::shared_ptr<void> pinned_;
+  std::optional<Staging> staging_;
 };
 
 }  // namespace moiety::cuda

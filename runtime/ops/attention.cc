@@ -7,11 +7,17 @@
 #include "runtime/kernels/elementwise.h"
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/softmax.h"
+#include "runtime/ops/fused_attention.h"
 
 namespace moiety::ops {
 namespace {
 
 constexpr int64_t kAlignedColumns = 16;
+
+void check_heads(const Tensor& qkv, const Heads& heads) {
+  require(qkv.width() == heads.width() && heads.queries % heads.keys == 0,
+          "attention: the heads do not fit the input");
+}
 
 // Some queries of one span, for one query head of each of a task's key heads.
 struct Block {
@@ -42,8 +48,6 @@ struct Problem {
         q(qkv.matrix()),
         kv(keys_and_values),
         log_sums(statistics.data<float>()) {
-    require(qkv.width() == heads.width() && heads.queries % heads.keys == 0,
-            "attention: the heads do not fit the input");
     for (const Span& span : spans) {
       longest = larger(longest, span.keys.size());
       block_queries = larger(block_queries, span.queries.size());
@@ -227,6 +231,8 @@ Tensor attend_backward(const Tensor& qkv, const Problem& problem, const Tensor& 
 Var attention(Tape& tape, const Var& qkv, const Heads& heads, const std::vector<Span>& spans,
               int64_t window) {
   const Tensor& x = qkv.value;
+  check_heads(x, heads);
+  if (std::optional<Var> fused = fused_attention(tape, qkv, heads, spans, window)) return *fused;
   const Tensor log_sums(x.device(), DType::kF32, {x.rows(), heads.queries});
   const Problem problem(x, x.matrix().from(0, heads.query_width()), heads, spans, window, log_sums);
   Var out(attend(x, problem));
@@ -238,6 +244,7 @@ Var attention(Tape& tape, const Var& qkv, const Heads& heads, const std::vector<
 
 Tensor cached_attention(const Tensor& qkv, const Tensor& cache, const Heads& heads,
                         const std::vector<Span>& spans, int64_t window) {
+  check_heads(qkv, heads);
   require(cache.width() == 2 * heads.key_width(), "attention: the cache does not fit the heads");
   for (const Span& span : spans) {
     require(span.keys.end <= cache.rows(), "attention: the cache is full");

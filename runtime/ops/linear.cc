@@ -2,8 +2,35 @@
 
 #include "runtime/kernels/elementwise.h"
 #include "runtime/ops/arithmetic.h"
+#include "runtime/ops/elementwise.h"
 
 namespace moiety::ops {
+namespace {
+
+// An fp32 matrix as a sum of bf16 ones.
+class Bf16Terms {
+ public:
+  Bf16Terms(const Tensor& whole, int64_t count)
+      : rows_(whole.rows()), terms_(whole.device(), DType::kBF16, {count * rows_, whole.width()}) {
+    whole.device().compute().launch(
+        {rows_, whole.width(), DType::kBF16},
+        kernels::SplitFloats{whole.matrix(), terms_.matrix(), rows_, whole.width(), count});
+  }
+
+  // Largest first.
+  Matrix operator[](int64_t index) const { return terms_.matrix().from(index * rows_); }
+
+ private:
+  int64_t rows_;
+  Tensor terms_;
+};
+
+void check_inputs(const Var& x, const Parameter& weight) {
+  require(x.value.width() == weight.shape.at(1), "linear: ", weight.name, " takes ",
+          weight.shape[1], " columns, not ", x.value.width());
+}
+
+}  // namespace
 
 LinearMap map_of(const Parameter& parameter) {
   const int64_t inputs = parameter.shape.at(1);
@@ -12,8 +39,7 @@ LinearMap map_of(const Parameter& parameter) {
 
 Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* bias) {
   const LinearMap map = map_of(weight);
-  require(x.value.width() == map.inputs, "linear: ", weight.name, " takes ", map.inputs,
-          " columns, not ", x.value.width());
+  check_inputs(x, weight);
   const int64_t rows = x.value.rows();
   Var out(x.value.like({rows, map.outputs}));
   Stream& stream = x.value.device().compute();
@@ -30,6 +56,38 @@ Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* b
     stream.gemm(map.input_gradient(rows, dy.matrix(), dx.matrix()));
     stream.gemm(map.add_weight_gradient(rows, dy.matrix(), x.value.matrix(), weight.grad.matrix()));
     if (bias != nullptr) add_column_sums(bias->grad, dy);
+    x.grad->add(dx);
+  });
+  return out;
+}
+
+// Products of bf16 values are exact in fp32, so three bf16 GEMMs give what one in fp32 would, many
+// times faster on tensor cores and without an fp32 copy of the input.
+Var fp32_linear(Tape& tape, const Var& x, const Parameter& weight) {
+  Device& device = x.value.device();
+  if (x.value.dtype() == DType::kF32 || !device.tiling().tensor_cores) {
+    return linear(tape, cast(tape, x, DType::kF32), weight);
+  }
+  check_inputs(x, weight);
+  LinearMap map = map_of(weight);
+  const int64_t rows = x.value.rows();
+  const Bf16Terms weights(weight.value, 3);
+  Var out(Tensor(device, DType::kF32, {rows, map.outputs}));
+  for (const int64_t term : {2, 1, 0}) {
+    map.weight = weights[term];
+    Gemm product = map.apply(rows, x.value.matrix(), out.value.matrix());
+    product.accumulate = term != 2;
+    device.compute().gemm(product);
+  }
+  tape.use(weight);
+  // `map` now has the largest term. That is enough for the input's gradient, which is bf16.
+  tape.record([&stream = device.compute(), &weight, weights, map, rows, x, dout = out.grad] {
+    const Bf16Terms dy(dout->take(), 2);
+    const Tensor dx = x.value.like();
+    stream.gemm(map.input_gradient(rows, dy[0], dx.matrix()));
+    for (const int64_t term : {1, 0}) {
+      stream.gemm(map.add_weight_gradient(rows, dy[term], x.value.matrix(), weight.grad.matrix()));
+    }
     x.grad->add(dx);
   });
   return out;

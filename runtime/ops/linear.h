@@ -7,6 +7,9 @@ namespace moiety::ops {
 // x · weightᵀ + bias, with the weight as [outputs, inputs].
 Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* bias = nullptr);
 
+// The same in fp32, for an fp32 weight and an input of either type.
+Var fp32_linear(Tape& tape, const Var& x, const Parameter& weight);
+
 // The three products of a linear map, on `rows` rows. `weight` has the given sizes.
 struct LinearMap {
   Matrix weight;
