@@ -12,7 +12,7 @@ namespace {
 std::function<Benchmark()> prepare_benchmark(World& world, const Arguments& arguments) {
   const std::string& kind = arguments.operand(0);
   const auto takes = [&](const std::string& option, bool applies) {
-    if (arguments.has(option) && !applies) refuse("moiety bench ", kind, " has no --", option);
+    if (arguments.has(option) && !applies) refuse("bench ", kind, " has no --", option);
   };
   if (kind != "layer" && kind != "all-to-all" && kind != "step" && kind != "scaling") {
     refuse("unknown benchmark ", kind, ". There are layer, step, all-to-all and scaling");

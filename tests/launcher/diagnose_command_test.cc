@@ -98,7 +98,9 @@ TEST_F(CommandDiagnose, BadUsageIsRefusedByName) {
     EXPECT_EQ(outcome.status, 2) << cause;
     EXPECT_THAT(outcome.err, HasSubstr(cause));
   }
-  const Outcome huge = moiety({"bench", "scaling", "device=CPU", "model.width=262144"}, 2);
+  const Outcome huge = moiety(
+      {"bench", "scaling", "device=CPU", "model.width=262144", "model.attention.heads=64"}, 2);
+  EXPECT_THAT(huge.err, HasSubstr("the model needs"));
   EXPECT_EQ(huge.status, 2);
   EXPECT_EQ(huge.error_messages(), 1) << huge.err;
 }

@@ -60,8 +60,12 @@ Outcome Process::wait() {
 }
 
 Words moiety_on(int ranks) {
+  // In the portable folder, this process's own file may be the C library's loader.
+  const char* packaged = std::getenv("MOIETY_PROGRAM");
   const std::string program =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path() / "moiety";
+      packaged != nullptr
+          ? std::filesystem::path(packaged)
+          : std::filesystem::read_symlink("/proc/self/exe").parent_path() / "moiety";
   if (ranks == 0) return {program};
   return {"mpirun", "--oversubscribe",     "--mca", "pml", "ob1",
           "-np",    std::to_string(ranks), program};

@@ -4,48 +4,123 @@ A step is what moiety's is: forward, backward, clipping and AdamW, with the bala
 """
 
 import argparse
+import gc
 import json
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 
+class Training:
+    """In bf16 the model itself is bf16, since autocast does not reach grouped_mm, and AdamW updates
+    fp32 copies. Gradients add up in bf16, which is less work than moiety does."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        torch.manual_seed(1)
+        config = AutoConfig.for_model(**json.loads(options.config.read_text()))
+        config.router_aux_loss_coef = 0.01 / config.num_experts_per_tok
+        self.mixed = options.precision == "bf16"
+        with torch.device(options.device):
+            self.model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call, unused-ignore]
+                config,
+                experts_implementation=options.experts,
+                attn_implementation="sdpa",
+                dtype=torch.bfloat16 if self.mixed else torch.float32,
+            ).train()
+        self.weights = list(self.model.parameters())
+        self.masters = [w.detach().float() for w in self.weights] if self.mixed else self.weights
+        self.optimizer = torch.optim.AdamW(
+            self.masters, lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True
+        )
+        if options.compile:
+            self.model.compile()
+
+    def add_gradients(self, ids: torch.Tensor, batch: int) -> float:
+        losses = []
+        for part in ids.split(batch):
+            loss = self.model(
+                input_ids=part, labels=part, output_router_logits=True, use_cache=False
+            ).loss * (len(part) / len(ids))
+            loss.backward()
+            losses.append(loss.detach())
+        return float(torch.stack(losses).sum())
+
+    def update(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        if self.mixed:
+            for master, weight in zip(self.masters, self.weights, strict=True):
+                master.grad, weight.grad = weight.grad.float(), None
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.mixed:
+            with torch.no_grad():
+                torch._foreach_copy_(self.weights, self.masters)
+
+
+def read_steps(options: argparse.Namespace, vocabulary: int) -> torch.Tensor:
+    shape = (options.steps, options.accumulate * options.batch, options.length)
+    if options.tokens is None:
+        return torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(1))
+    ids = np.load(options.tokens)[: np.prod(shape)]
+    return torch.from_numpy(ids.astype(np.int64)).view(shape)
+
+
+def measure(options: argparse.Namespace, batch: int) -> dict[str, Any]:
+    training = Training(options)
+    steps = read_steps(options, training.model.config.vocab_size).to(options.device)
+    figures: dict[str, Any] = {"batch": batch}
+    seconds = []
+    on_gpu = options.device == "cuda"
+    for ids in steps:
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        figures["loss"] = training.add_gradients(ids, batch)
+        if on_gpu:
+            # As moiety counts it: what is there at the peak but for weights, gradients and state.
+            held = torch.cuda.memory_allocated()
+            figures["activation_bytes"] = torch.cuda.max_memory_allocated() - held
+        training.update()
+        if on_gpu:
+            torch.cuda.synchronize()
+            figures["peak_bytes"] = torch.cuda.max_memory_allocated()
+        seconds.append(time.perf_counter() - start)
+    step_s = statistics.median(seconds[options.warm_steps :])
+    return {"tokens_per_s": steps[0].numel() / step_s, **figures}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, help="a config.json")
-    parser.add_argument("tokens", type=Path, help="a .npy file of token ids")
-    parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("tokens", type=Path, nargs="?", help="a .npy file of ids; default: random")
+    parser.add_argument("--batch", type=int, required=True, help="sequences in a micro-batch")
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step")
     parser.add_argument("--length", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--warm-steps", type=int, required=True)
     parser.add_argument("--experts", required=True, help="eager or grouped_mm")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
     options = parser.parse_args()
 
-    torch.manual_seed(1)
-    config = AutoConfig.for_model(**json.loads(options.config.read_text()))
-    config.router_aux_loss_coef = 0.01 / config.num_experts_per_tok
-    model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call, unused-ignore]
-        config, experts_implementation=options.experts, attn_implementation="sdpa"
-    ).train()
-    optimizer = torch.optim.AdamW(
-        model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True
-    )
-    size = options.batch * options.length
-    tokens = torch.from_numpy(np.load(options.tokens).astype(np.int64))
-    seconds = []
-    for step in range(options.steps):
-        start = time.perf_counter()
-        ids = tokens[step * size : (step + 1) * size].view(options.batch, options.length)
-        model(input_ids=ids, labels=ids, output_router_logits=True, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        seconds.append(time.perf_counter() - start)
-    print(json.dumps({"tokens_per_s": size / statistics.median(seconds[options.warm_steps :])}))
+    # A micro-batch that does not fit on the GPU is halved. The step stays the same.
+    batch = options.batch
+    while True:
+        try:
+            print(json.dumps(measure(options, batch)))
+            return
+        except torch.cuda.OutOfMemoryError:
+            if batch == 1:
+                raise
+        batch //= 2
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,94 @@
+"""What gpu-check runs. A new feature adds a line here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import speed
+from correctness import (
+    against_cpu,
+    against_one_rank,
+    doctor,
+    repeats_exactly,
+    sanitized_tests,
+    unit_tests,
+)
+from node import Attempt
+
+
+class Case:
+    """Calls `check` with an Attempt and `arguments`. --quick runs it only if `quick`."""
+
+    def __init__(
+        self, name: str, check: Callable[..., str], *arguments: Any, quick: bool = True
+    ) -> None:
+        self.name = name
+        self.quick = quick
+        self.run: Callable[[Attempt], str] = lambda attempt: check(attempt, *arguments)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    ends_by: float  # a share of the whole time. What a part leaves goes to the next
+    timeout_s: float  # for each case
+    at_once: int
+    cases: list[Case]
+
+
+DIVERSITY = "loss.diversity=0.1 loss.router_diversity=0.1 loss.importance=0.01"
+DROPPING = "model.router.capacity_factor=1 model.router.scoring=SIGMOID"
+UNALIGNED = "model.width=60 model.experts.width=44 model.attention.head_size=30"
+SHARED = "model.experts.shared_width=64 model.experts.shared_gate=true"
+WINDOW = "model.attention.window=48"
+SERIAL = "parallel.overlap=false"
+
+OPS = [
+    Case("doctor", doctor),
+    Case("ops in fp32", unit_tests, "Ops.*_fp32_on_@"),
+    Case("ops in bf16", unit_tests, "Ops.*_bf16_on_@"),
+    Case("model and runtime", unit_tests, "*_@*-Ops.*"),
+    Case("memcheck", sanitized_tests, "memcheck", "Ops.*_on_@"),
+    Case("racecheck", sanitized_tests, "racecheck", "Ops.*_bf16_on_@", quick=False),
+]
+
+TRAINING = [
+    Case("fp32", against_cpu, "FP32"),
+    Case("bf16", against_cpu, "BF16"),
+    Case("bf16 repeats", repeats_exactly, "BF16"),
+    Case("diversity losses", against_cpu, "BF16", DIVERSITY),
+    Case("window, shared experts", against_cpu, "BF16", f"{WINDOW} {SHARED}"),
+    Case("capacity, sigmoid", against_cpu, "FP32", DROPPING),
+    Case("unaligned sizes", against_cpu, "BF16", UNALIGNED),
+    Case("micro-batches", against_cpu, "BF16", "train.micro_batch=2"),
+]
+
+RANKS = [
+    Case("2 ranks", against_one_rank, 2, "FP32"),
+    Case("2 ranks, no overlap", against_one_rank, 2, "FP32", SERIAL),
+    Case("3 ranks", against_one_rank, 3, "FP32"),
+    Case("3 ranks, no overlap", against_one_rank, 3, "FP32", SERIAL),
+    Case("2 ranks, bf16", against_one_rank, 2, "BF16"),
+    Case("3 ranks, 2 sets, bf16", against_one_rank, 3, "BF16", "parallel.expert=2", DIVERSITY),
+]
+
+# The slowest come last, so that they are the ones to lose if time runs out.
+SPEED = [
+    Case("gpu-olmoe", speed.training, "gpu-olmoe"),
+    Case("gpu-qwen3", speed.training, "gpu-qwen3"),
+    Case("layer", speed.layer),
+    Case("all-to-all", speed.all_to_all),
+    Case("gpu-olmoe, transformers", speed.peer_training, "gpu-olmoe"),
+    Case("gpu-qwen3, transformers", speed.peer_training, "gpu-qwen3", quick=False),
+    Case("layer, PyTorch", speed.peer_layer),
+    Case("gpu-olmoe, compiled", speed.peer_training, "gpu-olmoe", "--compile", quick=False),
+    Case("gpu-qwen3, compiled", speed.peer_training, "gpu-qwen3", "--compile", quick=False),
+    Case("layer, compiled", speed.peer_layer, "--compile", quick=False),
+]
+
+PARTS = [
+    Part("ops", 0.25, 110, 6, OPS),
+    Part("training", 0.35, 45, 4, TRAINING),
+    Part("ranks", 0.5, 60, 2, RANKS),
+    Part("speed", 1, 150, 1, SPEED),
+]
