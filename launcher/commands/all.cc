@@ -6,12 +6,14 @@ namespace moiety {
 Command train_command();
 Command eval_command();
 Command generate_command();
+Command export_command();
 Command doctor_command();
 Command bench_command();
 
 const std::vector<Command>& all_commands() {
-  static const std::vector<Command> kCommands{train_command(), eval_command(), generate_command(),
-                                              doctor_command(), bench_command()};
+  static const std::vector<Command> kCommands{train_command(),    eval_command(),
+                                              generate_command(), export_command(),
+                                              doctor_command(),   bench_command()};
   return kCommands;
 }
 

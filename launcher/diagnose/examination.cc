@@ -50,7 +50,9 @@ Record examine_rank(Communicator& link, DType precision) {
              {"cores", allowed_cores()},
              {"device", device.description()},
              {"memory_bytes", device.memory_bytes()}};
-  if (const std::string uuid = gpu_uuid(device); !uuid.empty()) own["gpu"] = uuid;
+  if (const std::string uuid = gpu_uuid(device); !uuid.empty()) {
+    own.update({{"gpu", uuid}, {"fast_paths", fast_paths(device)}});
+  }
   own["libraries"] = library_versions();
   std::vector<std::string> wrong;
   world.together("testing the kernels", [&] {
@@ -141,6 +143,7 @@ std::string findings_as_text(const Record& findings) {
                                       {"cores", "cores"},
                                       {"device", "device"},
                                       {"gpu", "GPU"},
+                                      {"fast_paths", "fast paths"},
                                       {"kernels", "kernels"},
                                       {"gemm_flops", "GEMM TFLOP/s", 3, 1e12},
                                       {"host_link_bytes_per_s", "in host GB/s", 2, 1e9},

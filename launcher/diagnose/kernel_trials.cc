@@ -112,8 +112,7 @@ void try_experts(Trial& trial, int64_t drop_one_in) {
     return &weight;
   };
   const ops::ExpertWeights weights{experts("up", 2 * trial.width), experts("down", trial.width)};
-  ops::ExpertRows rows{ops::group_by(choices, 4), {}};
-  rows.starts = rows.by_slot.starts.to_host<int32_t>();
+  const ops::ExpertRows rows = ops::rows_for_experts(ops::group_by(choices, 4), weights);
   const Var x = trial.input("x", trial.width);
   const Var gates = trial.input("the gates", trial.values("gates", choices.shape(), DType::kF32));
   trial.finish(ops::mix_experts(trial.tape, x, gates, rows, weights));

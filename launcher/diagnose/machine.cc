@@ -1,6 +1,5 @@
 #include "launcher/diagnose/machine.h"
 
-#include <dlfcn.h>
 #include <gnu/libc-version.h>
 #include <mpi.h>
 #include <oneapi/dnnl/dnnl.h>
@@ -9,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "runtime/core/error.h"
 
@@ -17,6 +17,7 @@
 #include <nccl.h>
 
 #include "runtime/cuda/device.h"
+#include "runtime/cuda/versions.h"
 #endif
 
 namespace moiety {
@@ -35,9 +36,11 @@ void add_gpu_libraries(Record& versions) {
   versions["CUDA driver"] = of_cuda(cudaDriverGetVersion(&driver) == cudaSuccess ? driver : 0);
   versions["cuBLASLt"] = dotted(cublasLtGetVersion());
   if (int nccl = 0; ncclGetVersion(&nccl) == ncclSuccess) versions["NCCL"] = dotted(nccl);
-  // Not every build has cuDNN.
-  const auto cudnn = reinterpret_cast<size_t (*)()>(dlsym(RTLD_DEFAULT, "cudnnGetVersion"));
-  versions["cuDNN"] = cudnn == nullptr ? "none" : dotted(cudnn());
+  const auto or_none = [](const std::string& version) {
+    return version.empty() ? "none" : version;
+  };
+  versions["cuDNN"] = or_none(cuda::cudnn_version());
+  versions["CUTLASS"] = or_none(cuda::cutlass_version());
 }
 #endif
 
@@ -63,6 +66,13 @@ std::string gpu_uuid([[maybe_unused]] const Device& device) {
   }
 #endif
   return "";
+}
+
+std::string fast_paths(Device& device) {
+  std::vector<const char*> names;
+  if (device.tiling().grouped_gemm) names.push_back("CUTLASS");
+  if (device.fused_attention() != nullptr) names.push_back("cuDNN");
+  return names.empty() ? "none" : absl::StrJoin(names, "+");
 }
 
 Record library_versions() {

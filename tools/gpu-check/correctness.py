@@ -41,7 +41,8 @@ def doctor(attempt: Attempt) -> str:
     ranks = node.gpus if node.on_gpu else 2
     attempt.figures = json.loads(attempt.run(node.moiety(["doctor", "--json"], max(1, ranks))))
     rows = attempt.figures["ranks"]
-    return "; ".join([f"{len(rows)} x {rows[0]['device']}", *attempt.figures["warnings"]])
+    found = f"{len(rows)} x {rows[0]['device']}, fast paths: {rows[0].get('fast_paths', 'none')}"
+    return "\n".join([found, *attempt.figures["warnings"]])
 
 
 def unit_tests(attempt: Attempt, pattern: str, wrapper: Sequence[str] = ()) -> str:
