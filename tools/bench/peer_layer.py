@@ -23,10 +23,10 @@ def moe_layer(
     # Unlike bincount, this does not wait for the device.
     every = torch.arange(len(router), device=x.device)
     ends = torch.searchsorted(experts, every, right=True).int()
-    gate, value = torch._grouped_mm(x[order // k], up.mT, ends).chunk(2, -1)
-    hidden = functional.silu(gate) * value * gates.flatten()[order, None].to(x.dtype)
+    gate, value = torch._grouped_mm(x.index_select(0, order // k), up.mT, ends).chunk(2, -1)
+    hidden = functional.silu(gate) * value * gates.view(-1, 1).index_select(0, order).to(x.dtype)
     outputs = torch._grouped_mm(hidden, down.mT, ends)
-    return outputs[order.argsort()].view(len(x), k, -1).sum(1)
+    return outputs.index_select(0, order.argsort()).view(len(x), k, -1).sum(1)
 
 
 class Mark:

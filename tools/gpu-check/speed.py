@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from node import HOME, Attempt, Failed, Node, Skipped
+from node import HOME, Attempt, Failed, Skipped
 
 BENCH = HOME / "share/bench"
 TARGET_TFLOPS = 500  # on an H100
@@ -76,12 +76,6 @@ def run_peer(attempt: Attempt, script: str, words: list[str], modules: list[str]
     return attempt.figures
 
 
-def measured(node: Node, case: str) -> dict[str, Any]:
-    if case not in node.figures:
-        raise Skipped(f"'{case}' has no figures to compare with")
-    return node.figures[case]
-
-
 def training(attempt: Attempt, name: str, settings: str = "") -> str:
     work = workload(attempt, name)
     words = [
@@ -97,8 +91,9 @@ def training(attempt: Attempt, name: str, settings: str = "") -> str:
     tflops = step["flops_per_rank"] / 1e12
     found = f"{step['tokens_per_s']:,.0f} tokens/s, {tflops:.3g} TFLOP/s"
     if settings:
-        usual = measured(attempt.node, name)["tokens_per_s"]
-        return f"{found}: {step['tokens_per_s'] / usual:.2f} times the default"
+        if usual := attempt.node.figures.get(name):
+            found += f": {step['tokens_per_s'] / usual['tokens_per_s']:.2f} times the default"
+        return found
     shutil.copy(attempt.folder / "timeline.json", attempt.node.out / f"{name}-timeline.json")
     if "H100" in step["device"]:
         found += f" (target {TARGET_TFLOPS} {'met' if tflops >= TARGET_TFLOPS else 'MISSED'})"
@@ -158,7 +153,9 @@ def layer(attempt: Attempt) -> str:
 
 
 def peer_layer(attempt: Attempt, *options: str) -> str:
-    ours = measured(attempt.node, "layer")["rows"]
+    if "layer" not in attempt.node.figures:
+        raise Skipped("it takes its shapes from the case 'layer', which has not passed")
+    ours = attempt.node.figures["layer"]["rows"]
     peer = run_peer(attempt, "peer_layer.py", [*map(shape_of, ours), *options], ["torch"])
     return "\n".join(
         f"{describe_layer(theirs)}: moiety is {ratios(tflops_of(row), tflops_of(theirs))} as fast"
