@@ -39,8 +39,12 @@ CudaEvent::CudaEvent(cudaStream_t stream, bool timed) {
 
 bool CudaEvent::known_reached() const {
   const cudaError_t status = cudaEventQuery(handle_.get());
-  if (status != cudaErrorNotReady) check(status, "running queued work");
-  return status == cudaSuccess;
+  if (status == cudaErrorNotReady) {
+    cudaGetLastError();  // or the next launch might be blamed for it
+    return false;
+  }
+  check(status, "running queued work");
+  return true;
 }
 
 void CudaEvent::synchronize() const {

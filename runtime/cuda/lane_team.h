@@ -73,51 +73,88 @@ struct __attribute__((aligned(16), may_alias)) Quad {
   uint32_t words[4];
 };
 
-// kCount columns. Rows that are not aligned for Quads are read one element at a time, but keep
-// the same lanes.
+// Left to itself, nvcc splits some of these stores into words.
+MOIETY_SHARED void store_quad(void* to, const Quad& quad) {
+#ifdef __CUDA_ARCH__
+  const auto& [x, y, z, w] = quad.words;
+  __stwb(static_cast<uint4*>(to), uint4{x, y, z, w});
+#else
+  *static_cast<Quad*>(to) = quad;
+#endif
+}
+
+// Two bf16 values, the first in the low half.
+MOIETY_SHARED uint32_t narrow_pair(float first, float second) {
+#ifdef __CUDA_ARCH__
+  uint32_t word = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+#else
+  return narrow<BFloat16>(first).bits | uint32_t{narrow<BFloat16>(second).bits} << 16U;
+#endif
+}
+
 template <int kCount>
-struct At {
+struct Columns {
   int64_t column;
 
-  template <class T>
-  static MOIETY_SHARED bool in_quads(const T* address) {
-    return kCount == kPackWidth && reinterpret_cast<uintptr_t>(address) % sizeof(Quad) == 0;
+  MOIETY_SHARED Pack<kCount> fill(float value) const { return value; }
+  MOIETY_SHARED Pack<kCount> columns() const {
+    return Pack<kCount>::of(
+        [&](int i) { return static_cast<float>(column) + static_cast<float>(i); });
   }
+};
 
+// One element at a time: the end of a row, or a row that is not aligned.
+template <int kCount>
+struct AtElements : Columns<kCount> {
   template <class T>
   MOIETY_SHARED Pack<kCount> load(const T* row) const {
-    constexpr int kPerQuad = sizeof(Quad) / sizeof(T);
-    const T* from = row + column;
-    if (!in_quads(from)) return Pack<kCount>::of([&](int i) { return widen(from[i]); });
-    T values[kPackWidth];
-    for (int first = 0; first < kPackWidth; first += kPerQuad) {
-      const Quad quad = *reinterpret_cast<const Quad*>(from + first);
-      memcpy(values + first, &quad, sizeof quad);
-    }
-    return Pack<kCount>::of([&](int i) { return widen(values[i]); });
+    return Pack<kCount>::of([&](int i) { return widen(row[this->column + i]); });
   }
 
   template <class T>
   MOIETY_SHARED void store(T* row, const Pack<kCount>& pack) const {
+    for (int i = 0; i < kCount; ++i) row[this->column + i] = narrow<T>(pack.v[i]);
+  }
+};
+
+struct AtQuads : Columns<kPackWidth> {
+  template <class T>
+  MOIETY_SHARED Pack<kPackWidth> load(const T* row) const {
     constexpr int kPerQuad = sizeof(Quad) / sizeof(T);
-    T* to = row + column;
-    T values[kPackWidth] = {};
-    for (int i = 0; i < kCount; ++i) values[i] = narrow<T>(pack.v[i]);
-    if (!in_quads(to)) {
-      for (int i = 0; i < kCount; ++i) to[i] = values[i];
-      return;
-    }
+    T values[kPackWidth];
     for (int first = 0; first < kPackWidth; first += kPerQuad) {
+      const Quad quad = *reinterpret_cast<const Quad*>(row + column + first);
+      memcpy(values + first, &quad, sizeof quad);
+    }
+    return Pack<kPackWidth>::of([&](int i) { return widen(values[i]); });
+  }
+
+  MOIETY_SHARED void store(float* row, const Pack<kPackWidth>& pack) const {
+    for (int first = 0; first < kPackWidth; first += 4) {
       Quad quad;
-      memcpy(&quad, values + first, sizeof quad);
-      *reinterpret_cast<Quad*>(to + first) = quad;
+      memcpy(&quad, pack.v + first, sizeof quad);
+      store_quad(row + column + first, quad);
     }
   }
 
-  MOIETY_SHARED Pack<kCount> fill(float value) const { return value; }
-  MOIETY_SHARED Pack<kCount> columns() const {
-    return Pack<kCount>::of([&](int i) { return static_cast<float>(column + i); });
+  MOIETY_SHARED void store(BFloat16* row, const Pack<kPackWidth>& pack) const {
+    Quad quad;
+    for (int i = 0; i < 4; ++i) quad.words[i] = narrow_pair(pack.v[2 * i], pack.v[2 * i + 1]);
+    store_quad(row + column, quad);
   }
+};
+
+// Touches no memory, and only notes the rows' addresses. The compiler drops all else in the body.
+struct AddressProbe : Columns<kPackWidth> {
+  uintptr_t* bits;
+
+  MOIETY_SHARED Pack<kPackWidth> load(const void* row) const {
+    *bits |= reinterpret_cast<uintptr_t>(row);
+    return 1.0F;
+  }
+  MOIETY_SHARED void store(const void* row, const Pack<kPackWidth>& /*pack*/) const { load(row); }
 };
 
 // Wiring has `lane`, `lanes`, `warp_results` (kMostLanes / kWarpLanes shared floats), `sync()`
@@ -130,11 +167,7 @@ struct LaneTeam {
     return static_cast<Storage*>(matrix.data) + index * matrix.stride;
   }
 
-  MOIETY_SHARED void each(int64_t width, const auto& body) const {
-    const int64_t packs = width / kPackWidth;
-    each_index(packs, [&](int64_t pack) { body(At<kPackWidth>{pack * kPackWidth}); });
-    each_index(width % kPackWidth, [&](int64_t i) { body(At<1>{packs * kPackWidth + i}); });
-  }
+  MOIETY_SHARED void each(int64_t width, const auto& body) const { walk(width, body, body); }
 
   MOIETY_SHARED float sum(int64_t width, const auto& body) const {
     return reduce(width, body, 0, [](float a, float b) { return a + b; });
@@ -145,6 +178,9 @@ struct LaneTeam {
   }
 
   MOIETY_SHARED void each_index(int64_t count, const auto& body) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // most lanes go round once, and unrolling would first divide to find that out
+#endif
     for (int64_t index = wiring.lane; index < count; index += wiring.lanes) body(index);
   }
 
@@ -155,10 +191,27 @@ struct LaneTeam {
 
   MOIETY_SHARED void sync() const { wiring.sync(); }
 
+  // Alignment is settled once for the pass. A test at each access would make each load wait for
+  // the one before it. Either way a column has the same lane.
+  MOIETY_SHARED void walk(int64_t width, const auto& probed, const auto& body) const {
+    const int64_t packs = width / kPackWidth;
+    if (wiring.lane < packs) {
+      uintptr_t bits = 0;
+      probed(AddressProbe{{0}, &bits});
+      if (bits % sizeof(Quad) == 0) {
+        each_index(packs, [&](int64_t pack) { body(AtQuads{{pack * kPackWidth}}); });
+      } else {
+        each_index(packs, [&](int64_t pack) { body(AtElements<kPackWidth>{{pack * kPackWidth}}); });
+      }
+    }
+    each_index(width % kPackWidth,
+               [&](int64_t i) { body(AtElements<1>{{packs * kPackWidth + i}}); });
+  }
+
   // Every lane ends with the same bits, so branches on the result never split a team.
   MOIETY_SHARED float reduce(int64_t width, const auto& body, float result,
                              const auto& join) const {
-    each(width, [&](auto at) {
+    walk(width, body, [&](auto at) {
       const auto pack = body(at);
       for (const float element : pack.v) result = join(result, element);
     });

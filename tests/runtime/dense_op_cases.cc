@@ -5,6 +5,7 @@
 #include "runtime/ops/norm.h"
 #include "runtime/ops/rotary.h"
 #include "tests/runtime/op_cases.h"
+#include "tests/support/devices.h"
 
 namespace moiety::test {
 namespace {
@@ -72,6 +73,25 @@ OpCase linear_case(int64_t rows, int64_t inputs, int64_t outputs) {
           },
           [](const ReferenceInputs& in) {
             return Expected{{reference::linear(in.rows(0), in.rows(1), in.flat(2))}};
+          }};
+}
+
+OpCase fp32_linear_case(int64_t rows, int64_t inputs, int64_t outputs) {
+  return {sized("fp32_linear", rows, outputs),
+          {{kActivation, {rows, inputs}}, {kFp32Weight, {outputs, inputs}}},
+          [](OpInputs& in) {
+            const Var out = ops::fp32_linear(in.tape, in.vars[0], *in.weights[1]);
+            // In bf16 too, the result must be as good as fp32's.
+            const auto rows_of = [](const Tensor& tensor) {
+              return reference::to_rows(download(tensor), tensor.width());
+            };
+            const Rows exact =
+                reference::linear(rows_of(in.vars[0].value), rows_of(in.weights[1]->value));
+            EXPECT_TRUE(all_close(download(out.value), reference::flatten(exact), 2e-6));
+            return Vars{out};
+          },
+          [](const ReferenceInputs& in) {
+            return Expected{{reference::linear(in.rows(0), in.rows(1))}};
           }};
 }
 
@@ -176,6 +196,9 @@ std::vector<OpCase> dense_op_cases() {
   std::vector<OpCase> cases{swiglu_case(3, 40, 60),
                             linear_case(0, 5, 3),
                             linear_case(1, 1, 1),
+                            fp32_linear_case(0, 5, 3),
+                            fp32_linear_case(7, 19, 5),
+                            fp32_linear_case(9, 64, 16),
                             linear_case(37, 19, 1),
                             linear_case(9, 32, 301),
                             cross_entropy_case(0, 4, 5),
@@ -199,6 +222,17 @@ std::vector<OpCase> dense_op_cases() {
                  {add_case(rows, width), cast_case(rows, width), swiglu_case(rows, width),
                   gate_rows_case(rows, width), norm_case(rows, width, false),
                   norm_case(rows, width, true), embed_case(rows, width)});
+  }
+  return cases;
+}
+
+std::vector<OpCase> fused_attention_cases(bool full_size) {
+  std::vector<OpCase> cases{attention_case("in_place", {128, 128, 128}, {2, 2, 8}, 0),
+                            attention_case("packed", {128, 130, 5, 128, 1}, {4, 2, 8}, 0),
+                            attention_case("window", {256}, {3, 3, 16}, 40)};
+  if (full_size) {
+    cases.insert(cases.end(), {attention_case("grouped_query", {1024, 1024}, {8, 2, 128}, 0),
+                               attention_case("documents", {700, 33, 650, 90}, {4, 4, 64}, 200)});
   }
   return cases;
 }

@@ -54,6 +54,7 @@ struct ExpertSizes {
   Lengths lengths;
   int64_t width, inner_width, experts, k;
   bool with_drops = false;
+  bool on_host = false;  // the host knows the sizes anyway, as it does between ranks
 
   // The last expert gets nothing, unless all are needed.
   Choices choices() const {
@@ -84,8 +85,9 @@ OpCase experts_case(const char* name, const ExpertSizes& sizes, bool with_divers
        {kExpertWeight, {sizes.experts, 2 * sizes.inner_width, sizes.width}, 0.3},
        {kExpertWeight, {sizes.experts, sizes.width, sizes.inner_width}, 0.3}},
       [=](OpInputs& in) {
-        const ops::ExpertRows rows = sizes.rows(in.device);
         const ops::ExpertWeights weights{in.weights[2], in.weights[3]};
+        ops::ExpertRows rows = sizes.rows(in.device);
+        if (!sizes.on_host) rows = ops::rows_for_experts(rows.by_slot, weights);
         if (!with_diversity) {
           return Vars{ops::mix_experts(in.tape, in.vars[0], in.vars[1], rows, weights)};
         }
@@ -154,9 +156,23 @@ std::vector<OpCase> expert_op_cases() {
            {"aligned", {{24}, 32, 16, 10, 8}},
            {"wide", {{3}, 296, 8, 2, 2}},
            {"with_drops", {{1, 19}, 10, 12, 5, 3, true}},
+           {"aligned_with_drops", {{1, 19}, 8, 16, 5, 3, true}},
            {"all_dropped", {{1}, 8, 8, 2, 2, true}}}) {
     cases.insert(cases.end(), {experts_case(name, sizes, false), experts_case(name, sizes, true),
                                gather_case(name, sizes)});
+  }
+  return cases;
+}
+
+std::vector<OpCase> grouped_gemm_cases(bool full_size) {
+  std::vector<OpCase> cases{experts_case("all_dropped", {{1}, 8, 8, 2, 2, true}, false),
+                            experts_case("mostly_empty", {{9}, 16, 8, 70, 2}, false),
+                            experts_case("with_drops", {{25, 6}, 24, 16, 6, 3, true}, true),
+                            experts_case("sizes_on_host", {{31}, 16, 24, 6, 3, true, true}, false)};
+  if (full_size) {
+    cases.insert(cases.end(), {experts_case("many_tiles", {{3001}, 520, 264, 12, 4, true}, false),
+                               experts_case("many_experts", {{2048}, 128, 64, 130, 8}, false),
+                               experts_case("two_blocks", {{20000}, 16, 16, 20, 8, true}, false)});
   }
   return cases;
 }

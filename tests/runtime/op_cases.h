@@ -10,4 +10,9 @@ using Vars = std::vector<Var>;
 std::vector<OpCase> dense_op_cases();
 std::vector<OpCase> expert_op_cases();
 
+// Cases that a GPU's libraries take, for comparing with the CPU. Full sizes span many of their
+// tiles.
+std::vector<OpCase> fused_attention_cases(bool full_size);
+std::vector<OpCase> grouped_gemm_cases(bool full_size);
+
 }  // namespace moiety::test

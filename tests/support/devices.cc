@@ -7,6 +7,7 @@
 #include "runtime/core/random.h"
 #include "runtime/ops/arithmetic.h"
 #include "tests/support/lane_simulator.h"
+#include "tests/support/simulated_attention.h"
 
 #ifdef MOIETY_WITH_CUDA
 #include "runtime/cuda/device.h"
@@ -42,6 +43,15 @@ class Poisoned : public Base {
   static constexpr int64_t kGuardBytes = 64;
 };
 
+class SimulatedGpu final : public Poisoned<cpu::CpuDevice> {
+ public:
+  SimulatedGpu() : Poisoned(simulated_gpu_options()) {}
+  FusedAttention* fused_attention() override { return &attention_; }
+
+ private:
+  SimulatedAttention attention_{compute()};
+};
+
 cpu::Options cpu_options(const cpu::KernelTable* table) {
 #ifdef __SANITIZE_THREAD__
   constexpr int kThreads = 1;  // ThreadSanitizer cannot see OpenMP's barriers
@@ -65,7 +75,7 @@ const std::vector<std::string>& device_names() {
 
 std::unique_ptr<Device> make_device(const std::string& name) {
   using Cpu = Poisoned<cpu::CpuDevice>;
-  if (name == "simulated_gpu") return std::make_unique<Cpu>(simulated_gpu_options());
+  if (name == "simulated_gpu") return std::make_unique<SimulatedGpu>();
 #ifdef MOIETY_WITH_CUDA
   if (name == "cuda" && cuda::find_gpus().gpus > 0) {
     return std::make_unique<Poisoned<cuda::CudaDevice>>(0);

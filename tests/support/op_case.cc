@@ -94,20 +94,18 @@ std::vector<reference::Rows> ReferenceInputs::by_expert(size_t index) const {
   return experts;
 }
 
-void check_op(const OpCase& op, Device& device, DType precision) {
-  // bf16 keeps 8 bits, and an op rounds a few times.
-  const double tolerance = precision == DType::kBF16 ? 8 * 0x1p-8 : 1e-5;
+OpResult run_op(const OpCase& op, Device& device, DType precision) {
   ParameterStore store(device, precision);
   Tape tape;
   OpInputs inputs{device, tape, {}, {}, {}};
-  ReferenceInputs exact{op.inputs, {}};
+  OpResult result;
   for (const Input& input : op.inputs) inputs.weights.push_back(declare(store, input));
   store.allocate(true);
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     const Input& input = op.inputs[i];
     const bool fp32 = input.kind == kFp32Activation || input.kind == kFp32Weight;
     const Row values = reference::random_values(element_count(input.shape), i, input.deviation);
-    const Row& used = exact.values.emplace_back(fp32 ? values : exact_in_bf16(values));
+    const Row& used = result.inputs.emplace_back(fp32 ? values : exact_in_bf16(values));
     inputs.vars.emplace_back(upload(device, used, input.shape, fp32 ? DType::kF32 : precision));
     if (const Parameter* weight = inputs.weights[i]) {
       overwrite(weight->value, used);
@@ -118,27 +116,42 @@ void check_op(const OpCase& op, Device& device, DType precision) {
     inputs.terms.push_back({Tensor::zeros(device, DType::kF64, {1}), kTermScale, weight});
   }
 
-  const std::vector<Var> outputs = op.run(inputs);
-  const Expected expected = op.reference(exact);
-  ASSERT_EQ(outputs.size(), expected.outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const Tensor& value = outputs[i].value;
-    EXPECT_TRUE(all_close(download(value), reference::flatten(expected.outputs[i]), tolerance))
-        << "output " << i;
-    outputs[i].grad->add(upload(device, cotangent(i, value.size()), value.shape(), value.dtype()));
+  for (const Var& output : op.run(inputs)) {
+    const Tensor& value = output.value;
+    const Row gradient = cotangent(result.outputs.size(), value.size());
+    result.outputs.push_back(download(value));
+    output.grad->add(upload(device, gradient, value.shape(), value.dtype()));
   }
-  for (size_t i = 0; i < expected.losses.size(); ++i) {
-    EXPECT_TRUE(all_close(inputs.terms[i].total.to_host<double>(),
-                          {kTermScale * expected.losses[i]}, tolerance))
-        << "loss " << i;
-  }
+  for (const LossTerm& term : inputs.terms)
+    result.losses.push_back(term.total.to_host<double>()[0]);
 
   tape.backward();
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     const Parameter* weight = inputs.weights[i];
     Row gradient = download(weight != nullptr ? weight->grad : inputs.vars[i].grad->take());
     if (weight != nullptr) gradient = reference::add(gradient, Row(gradient.size(), -0x1p-6));
-    check_gradient(op, exact, i, gradient, tolerance);
+    result.gradients.push_back(std::move(gradient));
+  }
+  return result;
+}
+
+void check_op(const OpCase& op, Device& device, DType precision) {
+  // bf16 keeps 8 bits, and an op rounds a few times.
+  const double tolerance = precision == DType::kBF16 ? 8 * 0x1p-8 : 1e-5;
+  const OpResult result = run_op(op, device, precision);
+  const ReferenceInputs exact{op.inputs, result.inputs};
+  const Expected expected = op.reference(exact);
+  ASSERT_EQ(result.outputs.size(), expected.outputs.size());
+  for (size_t i = 0; i < result.outputs.size(); ++i) {
+    EXPECT_TRUE(all_close(result.outputs[i], reference::flatten(expected.outputs[i]), tolerance))
+        << "output " << i;
+  }
+  for (size_t i = 0; i < expected.losses.size(); ++i) {
+    EXPECT_TRUE(all_close({result.losses[i]}, {kTermScale * expected.losses[i]}, tolerance))
+        << "loss " << i;
+  }
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    check_gradient(op, exact, i, result.gradients[i], tolerance);
   }
 }
 

@@ -51,6 +51,15 @@ struct OpCase {
   std::function<Expected(const ReferenceInputs&)> reference;
 };
 
+struct OpResult {
+  std::vector<reference::Row> inputs, outputs;
+  reference::Row losses;
+  std::vector<reference::Row> gradients;  // of each input
+};
+
+// Forward and backward. The inputs are the same on every device and in both precisions.
+OpResult run_op(const OpCase& op, Device& device, DType precision);
+
 // Compares outputs and losses with the reference, and gradients with its finite differences.
 void check_op(const OpCase& op, Device& device, DType precision);
 

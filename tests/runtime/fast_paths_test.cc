@@ -1,0 +1,90 @@
+// The GPU's libraries in bf16, against the CPU in fp32, which ops_test.cc holds to the references.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <set>
+
+#include "runtime/core/timeline.h"
+#include "tests/runtime/op_cases.h"
+#include "tests/support/rig.h"
+
+namespace moiety::test {
+namespace {
+
+using FastPaths = OnDevice;
+INSTANTIATE_TEST_SUITE_P(, FastPaths, testing::Values("simulated_gpu", "cuda"),
+                         [](const auto& each) { return "on_" + each.param; });
+
+// The second bound sees an error that is small beside the largest value but is everywhere.
+void expect_bf16_close(const reference::Row& actual, const reference::Row& expected) {
+  ASSERT_TRUE(all_close(actual, expected, 8 * 0x1p-8));
+  double errors = 0;
+  double squares = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    errors += std::pow(actual[i] - expected[i], 2);
+    squares += std::pow(expected[i], 2);
+  }
+  EXPECT_LE(std::sqrt(errors), 3 * 0x1p-8 * std::sqrt(squares));
+}
+
+// Returns the names of what the device ran.
+std::set<std::string> compare_with_cpu(const OpCase& op, Device& device) {
+  cpu::CpuDevice cpu;
+  const OpResult expected = run_op(op, cpu, DType::kF32);
+  Timeline timeline(device);
+  const OpResult actual = run_op(op, device, DType::kBF16);
+  for (size_t i = 0; i < actual.outputs.size(); ++i) {
+    SCOPED_TRACE(concat("output ", i));
+    expect_bf16_close(actual.outputs[i], expected.outputs[i]);
+  }
+  for (size_t i = 0; i < actual.gradients.size(); ++i) {
+    SCOPED_TRACE(concat("the gradient of input ", i));
+    expect_bf16_close(actual.gradients[i], expected.gradients[i]);
+  }
+  std::set<std::string> names;
+  for (const TimedInterval& interval : timeline.take()) names.insert(interval.name);
+  EXPECT_TRUE(run_op(op, device, DType::kBF16).gradients == actual.gradients) << "bits differ";
+  return names;
+}
+
+TEST_P(FastPaths, ExpertsMatchTheCpuAndRepeat) {
+  for (const OpCase& op : grouped_gemm_cases(GetParam() == "cuda")) {
+    SCOPED_TRACE(op.name);
+    EXPECT_EQ(compare_with_cpu(op, device()).contains("grouped GEMM"),
+              device().tiling().grouped_gemm);
+  }
+}
+
+TEST_P(FastPaths, AttentionMatchesTheCpuAndRepeats) {
+  for (const OpCase& op : fused_attention_cases(GetParam() == "cuda")) {
+    SCOPED_TRACE(op.name);
+    const std::set<std::string> ran = compare_with_cpu(op, device());
+    if (device().fused_attention() == nullptr) continue;
+    EXPECT_THAT(ran, testing::IsSupersetOf({"fused attention", "fused attention backward"}));
+    const bool padded = op.name.ends_with("packed") || op.name.ends_with("documents");
+    EXPECT_EQ(ran.contains("ScatterRows"), padded);
+  }
+}
+
+TEST_P(FastPaths, HostWaitsOnlyAtTheEndOfAStepAndAllocatesNothingOnceWarm) {
+  for (const int expert_width : {8, 11}) {
+    Rig rig(
+        small_run({"precision=BF16", "model.width=16", "model.attention.head_size=8",
+                   concat("model.experts.width=", expert_width), "model.router.capacity_factor=1"}),
+        device());
+    rig.step(random_samples(rig.run, {9, 5}, 1), 1);
+    const Counters before = device().counters();
+    const StepReport report = rig.step(random_samples(rig.run, {9, 5}, 2), 2);
+    const Counters step = device().counters() - before;
+    EXPECT_GT(report.dropped, 0);
+    EXPECT_TRUE(std::isfinite(report.grad_norm));
+    // One wait reads the loss and the gradient's norm, and one ends the step.
+    const bool sizes_on_device = device().tiling().grouped_gemm && expert_width % 8 == 0;
+    EXPECT_EQ(step.host_waits, 2 + (sizes_on_device ? 0 : rig.run.model().layers()));
+    EXPECT_EQ(step.system_allocations, 0);
+    RecordProperty(concat("launches_at_width_", expert_width), static_cast<int>(step.launches));
+  }
+}
+
+}  // namespace
+}  // namespace moiety::test
