@@ -86,9 +86,8 @@ config::Model essence_of(const config::Model& model) {
   const bool has_experts = moe_layer_count(model) > 0;
   for (int layer = 0; layer < model.layers(); ++layer) {
     if (window_of(model, layer) == 0) attention.add_full_layers(layer);
-    if (is_moe_layer(model, layer)) continue;
-    essence.mutable_dense()->add_layers(layer);
-    essence.mutable_dense()->set_width(model.dense().width());
+    // A family that has dense layers can give them any width.
+    if (!is_moe_layer(model, layer)) essence.mutable_dense()->add_layers(layer);
   }
   if (attention.full_layers_size() == model.layers()) {
     attention.clear_window();
@@ -134,9 +133,7 @@ std::vector<std::string> obstacles_to(const HfFamily& family, const config::Mode
     return {concat("model.", field)};
   }
   config::Model held = parse_hf_config(write_hf_config(model, family), "config.json").model;
-  if (!held.attention().has_head_size() && model.width() % model.attention().heads() != 0) {
-    held.mutable_attention()->set_head_size(0);
-  } else if (!held.attention().has_head_size()) {
+  if (!held.attention().has_head_size() && model.width() % model.attention().heads() == 0) {
     held.mutable_attention()->set_head_size(model.width() / model.attention().heads());
   }
   // A bias of zeros stands for none.

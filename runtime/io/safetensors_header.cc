@@ -51,12 +51,10 @@ void refuse_overlaps(const StoredTensors& tensors, const std::string& name) {
 std::string lay_out_safetensors(StoredTensors& tensors) {
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t end = 0;
-  std::vector<StoredTensors::value_type*> order;
-  for (auto& entry : tensors) order.push_back(&entry);
   // Wider types come first, which leaves every tensor aligned.
-  std::ranges::stable_sort(order, std::greater<>(),
-                           [](const auto* entry) { return byte_count({entry->second.dtype, {}}); });
-  for (auto* entry : order) {
+  std::multimap<int64_t, StoredTensors::value_type*, std::greater<>> by_width;
+  for (auto& entry : tensors) by_width.emplace(byte_count({entry.second.dtype, {}}), &entry);
+  for (const auto& [width, entry] : by_width) {
     auto& [key, tensor] = *entry;
     tensor.bytes = {end, end + byte_count(tensor)};
     end = tensor.bytes.end;
