@@ -6,7 +6,7 @@
 namespace moiety {
 
 // A checkpoint's weights as the safetensors files of a Hugging Face folder. They pass from file to
-// file in small pieces, so a model of any size takes a few megabytes of memory.
+// file in small pieces, so a model of any size takes little memory.
 class WeightExport {
  public:
   // Refuses a checkpoint of another architecture. A file has at most `shard_bytes` of weights,

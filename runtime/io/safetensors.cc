@@ -1,7 +1,6 @@
 #include "runtime/io/safetensors.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <array>
 
@@ -12,13 +11,7 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kPieceElements = 1 << 18;
-
-// Pages that were read would otherwise count as the process's memory until the file is closed.
-void release_pages(std::string_view bytes) {
-  if (bytes.size() < 1U << 16U) return;
-  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % getpagesize();
-  madvise(const_cast<char*>(bytes.data()) - into_page, bytes.size() + into_page, MADV_DONTNEED);
-}
+constexpr int64_t kBacklogElements = 16 * kPieceElements;
 
 void upload_floats(const Tensor& target, DType dtype, const void* host) {
   const Tensor staged =
@@ -59,7 +52,11 @@ void SafetensorsFile::stream(const std::string& key, const Shape& shape, Range e
     const std::string_view bytes =
         file_.bytes().substr(stored.begin + (elements.begin + done) * size, piece.size() * size);
     take(bytes, piece);
-    release_pages(bytes);
+    // Pages that were read would otherwise count as the process's memory until the file is closed.
+    unreleased_ += piece.size();
+    if (unreleased_ < kBacklogElements) continue;
+    madvise(const_cast<char*>(file_.bytes().data()), file_.bytes().size(), MADV_DONTNEED);
+    unreleased_ = 0;
   }
 }
 
@@ -78,7 +75,7 @@ void SafetensorsFile::read_into(const Tensor& target, const std::string& key, co
     }
     // A queued upload holds a copy of its bytes, so the queue must not grow with the model.
     unsynchronized_ += piece.size();
-    if (unsynchronized_ < 16 * kPieceElements) return;
+    if (unsynchronized_ < kBacklogElements) return;
     target.device().compute().synchronize();
     unsynchronized_ = 0;
   });

@@ -23,7 +23,7 @@ class SafetensorsFile {
   FloatFormat format_of(const std::string& key, const Shape& shape) const;
 
   // Hands over some elements as they are stored, in pieces that fit the cache. Each comes with its
-  // place among `elements`, and leaves this process's memory afterwards.
+  // place among `elements`. They do not stay in this process's memory.
   void stream(const std::string& key, const Shape& shape, Range elements,
               const std::function<void(std::string_view, Range)>& take) const;
 
@@ -34,6 +34,7 @@ class SafetensorsFile {
  private:
   MappedFile file_;
   StoredTensors tensors_;
+  mutable int64_t unreleased_ = 0;      // elements read since pages were last given back
   mutable int64_t unsynchronized_ = 0;  // elements uploaded since the last wait
 };
 
