@@ -1,10 +1,11 @@
-#include <unistd.h>
-
 #include <algorithm>
+#include <csignal>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
 #include "launcher/commands/command.h"
+#include "launcher/train/stopping.h"
+#include "parallel/watchdog.h"
 #include "runtime/core/error.h"
 
 namespace moiety {
@@ -19,18 +20,14 @@ std::string overview(const std::vector<Command>& commands) {
   return text + "\nmoiety COMMAND --help says more, and moiety --version prints the version.\n";
 }
 
-// Any exception but an AgreedFailure ends here, on whichever thread it was thrown. Nothing is
-// unwound, since other ranks may be reading this one's memory or waiting for it.
+// Any exception but an AgreedFailure ends here, on whichever thread it was thrown.
 [[noreturn]] void end_all_ranks() {
-  int status = 1;
   try {
     if (const auto error = std::current_exception()) std::rethrow_exception(error);
   } catch (const std::exception& error) {
-    std::cerr << concat("moiety: ", error.what(), "\n");
-    status = exit_status_of(error);
+    Watchdog::end_job(message_of(error), exit_status_of(error));
   }
-  // mpirun ends the others when one rank exits like this.
-  _exit(status);
+  Watchdog::end_job("an internal error ended the program", 1);
 }
 
 void run(World& world, const std::vector<std::string>& words) {
@@ -64,6 +61,9 @@ void run(World& world, const std::vector<std::string>& words) {
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): see end_all_ranks
   std::set_terminate(moiety::end_all_ranks);
+  std::signal(SIGXFSZ, SIG_IGN);  // the write then fails, and its error names the file
+  // Starting MPI can take a large job a minute, and a request to stop must not kill it meanwhile.
+  if (argc > 1 && std::string_view(argv[1]) == "train") moiety::catch_stop_signals();
   const moiety::MpiSession session;
   moiety::World world;
   try {

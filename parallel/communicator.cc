@@ -22,12 +22,14 @@ EventPtr Communicator::start(const Exchange& messages) {
 
 void Communicator::wait(const EventPtr& done) {
   Stream& stream = device_.compute();
+  const Interval named(stream, "waiting for communication");
   EventPtr began = stream.record();
   stream.wait(done);
   waiting_.emplace_back(std::move(began), stream.record());
 }
 
 void Communicator::exchange(Exchange messages) {
+  const Interval named(device_.communication(), messages.name);
   const auto take_own = [&](std::vector<Message>& list) {
     const auto own = std::ranges::stable_partition(
         list, [&](const Message& message) { return message.peer != world_.rank(); });
@@ -42,11 +44,36 @@ void Communicator::exchange(Exchange messages) {
   for (size_t i = 0; i < sources.size(); ++i) {
     device_.communication().copy(targets[i].data, sources[i].data, sources[i].bytes);
   }
-  if (!messages.sends.empty() || !messages.receives.empty()) post(std::move(messages));
+  if (messages.sends.empty() && messages.receives.empty()) return;
+  Posted posted{{messages.name, world_.timeout_s()}, mark(messages.name), nullptr};
+  {
+    const WatchedWait watched(messages.name, world_.timeout_s());  // NCCL may block the host too
+    post(std::move(messages));
+  }
+  posted.ended = mark(posted.wait.what);
+  const std::lock_guard lock(posted_mutex_);
+  posted_.push_back(std::move(posted));
+}
+
+std::optional<Wait> Communicator::current_exchange() {
+  const std::lock_guard lock(posted_mutex_);
+  while (!posted_.empty() && posted_.front().ended()) posted_.pop_front();
+  if (posted_.empty() || !posted_.front().began()) return std::nullopt;
+  Posted& current = posted_.front();
+  if (!std::exchange(current.seen_running, true)) {
+    current.wait.since = std::chrono::steady_clock::now();
+  }
+  return current.wait;
+}
+
+void Communicator::finish_exchanges() {
+  device_.communication().synchronize();
+  const std::lock_guard lock(posted_mutex_);
+  posted_.clear();
 }
 
 CommunicationTime Communicator::take_time() {
-  const auto total = [](const std::vector<Interval>& intervals) {
+  const auto total = [](const std::vector<EventPair>& intervals) {
     if (!intervals.empty()) intervals.back().second->synchronize();
     double seconds = 0;
     for (const auto& [began, ended] : intervals) seconds += ended->seconds_since(*began);

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <mutex>
 #include <vector>
 
+#include "parallel/waits.h"
 #include "parallel/world.h"
 #include "runtime/core/tensor.h"
 
@@ -62,17 +65,39 @@ class Communicator {
   // Since the last call. Waits for both streams.
   CommunicationTime take_time();
 
+ protected:
+  // Says whether the communication stream has passed a point. Any thread may ask.
+  using Mark = std::function<bool()>;
+
+  // Waits for all exchanges. The watchdog then has no marks left to ask.
+  void finish_exchanges();
+
  private:
   // No message is to this rank itself.
   virtual void post(Exchange messages) = 0;
+  // Marks the end of what is queued. A link that cannot leave a rank waiting needs no marks.
+  virtual Mark mark(const char* /*exchange*/) {
+    return [] { return true; };
+  }
 
-  using Interval = std::pair<EventPtr, EventPtr>;
+  // The exchange that the stream has begun and not finished.
+  std::optional<Wait> current_exchange();
+
+  using EventPair = std::pair<EventPtr, EventPtr>;
+  struct Posted {
+    Wait wait;
+    Mark began, ended;
+    bool seen_running = false;
+  };
 
   const World& world_;
   Device& device_;
   bool overlaps_ = true;
-  std::vector<Interval> communicating_;
-  std::vector<Interval> waiting_;
+  std::vector<EventPair> communicating_;
+  std::vector<EventPair> waiting_;
+  std::mutex posted_mutex_;
+  std::deque<Posted> posted_;
+  WatchedWait watched_{[this] { return current_exchange(); }};
 };
 
 }  // namespace moiety

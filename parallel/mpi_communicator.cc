@@ -1,12 +1,14 @@
 #include "parallel/mpi_communicator.h"
 
+#include <atomic>
+
 #include "parallel/mpi_wait.h"
 
 namespace moiety {
 
 void MpiCommunicator::post(Exchange messages) {
   cpu_.communication().enqueue([messages = std::move(messages), ranks = world().handle(),
-                                timeout_s = world().timeout_s(), &compute = cpu_.compute()] {
+                                &compute = cpu_.compute()] {
     constexpr int64_t kLargestPart = 1 << 30;  // MPI counts in int
     std::vector<MPI_Request> requests;
     const auto post_all = [&](const std::vector<Message>& list, auto call) {
@@ -19,8 +21,14 @@ void MpiCommunicator::post(Exchange messages) {
     };
     post_all(messages.receives, MPI_Irecv);
     post_all(messages.sends, MPI_Isend);
-    wait_for_requests(requests, messages.name, timeout_s, [&] { return compute.busy(); });
+    wait_for_requests(requests, [&] { return compute.busy(); });
   });
+}
+
+Communicator::Mark MpiCommunicator::mark(const char* /*exchange*/) {
+  auto reached = std::make_shared<std::atomic<bool>>(false);
+  cpu_.communication().enqueue([reached] { *reached = true; });
+  return [reached] { return reached->load(); };
 }
 
 }  // namespace moiety

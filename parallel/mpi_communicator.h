@@ -12,6 +12,7 @@ class MpiCommunicator final : public Communicator {
 
  private:
   void post(Exchange messages) override;
+  Mark mark(const char* exchange) override;
 
   cpu::CpuDevice& cpu_;
 };

@@ -3,12 +3,9 @@
 #include <chrono>
 #include <thread>
 
-#include "runtime/core/error.h"
-
 namespace moiety {
 
-void wait_for_requests(std::span<MPI_Request> requests, const char* what, double timeout_s,
-                       const std::function<bool()>& busy) {
+void wait_for_requests(std::span<MPI_Request> requests, const std::function<bool()>& busy) {
   using std::chrono::microseconds;
   using Clock = std::chrono::steady_clock;
   constexpr int kPollsInARow = 8;  // one poll moves only a few fragments of a message
@@ -20,10 +17,6 @@ void wait_for_requests(std::span<MPI_Request> requests, const char* what, double
       if (done != 0) return;
     }
     const std::chrono::duration<double> waited = Clock::now() - start;
-    if (waited.count() > timeout_s) {
-      fail("no answer from the other ranks in ", timeout_s, " s (parallel.timeout_s) during ",
-           what);
-    }
     if ((busy && busy()) || waited > microseconds(50'000)) {
       std::this_thread::sleep_for(microseconds(250));
     } else if (waited > microseconds(200)) {

@@ -17,6 +17,8 @@ class NcclCommunicator final : public Communicator {
 
  private:
   void post(Exchange messages) override;
+  Mark mark(const char* exchange) override;
+  void connect_all();
 
   cuda::CudaStream& stream_;
   ncclComm_t handle_ = nullptr;

@@ -72,6 +72,12 @@ void ShardedOptimizer::update(const AdamWStep& step) {
   if (last_done) communicator_.wait(last_done);
 }
 
+void ShardedOptimizer::discard_gradients() const {
+  for (const std::vector<Owned>& bucket : owned_) {
+    for (const Owned& owned : bucket) owned.tensors.gradients.clear();
+  }
+}
+
 std::vector<Slice> ShardedOptimizer::slices(StatePart part) const {
   constexpr std::array kMembers{&AdamWTensors::weights, &AdamWTensors::means,
                                 &AdamWTensors::variances, &AdamWTensors::gradients};

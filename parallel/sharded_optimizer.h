@@ -22,6 +22,8 @@ class ShardedOptimizer {
   // Updates the owned shards and sends their new values to their other holders. Parameters of
   // one dimension do not decay.
   void update(const AdamWStep& step);
+  // In place of `update`, for a step that is skipped.
+  void discard_gradients() const;
 
   // fp32. Over all ranks, the slices hold each element once. Only the weights include parameters
   // that are not trained.

@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <functional>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -10,13 +11,18 @@
 
 namespace moiety {
 
-// Starts and ends MPI. A program has one, for its whole life.
+class Watchdog;
+
+// Starts and ends MPI and the watchdog. A program has one, for its whole life.
 class MpiSession {
  public:
   MpiSession();
   ~MpiSession();
   MpiSession(const MpiSession&) = delete;
   MpiSession& operator=(const MpiSession&) = delete;
+
+ private:
+  std::unique_ptr<Watchdog> watchdog_;
 };
 
 // An error that every rank has heard of and throws, so that they can all end in good order.
@@ -32,6 +38,7 @@ class AgreedFailure : public std::runtime_error {
 
 // 2 for an InputError, otherwise 1.
 int exit_status_of(const std::exception& error);
+std::string message_of(const std::exception& error);
 
 // The ranks of a job, and small blocking collectives on host memory.
 class World {
@@ -52,6 +59,9 @@ class World {
   // Every rank gets the same bits.
   void sum(std::span<double> values, const char* what) const;
   int64_t minimum(int64_t value, const char* what) const;
+  void exclusive_or(std::span<uint32_t> values, const char* what) const;
+  // That of the first rank whose text is not empty.
+  std::string first_text(const std::string& text, const char* what) const;
   std::string broadcast(std::string text, int from, const char* what) const;
   std::vector<std::string> gather_to_all(const std::string& text, const char* what) const;
 

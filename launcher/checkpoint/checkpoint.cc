@@ -1,26 +1,41 @@
 #include "launcher/checkpoint/checkpoint.h"
 
-#include "launcher/config/parse.h"
-#include "runtime/io/safetensors.h"
+#include "launcher/checkpoint/checksums.h"
 
 namespace moiety {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kVersion = 1;
-constexpr const char* kManifestFile = "manifest.txtpb";
+const checkpoint::File& listed_file(const fs::path& folder, const checkpoint::Manifest& manifest,
+                                    StatePart part) {
+  for (const checkpoint::File& file : manifest.files()) {
+    if (file.name() == file_name_of(part)) return file;
+  }
+  throw DamagedCheckpoint(folder / file_name_of(part), "the manifest does not list it");
+}
 
-struct StateFile {
-  StatePart part;
-  const char* name;
-};
-constexpr StateFile kWeightsFile{StatePart::kWeights, "model.safetensors"};
-constexpr std::array kStateFiles{kWeightsFile, StateFile{StatePart::kMeans, "means.safetensors"},
-                                 StateFile{StatePart::kVariances, "variances.safetensors"}};
+// Returns the file's tensors.
+StoredTensors read_checked(const fs::path& folder, const checkpoint::Manifest& manifest,
+                           StatePart part, const std::vector<Slice>& slices) {
+  FileChecker checker(folder, listed_file(folder, manifest, part));
+  checker.check_safetensors_header();
+  const SafetensorsFile file(folder / file_name_of(part));
+  for (const Slice& slice : slices) {
+    if (file.tensors().contains(slice.key())) checker.check(bytes_of_slice(file.tensors(), slice));
+    file.read_into(slice.data, slice.key(), slice.parameter->shape, slice.elements);
+  }
+  return file.tensors();
+}
 
-// The tensors of the whole model, whichever of them this rank holds.
-StoredTensors tensors_of(const LocalModel& model, StatePart part) {
+}  // namespace
+
+const char* file_name_of(StatePart part) {
+  constexpr std::array kNames{"model.safetensors", "means.safetensors", "variances.safetensors"};
+  return kNames.at(static_cast<size_t>(part));
+}
+
+StoredTensors stored_tensors_of(const LocalModel& model, StatePart part) {
   StoredTensors tensors;
   for (const Parameter& parameter : model.store.all()) {
     if (!parameter.trained && part != StatePart::kWeights) continue;
@@ -32,60 +47,31 @@ StoredTensors tensors_of(const LocalModel& model, StatePart part) {
   return tensors;
 }
 
-void write_own_slices(const fs::path& folder, const StateFile& state, const LocalModel& model,
-                      const ShardedOptimizer& optimizer) {
-  StoredTensors tensors = tensors_of(model, state.part);
-  const std::string header = lay_out_safetensors(tensors);
-  OutputFile file(folder / state.name, OutputFile::Mode::kOpenOrCreate);
-  if (model.world().leads()) file.write_at(0, header);
-  for (const Slice& slice : optimizer.slices(state.part)) {
-    const std::vector<float> values = slice.data.to_host<float>();
-    file.write_at(tensors.at(slice.key()).bytes.begin + slice.elements.begin * size_of(DType::kF32),
-                  {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
-  }
-  file.sync();
+Range bytes_of_slice(const StoredTensors& tensors, const Slice& slice) {
+  const int64_t first = tensors.at(slice.key()).bytes.begin;
+  return {first + slice.elements.begin * size_of(DType::kF32),
+          first + slice.elements.end * size_of(DType::kF32)};
 }
 
-}  // namespace
-
-void save_checkpoint(const fs::path& folder, checkpoint::Manifest manifest, const LocalModel& model,
-                     const ShardedOptimizer& optimizer) {
-  const World& world = model.world();
-  const fs::path partial = folder.parent_path() / ("partial-" + folder.filename().string());
-  world.together("starting a checkpoint", [&] {
-    if (world.leads()) fs::create_directories(partial);
-  });
-  world.together("writing a checkpoint", [&] {
-    for (const StateFile& state : kStateFiles) write_own_slices(partial, state, model, optimizer);
-  });
-  world.together("finishing a checkpoint", [&] {
-    if (!world.leads()) return;
-    manifest.set_version(kVersion);
-    OutputFile file(partial / kManifestFile, OutputFile::Mode::kCreateNew);
-    file.append(to_text(manifest));
-    file.sync();
-    fs::rename(partial, folder);
-  });
-}
-
-checkpoint::Manifest read_manifest(const fs::path& folder) {
-  checkpoint::Manifest manifest;
-  parse_file(folder / kManifestFile, manifest);
-  if (manifest.version() != kVersion) {
-    refuse(folder.string(), " has format version ", manifest.version(), ", but this moiety reads ",
-           kVersion);
-  }
-  return manifest;
+void load_slices(const fs::path& folder, const checkpoint::Manifest& manifest, StatePart part,
+                 const std::vector<Slice>& slices) {
+  read_checked(folder, manifest, part, slices);
 }
 
 void load_weights(const fs::path& folder, const LocalModel& model) {
-  const SafetensorsFile file(folder / kWeightsFile.name);
-  const StoredTensors expected = tensors_of(model, StatePart::kWeights);
-  for (const auto& [key, tensor] : file.tensors()) {
+  const StoredTensors expected = stored_tensors_of(model, StatePart::kWeights);
+  for (const auto& [key, tensor] : read_checked(folder, read_manifest(folder), StatePart::kWeights,
+                                                model.store.value_slices())) {
     if (!expected.contains(key)) refuse(folder.string(), " has ", key, ", which the model lacks");
   }
-  for (const Slice& slice : model.store.value_slices()) {
-    file.read_into(slice.data, slice.key(), slice.parameter->shape, slice.elements);
+}
+
+void check_weights(const fs::path& folder) {
+  const checkpoint::Manifest manifest = read_manifest(folder);
+  const checkpoint::File& file = listed_file(folder, manifest, StatePart::kWeights);
+  constexpr int64_t kMappedAtOnce = 64 << 20;
+  for (int64_t first = 0; first < file.bytes(); first += kMappedAtOnce) {
+    FileChecker(folder, file).check({first, first + kMappedAtOnce});
   }
 }
 

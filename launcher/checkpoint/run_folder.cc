@@ -1,5 +1,7 @@
 #include "launcher/checkpoint/run_folder.h"
 
+#include <map>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "launcher/config/parse.h"
@@ -11,40 +13,84 @@ namespace moiety {
 namespace fs = std::filesystem;
 
 fs::path RunFolder::checkpoint(int64_t step) const {
-  return checkpoints() / absl::StrFormat("step-%08d", step);
+  return shelf() / absl::StrFormat("step-%08d", step);
+}
+
+fs::path RunFolder::partial_checkpoint(int64_t step, const std::string& job) const {
+  return shelf() / concat("partial-", step, "-", job);
+}
+
+std::vector<fs::path> RunFolder::checkpoints() const {
+  std::map<int64_t, fs::path, std::greater<>> by_step;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(shelf(), error)) {
+    const std::string name = entry.path().filename();
+    int64_t step = 0;
+    if (name.starts_with("step-") && absl::SimpleAtoi(name.substr(5), &step)) by_step[step] = entry;
+  }
+  if (error && error != std::errc::no_such_file_or_directory) {
+    refuse("cannot read ", shelf().string(), ": ", error.message());
+  }
+  std::vector<fs::path> found;
+  found.reserve(by_step.size());
+  for (const auto& [step, folder] : by_step) found.push_back(folder);
+  return found;
 }
 
 fs::path RunFolder::newest_checkpoint() const {
   if (!fs::exists(config())) refuse(path_.string(), " is not a run's folder: no config.txtpb");
-  int64_t newest = -1;
-  std::error_code missing;
-  for (const fs::directory_entry& entry : fs::directory_iterator(checkpoints(), missing)) {
-    const std::string name = entry.path().filename();
-    int64_t step = 0;
-    if (name.starts_with("step-") && absl::SimpleAtoi(name.substr(5), &step)) {
-      newest = std::max(newest, step);
-    }
-  }
-  if (newest < 0) refuse(path_.string(), " has no complete checkpoint");
-  return checkpoint(newest);
+  const std::vector<fs::path> found = checkpoints();
+  if (found.empty()) refuse(path_.string(), " has no complete checkpoint");
+  return found.front();
 }
 
-void RunFolder::refuse_if_used() const {
-  for (const fs::path& part : {config(), metrics(), checkpoints()}) {
-    std::error_code unreadable;
-    if (fs::exists(part, unreadable)) {
-      refuse(path_.string(), " already holds a run (", part.filename().string(),
-             "). Choose another output, or remove it");
-    }
-  }
+void RunFolder::refuse_if_it_ever_saved() const {
+  if (!fs::exists(sign_of_saving())) return;
+  refuse(shelf().string(),
+         " once held a checkpoint, but has none now. Put one back, choose "
+         "another output, or remove ",
+         path_.string(), " to start again");
 }
 
-void RunFolder::create(const config::Run& run) const {
-  std::error_code error;
-  fs::create_directories(path_, error);
-  if (error) refuse("cannot create the output folder ", path_.string(), ": ", error.message());
-  // Of two jobs that start at once, only one can create this.
-  OutputFile(config(), OutputFile::Mode::kCreateNew).append(to_text(run));
+void RunFolder::store_config(const config::Run& run) const {
+  write_atomically(config(), to_text(run));
+}
+
+void RunFolder::set_status(const char* status) const {
+  write_atomically(path_ / "status", concat(status, "\n"));
+}
+
+void RunFolder::publish(const fs::path& partial, int64_t step) const {
+  if (fs::exists(metrics())) sync_path(metrics());
+  sync_path(partial);
+  fs::rename(partial, checkpoint(step));
+  sync_path(shelf());
+  const OutputFile sign(sign_of_saving(), OutputFile::Mode::kOpenOrCreate);
+  sync_path(path_);
+}
+
+void RunFolder::prune(int keep) const {
+  const std::vector<fs::path> found = checkpoints();
+  for (size_t index = keep; index < found.size(); ++index) {
+    // Half removed, it must not look like a checkpoint.
+    fs::rename(found[index], shelf() / ("partial-old-" + found[index].filename().string()));
+  }
+  remove_partial_checkpoints();
+}
+
+fs::path RunFolder::set_aside(const fs::path& damaged) const {
+  const std::string name = "damaged-" + damaged.filename().string();
+  fs::path target = shelf() / name;
+  for (int copy = 2; fs::exists(target); ++copy) target = shelf() / concat(name, "-", copy);
+  fs::rename(damaged, target);
+  return target;
+}
+
+void RunFolder::remove_partial_checkpoints() const {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(shelf(), ignored)) {
+    if (entry.path().filename().string().starts_with("partial-")) fs::remove_all(entry, ignored);
+  }
 }
 
 }  // namespace moiety

@@ -8,6 +8,7 @@
 #include "parallel/mpi_communicator.h"
 
 #ifdef MOIETY_WITH_CUDA
+#include "launcher/job/gpu_settings.h"
 #include "parallel/nccl_communicator.h"
 #endif
 
@@ -17,10 +18,11 @@ namespace {
 #ifdef MOIETY_WITH_CUDA
 using cuda::find_gpus;
 
-Backend start_cuda(const World& world) {
+Backend start_cuda(const World& world, const config::Gpu& settings) {
   std::unique_ptr<cuda::CudaDevice> device;
   world.together("opening GPUs", [&] {
-    device = std::make_unique<cuda::CudaDevice>(gpu_for(world.local_rank(), find_gpus().gpus));
+    device = std::make_unique<cuda::CudaDevice>(gpu_for(world.local_rank(), find_gpus().gpus),
+                                                fast_paths_of(settings));
   });
   const std::vector<std::string> gpus = world.gather_to_all(device->identity(), "opening GPUs");
   const int64_t sharers = std::ranges::count(gpus, device->identity());
@@ -56,7 +58,7 @@ Backend start_cpu(const World& world, const config::Parallel& parallel) {
   });
   auto communicator = std::make_unique<MpiCommunicator>(world, *device);
   const int64_t budget = device->memory_bytes() / 100 * 80 / world.local_size();
-  return {std::move(device), std::move(communicator), DType::kF32, budget};
+  return {std::move(device), std::move(communicator), DType::kF32, budget, true};
 }
 
 bool uses_gpus(const World& world, config::Run::Device wanted) {
@@ -81,7 +83,7 @@ Backend start_backend(World& world, const config::Run& run) {
   Backend backend = [&] {
     [[maybe_unused]] const bool gpus = uses_gpus(world, run.device());
 #ifdef MOIETY_WITH_CUDA
-    if (gpus) return start_cuda(world);
+    if (gpus) return start_cuda(world, run.gpu());
 #endif
     return start_cpu(world, run.parallel());
   }();

@@ -13,6 +13,7 @@ struct Backend {
   std::unique_ptr<Communicator> communicator;
   DType precision = DType::kF32;
   int64_t memory_budget = 0;  // bytes that the rank may plan to use
+  bool uses_host_memory = false;
 };
 
 // All ranks call this together. GPUs that were given but do not work are an error.

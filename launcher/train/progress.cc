@@ -39,13 +39,20 @@ bool writes_to_terminal() {
 
 }  // namespace
 
-Progress::Progress(int64_t last_step) : last_step_(last_step), live_(writes_to_terminal()) {}
+Progress::Progress(int64_t last_step, bool speaks)
+    : last_step_(last_step), speaks_(speaks), live_(speaks && writes_to_terminal()) {}
 
 Progress::~Progress() {
   if (line_open_) std::cout << std::endl;
 }
 
+void Progress::say(const std::string& line) {
+  if (speaks_) std::cout << (line_open_ ? "\r\033[K" : "") << line << std::endl;
+  line_open_ = false;
+}
+
 void Progress::show(const StepReport& report) {
+  if (!speaks_) return;
   const Clock::time_point now = Clock::now();
   const bool lasting = report.validation_loss || report.step == last_step_;
   const std::chrono::duration<double> pause(live_ ? 0.1 : 10);

@@ -1,5 +1,7 @@
 #include "launcher/train/trainer.h"
 
+#include <cmath>
+
 #include "launcher/job/starting_weights.h"
 #include "launcher/train/schedule.h"
 #include "launcher/train/step_totals.h"
@@ -42,10 +44,15 @@ StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
 
   const StepTotals totals(run_, model_, targets, sequences);
   const RouterObjective objective = totals.router_objective();
+  Stream& compute = model_.store.device().compute();
   GradientReducer& reducer = optimizer_.reducer();
   for (const Batch& batch : micro_batches) {
     Tape tape;
-    model_.decoder.add_losses(tape, batch, totals.language(), &objective);
+    {
+      const Interval named(compute, "forward");
+      model_.decoder.add_losses(tape, batch, totals.language(), &objective);
+    }
+    const Interval named(compute, "backward");
     tape.backward([&](const Parameter& parameter) {
       if (&batch == &micro_batches.back()) reducer.gradient_ready(parameter);
     });
@@ -57,16 +64,27 @@ StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
   return report;
 }
 
-void Trainer::apply_gradients(int64_t step, StepReport& report) {
+bool Trainer::apply_gradients(int64_t step, StepReport& report) {
   const config::Optimizer& settings = run_.optimizer();
   report.step = step;
   report.learning_rate = learning_rate_at(settings, step);
-  optimizer_.update({step, report.learning_rate, settings.beta1(), settings.beta2(),
-                     settings.epsilon(), settings.weight_decay(),
-                     clipping_scale(report.grad_norm, settings.clip_norm())});
-  model_.decoder.update_selection_bias(report.chosen);
-  model_.store.device().compute().synchronize();
+  Stream& compute = model_.store.device().compute();
+  // All ranks have the same bits of both, so they decide alike.
+  const bool finite = std::isfinite(report.loss) && std::isfinite(report.grad_norm);
+  if (finite) {
+    const Interval named(compute, "optimizer");
+    optimizer_.update({step - skipped_steps_, report.learning_rate, settings.beta1(),
+                       settings.beta2(), settings.epsilon(), settings.weight_decay(),
+                       clipping_scale(report.grad_norm, settings.clip_norm())});
+    model_.decoder.update_selection_bias(report.chosen);
+  } else {
+    optimizer_.discard_gradients();
+    ++skipped_steps_;
+    report.extras.emplace_back("skipped", 1);
+  }
+  compute.synchronize();
   report.communication = model_.communicator.take_time();
+  return finite;
 }
 
 }  // namespace moiety

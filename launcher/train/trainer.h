@@ -19,13 +19,18 @@ class Trainer {
 
   // Forward and backward over this rank's micro-batches, of which all ranks have as many.
   StepReport compute_gradients(const std::vector<Batch>& micro_batches);
-  // Clips, updates the weights and the selection bias, and waits until that is done.
-  void apply_gradients(int64_t step, StepReport& report);
+  // Clips, updates the weights and the selection bias, and waits until that is done. If the loss or
+  // the gradient is not finite, it changes nothing and returns false.
+  bool apply_gradients(int64_t step, StepReport& report);
+
+  int64_t skipped_steps() const { return skipped_steps_; }
+  void set_skipped_steps(int64_t count) { skipped_steps_ = count; }
 
  private:
   const config::Run& run_;
   LocalModel& model_;
   ShardedOptimizer optimizer_;
+  int64_t skipped_steps_ = 0;
 };
 
 }  // namespace moiety

@@ -1,81 +1,151 @@
 #include "launcher/train/training_loop.h"
 
-#include <cmath>
-#include <iostream>
-
-#include "launcher/checkpoint/checkpoint.h"
-#include "launcher/checkpoint/run_folder.h"
+#include "absl/strings/str_format.h"
+#include "launcher/checkpoint/run_lock.h"
+#include "launcher/checkpoint/saver.h"
 #include "launcher/data/feed.h"
+#include "launcher/hf/tokenizer_files.h"
 #include "launcher/train/evaluation.h"
+#include "launcher/train/metrics_log.h"
+#include "launcher/train/profile.h"
 #include "launcher/train/progress.h"
-#include "launcher/train/trainer.h"
-#include "runtime/io/file.h"
+#include "launcher/train/starting_point.h"
+#include "launcher/train/stopping.h"
 
 namespace moiety {
 namespace {
 
+std::string summary_of(const Saver::Saved& saved) {
+  return absl::StrFormat("saved %s (%.1f MiB, written in %.3f s; training stood still for %.3f s)",
+                         saved.folder.string(), static_cast<double>(saved.bytes) / (1 << 20),
+                         saved.write_s, saved.stall_s);
+}
+
 class TrainingLoop {
  public:
-  TrainingLoop(const TrainingInputs& inputs, LocalModel& model, int64_t micro_batch)
+  TrainingLoop(TrainingInputs& inputs, LocalModel& model, int64_t micro_batch)
       : inputs_(inputs),
         run_(inputs.run),
         world_(model.world()),
         model_(model),
         micro_batch_(micro_batch),
         folder_(run_.output()),
-        feed_(*inputs.training, world_, run_.train().global_batch(), micro_batch),
-        trainer_(run_, model) {
-    world_.together("setting the weights", [&] { trainer_.initialize_weights(); });
+        lock_(folder_, world_),
+        trainer_(run_, model),
+        start_(find_starting_point(inputs, folder_, world_, trainer_)),
+        state_(start_.state),
+        feed_(*inputs.training, world_, run_.train().global_batch(), micro_batch,
+              state_.samples() - state_.step() * run_.train().global_batch()),
+        progress_(run_.train().steps(), world_.leads()),
+        saver_(run_.checkpoint(), folder_, model,
+               [this](const Saver::Saved& saved) { progress_.say(summary_of(saved)); }) {
     model.store.device().compute().synchronize();
-    world_.together("creating the run's folder", [&] {
-      if (!world_.leads()) return;
-      folder_.create(run_);
-      metrics_ = std::make_unique<OutputFile>(folder_.metrics(), OutputFile::Mode::kCreateNew);
-    });
   }
 
   void run() {
-    const int64_t last = run_.train().steps();
-    Progress progress(last);
-    for (int64_t step = 1; step <= last; ++step) {
-      const auto due = [&](int64_t every) {
-        return step == last || (every > 0 && step % every == 0);
-      };
-      StepReport report = take_step(step);
-      if (due(run_.train().eval_every()) && inputs_.validation->samples() > 0) {
-        evaluate(model_, *inputs_.validation, micro_batch_).add_to(report);
-      }
-      if (world_.leads()) {
-        metrics_->append(to_json_line(report));
-        progress.show(report);
-      }
-      if (due(run_.checkpoint().every())) save(step);
+    if (state_.step() >= run_.train().steps()) {
+      progress_.say(concat("nothing to do: the run is at step ", state_.step(),
+                           ". A larger train.steps extends it"));
+      set_status("finished");
+      return;
     }
-    if (world_.leads()) std::cout << "saved " << folder_.checkpoint(last).string() << std::endl;
+    world_.together("preparing the run's folder", [&] {
+      if (world_.leads()) prepare_folder();
+    });
+    Urge urge = Urge::kNone;
+    try {
+      urge = take_steps();
+    } catch (const AgreedFailure&) {
+      saver_.finish();  // what was being saved is still good
+      throw;
+    }
+    saver_.finish();
+    const bool finished = state_.step() == run_.train().steps();
+    set_status(finished ? "finished" : "stopped");
+    if (finished) return;
+    progress_.say(concat("stopped after step ", state_.step(), ", since ", cause_of_stop(urge),
+                         ". The same command goes on from there"));
   }
 
  private:
+  void prepare_folder() {
+    folder_.remove_partial_checkpoints();
+    folder_.store_config(run_);
+    if (!start_.resumed) keep_tokenizer(run_.model(), folder_.path());
+    folder_.set_status("running");
+    metrics_ = std::make_unique<MetricsLog>(folder_.metrics(), start_.resumed ? state_.step() : 0);
+  }
+
+  void set_status(const char* status) const {
+    world_.together("ending the job", [&] {
+      if (!world_.leads()) return;
+      folder_.remove_partial_checkpoints();
+      folder_.set_status(status);
+    });
+  }
+
+  // At least one, so that even a job that is always cut short gets on. Returns the last urge.
+  Urge take_steps() {
+    const int64_t last = run_.train().steps();
+    Profiler profiler(run_.profile(), run_.output(), last, world_, model_.store.device());
+    StopWatch watch(run_, world_);
+    bool save_due = false;
+    while (true) {
+      const int64_t step = state_.step() + 1;
+      const auto due = [&](int64_t every) {
+        return step == last || (every > 0 && step % every == 0);
+      };
+      profiler.begin_step(step);
+      StepReport report = take_step(step);
+      profiler.end_step(report);
+      if (due(run_.train().eval_every()) && inputs_.validation->samples() > 0) {
+        evaluate(model_, *inputs_.validation, micro_batch_).add_to(report);
+      }
+      if (metrics_) metrics_->append(report);
+      progress_.show(report);
+
+      // Weights are saved, and a save is published, once they have given a finite gradient.
+      const bool sound = state_.skipped_in_a_row() == 0;
+      sound ? saver_.poll() : report_skipped_step();
+      const Urge urge = watch.after_step(saver_.longest_save_s());
+      const bool ends = step == last || stops(urge);
+      save_due = save_due || due(run_.checkpoint().every()) || urge == Urge::kSave;
+      if (ends || (save_due && sound)) {
+        if (!sound) abandon_suspect_save();
+        saver_.start(state_, trainer_.optimizer());
+        watch.saved();
+        save_due = false;
+      }
+      if (ends) return urge;
+    }
+  }
+
   StepReport take_step(int64_t step) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<Batch> batches;
     world_.together("reading training data", [&] { batches = feed_.batches_of(step); });
     StepReport report = trainer_.compute_gradients(batches);
-    if (!std::isfinite(report.grad_norm) || !std::isfinite(report.loss)) {
-      throw AgreedFailure(concat("the loss or its gradient is not finite at step ", step,
-                                 ". Try a lower optimizer.learning_rate"),
-                          1);
-    }
-    trainer_.apply_gradients(step, report);
+    const bool applied = trainer_.apply_gradients(step, report);
     report.step_s = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    state_.set_step(step);
+    state_.set_samples(state_.samples() + run_.train().global_batch());
+    state_.set_skipped_steps(trainer_.skipped_steps());
+    state_.set_skipped_in_a_row(applied ? 0 : state_.skipped_in_a_row() + 1);
     return report;
   }
 
-  void save(int64_t step) const {
-    checkpoint::Manifest manifest;
-    manifest.set_step(step);
-    manifest.set_byte_tokens(inputs_.training->has_text());
-    save_checkpoint(folder_.checkpoint(step), manifest, model_, trainer_.optimizer());
+  void report_skipped_step() {
+    progress_.say(concat("skipped step ", state_.step(), ": its loss or gradient is not finite"));
+    if (state_.skipped_in_a_row() < run_.train().max_skipped_steps()) return;
+    abandon_suspect_save();
+    throw AgreedFailure(
+        concat("the loss or its gradient was not finite in ", state_.skipped_in_a_row(),
+               " steps in a row (train.max_skipped_steps), up to step ", state_.step(),
+               ". These weights are not saved. Try a lower optimizer.learning_rate"),
+        1);
   }
+
+  void abandon_suspect_save() { saver_.abandon(state_.step() - state_.skipped_in_a_row()); }
 
   const TrainingInputs& inputs_;
   const config::Run& run_;
@@ -83,14 +153,19 @@ class TrainingLoop {
   LocalModel& model_;
   int64_t micro_batch_;
   RunFolder folder_;
-  Feed feed_;
+  RunLock lock_;
   Trainer trainer_;
-  std::unique_ptr<OutputFile> metrics_;  // on the leading rank
+  StartingPoint start_;
+  checkpoint::Manifest& state_;
+  Feed feed_;
+  Progress progress_;
+  Saver saver_;
+  std::unique_ptr<MetricsLog> metrics_;  // on the leading rank
 };
 
 }  // namespace
 
-void run_training(const TrainingInputs& inputs, LocalModel& model, int64_t micro_batch) {
+void run_training(TrainingInputs& inputs, LocalModel& model, int64_t micro_batch) {
   TrainingLoop(inputs, model, micro_batch).run();
 }
 

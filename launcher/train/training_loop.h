@@ -10,9 +10,11 @@ struct TrainingInputs {
   config::Run run;
   std::vector<std::string> notices;
   std::unique_ptr<Dataset> training, validation;
+  bool schedule_length_given = false;
 };
 
-// All ranks call this together.
-void run_training(const TrainingInputs& inputs, LocalModel& model, int64_t micro_batch);
+// Trains from where the run stands until its last step, or a request to stop. All ranks call this
+// together.
+void run_training(TrainingInputs& inputs, LocalModel& model, int64_t micro_batch);
 
 }  // namespace moiety

@@ -84,4 +84,41 @@ void OutputFile::sync() {
   if (fsync(descriptor_) != 0) fail("cannot write ", path_.string(), ": ", last_error());
 }
 
+void OutputFile::truncate(int64_t size) {
+  if (ftruncate(descriptor_, size) != 0) fail("cannot write ", path_.string(), ": ", last_error());
+  end_ = size;
+}
+
+OutputFile::Lock OutputFile::try_lock(int64_t offset) const {
+  const struct flock byte{F_WRLCK, SEEK_SET, offset, 1, 0};
+  if (fcntl(descriptor_, F_OFD_SETLK, &byte) == 0) return Lock::kTaken;
+  return errno == EAGAIN || errno == EACCES ? Lock::kHeldByAnother : Lock::kUnsupported;
+}
+
+void make_folder(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error && error != std::errc::file_exists)
+    fail("cannot create ", path.string(), ": ", error.message());
+}
+
+void sync_path(const std::filesystem::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) fail("cannot sync ", path.string(), ": ", last_error());
+  const absl::Cleanup closer = [descriptor] { close(descriptor); };
+  // EINVAL: the file system has nothing to sync for a folder.
+  if (fsync(descriptor) != 0 && errno != EINVAL) {
+    fail("cannot write ", path.string(), ": ", last_error());
+  }
+}
+
+void write_atomically(const std::filesystem::path& path, std::string_view contents) {
+  const std::filesystem::path draft = path.string() + ".new";
+  OutputFile file(draft, OutputFile::Mode::kOpenOrCreate);
+  file.truncate(0);
+  file.append(contents);
+  file.sync();
+  std::filesystem::rename(draft, path);
+}
+
 }  // namespace moiety

@@ -40,11 +40,26 @@ class OutputFile {
   // Writes after the bytes that this object wrote last.
   void append(std::string_view bytes) { write_at(end_, bytes); }
   void sync();
+  // Drops what follows the first `size` bytes, and appends from there.
+  void truncate(int64_t size);
+
+  enum class Lock : uint8_t { kTaken, kHeldByAnother, kUnsupported };
+  // Locks one byte, which need not exist, until this object or its process is gone.
+  Lock try_lock(int64_t offset) const;
 
  private:
   std::filesystem::path path_;
   int descriptor_;
   int64_t end_ = 0;
 };
+
+// With its parents. Others may be making it at the same moment.
+void make_folder(const std::filesystem::path& path);
+
+// Waits until a file, or a folder's list of names, is on the disk.
+void sync_path(const std::filesystem::path& path);
+
+// A reader, even after a crash, finds the old contents or the new.
+void write_atomically(const std::filesystem::path& path, std::string_view contents);
 
 }  // namespace moiety

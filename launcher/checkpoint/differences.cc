@@ -1,0 +1,85 @@
+#include "launcher/checkpoint/differences.h"
+
+#include "absl/strings/str_split.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "runtime/core/error.h"
+
+namespace moiety {
+namespace {
+
+// An unset field equals its default, so a field that is added later leaves old checkpoints usable.
+std::string differing_fields(const config::Run& stored, const config::Run& wanted) {
+  using google::protobuf::util::MessageDifferencer;
+  std::string report;
+  {
+    MessageDifferencer differencer;
+    differencer.set_message_field_comparison(MessageDifferencer::EQUIVALENT);
+    differencer.ReportDifferencesToString(&report);
+    differencer.Compare(stored, wanted);
+  }
+  std::string lines;
+  for (const auto line : absl::StrSplit(report, '\n', absl::SkipEmpty())) {
+    lines += concat("\n  ", line);
+  }
+  return lines;
+}
+
+// Everything in the model counts, but where it came from and how it is trained or sampled.
+config::Run architecture_part(const config::Run& run) {
+  config::Run part;
+  config::Model& model = *part.mutable_model() = run.model();
+  model.clear_hf_config();
+  model.clear_family();
+  model.clear_pretrained();
+  model.clear_tokenizer();
+  model.clear_init_deviation();
+  model.clear_upcycle_noise();
+  model.clear_stop_tokens();
+  model.clear_start_token();
+  model.clear_padding_token();
+  model.clear_context_length();
+  model.mutable_router()->clear_bias_rate();
+  model.mutable_router()->clear_capacity_factor();
+  return part;
+}
+
+// Files are known by their fingerprints, so they may move.
+config::Run data_part(const config::Run& run) {
+  config::Run part;
+  part.set_seed(run.seed());
+  config::Data& data = *part.mutable_data() = run.data();
+  data.clear_validation();
+  for (config::Source& source : *data.mutable_train()) {
+    const double weight = data.train_size() > 1 ? source.weight() : 1;
+    source.Clear();
+    source.set_weight(weight);
+  }
+  return part;
+}
+
+}  // namespace
+
+std::string architecture_differences(const checkpoint::Manifest& stored,
+                                     const checkpoint::Manifest& wanted) {
+  return differing_fields(architecture_part(stored.run()), architecture_part(wanted.run()));
+}
+
+std::string data_differences(const checkpoint::Manifest& stored,
+                             const checkpoint::Manifest& wanted) {
+  std::string lines = differing_fields(data_part(stored.run()), data_part(wanted.run()));
+  const int sources =
+      std::min({stored.data_fingerprints_size(), wanted.data_fingerprints_size(),
+                stored.run().data().train_size(), wanted.run().data().train_size()});
+  for (int source = 0; source < sources; ++source) {
+    if (stored.data_fingerprints(source) == wanted.data_fingerprints(source)) continue;
+    const auto described = [&](const checkpoint::Manifest& manifest) {
+      return concat(manifest.run().data().train(source).path(), " (",
+                    manifest.data_fingerprints(source), ")");
+    };
+    lines += concat("\n  modified: data.train[", source, "]: ", described(stored), " -> ",
+                    described(wanted));
+  }
+  return lines;
+}
+
+}  // namespace moiety

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <filesystem>
+
+#include "launcher/checkpoint/manifest.pb.h"
+
+namespace moiety {
+
+// Adds the version and a checksum, and syncs the file.
+void write_manifest(const std::filesystem::path& folder, checkpoint::Manifest manifest);
+
+// Throws DamagedCheckpoint, or refuses a sound manifest of a later version.
+checkpoint::Manifest read_manifest(const std::filesystem::path& folder);
+
+}  // namespace moiety

@@ -1,0 +1,146 @@
+#include "launcher/checkpoint/state_writer.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "launcher/checkpoint/checksums.h"
+
+namespace moiety {
+
+// One of the files, open for this rank.
+class StateWriter::PartFile {
+ public:
+  PartFile(const StateWriter& writer, size_t part, const std::filesystem::path& folder,
+           Written& written)
+      : layout_(writer.layouts_[part]),
+        written_(written),
+        checksums_(written.files.emplace_back(
+            blank_checksums(file_name_of(kSavedParts[part]), layout_.bytes))),
+        file_(folder / checksums_.name(), OutputFile::Mode::kOpenOrCreate) {
+    // Unless a part of the file is locked, NFS may widen a write to a page that holds another
+    // host's bytes.
+    file_.try_lock(writer.rank_);
+    if (writer.rank_ == 0) write_bytes(0, layout_.header);
+  }
+
+  void write(int64_t offset, std::span<const float> values) {
+    constexpr size_t kCachedValues = 1 << 17;  // three passes, for one trip to memory
+    for (size_t first = 0; first < values.size(); first += kCachedValues) {
+      const auto part = values.subspan(first, std::min(kCachedValues, values.size() - first));
+      if (!std::ranges::all_of(part, [](float value) { return std::isfinite(value); })) {
+        fail(key_at(offset), " in ", checksums_.name(),
+             " is not finite. Try a lower optimizer.learning_rate");
+      }
+      write_bytes(offset + static_cast<int64_t>(first * sizeof(float)),
+                  {reinterpret_cast<const char*>(part.data()), part.size_bytes()});
+    }
+  }
+
+  void sync() { file_.sync(); }
+
+ private:
+  void write_bytes(int64_t offset, std::string_view bytes) {
+    add_to_checksums(offset, bytes, checksums_);
+    file_.write_at(offset, bytes);
+    written_.bytes += std::ssize(bytes);
+  }
+
+  std::string key_at(int64_t offset) const {
+    return std::ranges::find_if(layout_.tensors,
+                                [&](const auto& entry) {
+                                  return entry.second.bytes.begin <= offset &&
+                                         offset < entry.second.bytes.end;
+                                })
+        ->first;
+  }
+
+  const Layout& layout_;
+  Written& written_;
+  checkpoint::File& checksums_;
+  OutputFile file_;
+};
+
+StateWriter::StateWriter(const LocalModel& model) : rank_(model.world().rank()) {
+  for (size_t part = 0; part < kSavedParts.size(); ++part) {
+    Layout& layout = layouts_[part];
+    layout.tensors = stored_tensors_of(model, kSavedParts[part]);
+    layout.header = lay_out_safetensors(layout.tensors);
+    layout.bytes = std::ssize(layout.header);
+    for (const auto& [key, tensor] : layout.tensors) layout.bytes += tensor.bytes.size();
+  }
+}
+
+StateWriter::Written StateWriter::write(const ShardedOptimizer& optimizer,
+                                        const std::filesystem::path& folder) const {
+  make_folder(folder);
+  Written written;
+  for (size_t part = 0; part < kSavedParts.size(); ++part) {
+    PartFile file(*this, part, folder, written);
+    for (const Slice& slice : optimizer.slices(kSavedParts[part])) {
+      file.write(bytes_of_slice(layouts_[part].tensors, slice).begin, slice.data.to_host<float>());
+    }
+    file.sync();
+  }
+  return written;
+}
+
+std::function<StateWriter::Written()> StateWriter::copy(const ShardedOptimizer& optimizer,
+                                                        const std::filesystem::path& folder) {
+  std::array<std::vector<Slice>, kSavedParts.size()> slices;
+  int64_t bytes = 0;
+  for (size_t part = 0; part < kSavedParts.size(); ++part) {
+    slices[part] = optimizer.slices(kSavedParts[part]);
+    for (const Slice& slice : slices[part]) bytes += slice.data.bytes();
+  }
+  reserve(bytes);
+
+  std::array<std::vector<std::pair<int64_t, std::span<const float>>>, kSavedParts.size()> pieces;
+  char* next = copy_.get();
+  for (size_t part = 0; part < kSavedParts.size(); ++part) {
+    // Each download waits for the device, so slices that are neighbours there share one.
+    int64_t gathered = 0;
+    for (size_t index = 0; index < slices[part].size(); ++index) {
+      const Tensor& data = slices[part][index].data;
+      pieces[part].emplace_back(
+          bytes_of_slice(layouts_[part].tensors, slices[part][index]).begin,
+          std::span(reinterpret_cast<const float*>(next), static_cast<size_t>(data.size())));
+      next += data.bytes();
+      gathered += data.bytes();
+      const std::byte* end = data.raw() + data.bytes();
+      if (index + 1 < slices[part].size() && slices[part][index + 1].data.raw() == end &&
+          slices[part][index + 1].parameter == slices[part][index].parameter) {
+        continue;
+      }
+      data.device().compute().download(next - gathered, end - gathered, gathered);
+      gathered = 0;
+    }
+  }
+  return [this, folder, pieces = std::move(pieces)] {
+    make_folder(folder);
+    Written written;
+    for (size_t part = 0; part < kSavedParts.size(); ++part) {
+      PartFile file(*this, part, folder, written);
+      for (const auto& [offset, values] : pieces[part]) file.write(offset, values);
+      file.sync();
+    }
+    return written;
+  };
+}
+
+void StateWriter::reserve(int64_t bytes) {
+  if (bytes <= copy_bytes_) return;
+  copy_.reset();
+  copy_bytes_ = 0;
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) {
+    fail("out of host memory: asked for ", divide_up(bytes, 1 << 20),
+         " MiB for a copy of the state. Set checkpoint.background=false");
+  }
+  madvise(start, bytes, MADV_HUGEPAGE);
+  copy_ = {static_cast<char*>(start), [bytes](char* memory) { munmap(memory, bytes); }};
+  copy_bytes_ = bytes;
+}
+
+}  // namespace moiety

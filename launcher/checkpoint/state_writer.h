@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "launcher/checkpoint/checkpoint.h"
+
+namespace moiety {
+
+// Writes the slices that this rank owns into files that all ranks share. It does not communicate.
+class StateWriter {
+ public:
+  // This rank's part of the checksums, and how many bytes they cover.
+  struct Written {
+    std::vector<checkpoint::File> files;
+    int64_t bytes = 0;
+  };
+
+  explicit StateWriter(const LocalModel& model);
+
+  // Both refuse to write a value that is not finite, and sync the files.
+  Written write(const ShardedOptimizer& optimizer, const std::filesystem::path& folder) const;
+  // Copies the state to host memory, and returns the writing of that copy, for any thread. It must
+  // have ended before the next call.
+  std::function<Written()> copy(const ShardedOptimizer& optimizer,
+                                const std::filesystem::path& folder);
+
+ private:
+  struct Layout {
+    StoredTensors tensors;
+    std::string header;
+    int64_t bytes = 0;
+  };
+  class PartFile;
+
+  void reserve(int64_t bytes);
+
+  int rank_;
+  std::array<Layout, kSavedParts.size()> layouts_;
+  // Kept between saves, since fresh pages cost more than the copy does.
+  std::shared_ptr<char> copy_;
+  int64_t copy_bytes_ = 0;
+};
+
+}  // namespace moiety

@@ -1,0 +1,183 @@
+#include "launcher/train/starting_point.h"
+
+#include <iostream>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "launcher/checkpoint/checkpoint.h"
+#include "launcher/checkpoint/checksums.h"
+#include "launcher/checkpoint/differences.h"
+
+namespace moiety {
+namespace {
+
+class Starter {
+ public:
+  using Path = std::filesystem::path;
+
+  Starter(TrainingInputs& inputs, const RunFolder& folder, const World& world, Trainer& trainer)
+      : inputs_(inputs), run_(inputs.run), folder_(folder), world_(world), trainer_(trainer) {
+    *state_.mutable_run() = run_;
+    state_.set_byte_tokens(inputs.training->has_text());
+    world.together("reading training data", [&] {
+      for (const std::string& line : inputs.training->fingerprints()) {
+        state_.add_data_fingerprints(line);
+      }
+    });
+  }
+
+  StartingPoint start() {
+    const std::vector<std::string> own = leaders_list([&] {
+      std::vector<Path> found = folder_.checkpoints();
+      if (found.empty()) folder_.refuse_if_it_ever_saved();
+      return found;
+    });
+    if (!own.empty()) {
+      resume(own);
+    } else if (!run_.checkpoint().branch_from().empty()) {
+      branch(leaders_list([&] { return std::vector{checkpoint_to_branch_from()}; }).front());
+    } else {
+      world_.together("setting the weights", [&] { trainer_.initialize_weights(); });
+    }
+    return {state_, !own.empty()};
+  }
+
+ private:
+  // Hosts may see a shared folder at different moments.
+  std::vector<std::string> leaders_list(const std::function<std::vector<Path>()>& list) const {
+    std::string joined;
+    world_.together("looking for checkpoints", [&] {
+      if (!world_.leads()) return;
+      for (const Path& path : list()) joined += path.string() + '\0';
+    });
+    return absl::StrSplit(world_.broadcast(joined, 0, "looking for checkpoints"), '\0',
+                          absl::SkipEmpty());
+  }
+
+  void resume(const std::vector<std::string>& newest_first) {
+    std::vector<std::string> damages;
+    for (const std::string& folder : newest_first) {
+      std::string damage;
+      world_.together("loading a checkpoint", [&] {
+        try {
+          load_own(folder);
+        } catch (const DamagedCheckpoint& error) {
+          damage = error.what();
+        }
+      });
+      damage = world_.first_text(damage, "loading a checkpoint");
+      if (damage.empty()) break;
+      damages.push_back(damage);
+    }
+    if (damages.size() == newest_first.size()) {
+      throw AgreedFailure(concat(folder_.path().string(),
+                                 " has no sound checkpoint, and was left "
+                                 "as it is. Put one back, or choose another output:\n  ",
+                                 absl::StrJoin(damages, "\n  ")),
+                          2);
+    }
+    world_.together("setting damaged checkpoints aside", [&] {
+      for (size_t index = 0; world_.leads() && index < damages.size(); ++index) {
+        std::cerr << concat("warning: ", damages[index], ". The checkpoint is set aside as ",
+                            folder_.set_aside(newest_first[index]).string(), "\n");
+      }
+    });
+    take_over_progress();
+    tell("resuming after step ", state_.step(), " from ", newest_first[damages.size()]);
+  }
+
+  void load_own(const Path& folder) {
+    stored_ = read_manifest(folder);
+    const std::string changes =
+        architecture_differences(stored_, state_) + data_differences(stored_, state_);
+    if (!changes.empty()) {
+      refuse("cannot resume from ", folder.string(),
+             ": the architecture or the training data "
+             "has changed. Undo that, or choose another output (checkpoint.branch_from can take "
+             "the weights to new data):",
+             changes);
+    }
+    load(folder, true);
+  }
+
+  Path checkpoint_to_branch_from() const {
+    const RunFolder source(run_.checkpoint().branch_from());
+    if (!std::filesystem::is_directory(source.path())) {
+      refuse("checkpoint.branch_from: ", source.path().string(), " is not a folder");
+    }
+    return std::filesystem::exists(source.config()) ? source.newest_checkpoint() : source.path();
+  }
+
+  void branch(const Path& folder) {
+    const bool with_optimizer = run_.checkpoint().branch_optimizer();
+    world_.together("loading a checkpoint", [&] {
+      stored_ = read_manifest(folder);
+      const std::string changes = architecture_differences(stored_, state_);
+      if (!changes.empty()) {
+        refuse("cannot branch from ", folder.string(), ": the architecture differs:", changes);
+      }
+      if (with_optimizer && run_.train().steps() <= stored_.step()) {
+        refuse(folder.string(), " is at step ", stored_.step(), ", but train.steps is ",
+               run_.train().steps(),
+               ". Raise it, or set checkpoint.branch_optimizer=false to "
+               "count from 1");
+      }
+      load(folder, with_optimizer);
+    });
+    if (!with_optimizer) {
+      tell("starting from the weights of ", folder.string());
+      return;
+    }
+    take_over_progress();
+    const bool same_data = data_differences(stored_, state_).empty();
+    if (!same_data) state_.set_samples(0);
+    tell("branching after step ", state_.step(), " from ", folder.string(),
+         same_data ? "" : ", at the start of the new data");
+  }
+
+  void load(const Path& folder, bool with_optimizer) const {
+    load_slices(folder, stored_, StatePart::kWeights, trainer_.weight_slices());
+    if (!with_optimizer) return;
+    for (const StatePart part : {StatePart::kMeans, StatePart::kVariances}) {
+      load_slices(folder, stored_, part, trainer_.optimizer().slices(part));
+    }
+  }
+
+  void take_over_progress() {
+    state_.set_step(stored_.step());
+    state_.set_samples(stored_.samples());
+    state_.set_skipped_steps(stored_.skipped_steps());
+    state_.set_skipped_in_a_row(stored_.skipped_in_a_row());
+    trainer_.set_skipped_steps(stored_.skipped_steps());
+    if (inputs_.schedule_length_given) return;
+    const int64_t length = stored_.run().optimizer().schedule_steps();
+    run_.mutable_optimizer()->set_schedule_steps(length);
+    *state_.mutable_run() = run_;
+    if (length != run_.train().steps() &&
+        run_.optimizer().schedule() != config::Optimizer::CONSTANT) {
+      tell("note: the learning rate's schedule still ends at step ", length,
+           ". Set optimizer.schedule_steps to change that");
+    }
+  }
+
+  void tell(const auto&... parts) const {
+    if (world_.leads()) std::cout << concat(parts...) << std::endl;
+  }
+
+  const TrainingInputs& inputs_;
+  config::Run& run_;
+  const RunFolder& folder_;
+  const World& world_;
+  Trainer& trainer_;
+  checkpoint::Manifest state_;
+  checkpoint::Manifest stored_;
+};
+
+}  // namespace
+
+StartingPoint find_starting_point(TrainingInputs& inputs, const RunFolder& folder,
+                                  const World& world, Trainer& trainer) {
+  return Starter(inputs, folder, world, trainer).start();
+}
+
+}  // namespace moiety

@@ -1,0 +1,42 @@
+// When to save, and when to stop before the last step.
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "launcher/config/config.pb.h"
+#include "parallel/world.h"
+
+namespace moiety {
+
+// From now on SIGUSR1, SIGTERM and SIGINT ask for a stop. The job's time counts from here too.
+void catch_stop_signals();
+
+// The most urgent first.
+enum class Urge : uint8_t { kSignal, kTimeLimit, kSlurmEnd, kSave, kNone };
+
+inline bool stops(Urge urge) { return urge < Urge::kSave; }
+const char* cause_of_stop(Urge urge);
+
+class StopWatch {
+ public:
+  StopWatch(const config::Run& run, const World& world);
+
+  // The most urgent of all ranks' urges. All ranks call this together, once for each step.
+  Urge after_step(double longest_save_s);
+  void saved() { saved_s_ = now_s(); }
+
+ private:
+  static double now_s();
+  Urge own_urge(double longest_save_s) const;
+
+  const config::Run& run_;
+  const World& world_;
+  // All times are seconds since the job's start.
+  std::optional<double> slurm_end_s_;
+  double step_ended_s_ = now_s();
+  double saved_s_ = now_s();
+  double longest_step_s_ = 0;
+};
+
+}  // namespace moiety

@@ -1,0 +1,15 @@
+// What the environment says about how this process was started.
+#pragma once
+
+namespace moiety {
+
+// Whether mpirun, or srun with an MPI plugin, started it.
+bool started_by_mpi_launcher();
+
+// Whether it is one rank, though its Slurm job has room for more.
+bool runs_alone_in_larger_job();
+
+// For a process that is alone in its MPI job. Refuses it if its launcher started several.
+void refuse_separate_copies();
+
+}  // namespace moiety
