@@ -7,7 +7,9 @@ moiety_add_folders(moiety_tests launcher model parallel runtime support EXCEPT l
 target_link_libraries(moiety_tests PRIVATE moiety_launcher GTest::gmock OpenBLAS BoostContext)
 target_compile_definitions(moiety_tests PRIVATE MOIETY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(moiety_tests PRIVATE -O0)
-add_dependencies(moiety_tests moiety)
+add_library(file_faults MODULE cluster/file_faults.cc)
+set_target_properties(file_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+add_dependencies(moiety_tests moiety file_faults)
 
 set(environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OPENBLAS_NUM_THREADS=1
@@ -33,3 +35,9 @@ moiety_add_tests(commands "Command*")
 add_test(NAME vector_code_is_private
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/vector_code_is_private.sh
                  $<TARGET_OBJECTS:moiety_Avx512>)
+
+add_test(NAME kills
+         COMMAND ${PROJECT_SOURCE_DIR}/tools/kill_trial.py --kills 4 --program $<TARGET_FILE:moiety>)
+add_test(NAME slurm COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cluster/slurm_test.sh $<TARGET_FILE:moiety>)
+set_tests_properties(kills slurm PROPERTIES
+  ENVIRONMENT "${environment}" TIMEOUT 600 SKIP_RETURN_CODE 77)
