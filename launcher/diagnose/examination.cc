@@ -1,6 +1,7 @@
 #include "launcher/diagnose/examination.h"
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 
 #include "absl/strings/str_format.h"
@@ -56,7 +57,14 @@ Record examine_rank(Communicator& link, DType precision) {
   own["libraries"] = library_versions();
   std::vector<std::string> wrong;
   world.together("testing the kernels", [&] {
+    // First, while the libraries are as cold as they are when training starts.
+    const auto start = std::chrono::steady_clock::now();
+    const std::vector<std::string> at_start =
+        wrong_answers(device, {precision}, Coverage::kStartUp);
+    own["start_up_test_s"] =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     wrong = wrong_answers(device, {DType::kF32, DType::kBF16}, Coverage::kEverything);
+    if (wrong.empty()) wrong = at_start;
   });
   own["kernels"] = wrong.empty() ? "right" : "WRONG";
   world.together("timing a GEMM", [&] { own["gemm_flops"] = gemm_flops(device, precision); });

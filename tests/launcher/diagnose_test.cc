@@ -36,10 +36,12 @@ void sgemm_with_a_nan(const Gemm& product) {
   product.c.matrix.fp32_row(0)[0] = NAN;
 }
 
-MOIETY_ON_EACH_DEVICE(KnownAnswers);
+// A GPU's sizes would take the simulated one too long.
+using KnownAnswers = OnDevice;
+INSTANTIATE_TEST_SUITE_P(, KnownAnswers, testing::Values("avx2", "avx512", "cuda"),
+                         [](const auto& each) { return "on_" + each.param; });
 
 TEST_P(KnownAnswers, SoundKernelsPass) {
-  if (GetParam() == "simulated_gpu") GTEST_SKIP() << "a GPU's sizes take the simulator too long";
   EXPECT_THAT(wrong_answers(device(), {DType::kF32, DType::kBF16}, Coverage::kEverything),
               IsEmpty());
 }
@@ -48,7 +50,9 @@ TEST(KnownAnswerFaults, RoundingAtAGpusSizesIsNotAFault) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "plain loops of this size take a sanitizer too long";
 #endif
-  cpu::CpuDevice device({.tiling = kGpuTiling});
+  Tiling tiling = kGpuTiling;
+  tiling.grouped_gemm = true;
+  cpu::CpuDevice device({.tiling = tiling});
   EXPECT_THAT(wrong_answers(device, {DType::kF32, DType::kBF16}, Coverage::kEverything), IsEmpty());
 }
 

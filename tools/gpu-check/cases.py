@@ -41,6 +41,7 @@ DROPPING = "model.router.capacity_factor=1 model.router.scoring=SIGMOID"
 UNALIGNED = "model.width=60 model.experts.width=44 model.attention.head_size=30"
 SHARED = "model.experts.shared_width=64 model.experts.shared_gate=true"
 WINDOW = "model.attention.window=48"
+PACKED = "data.train.path=documents.jsonl data.isolate_documents=true"
 SERIAL = "parallel.overlap=false"
 
 OPS = [
@@ -48,7 +49,9 @@ OPS = [
     Case("ops in fp32", unit_tests, "Ops.*_fp32_on_@"),
     Case("ops in bf16", unit_tests, "Ops.*_bf16_on_@"),
     Case("model and runtime", unit_tests, "*_@*-Ops.*"),
-    Case("memcheck", sanitized_tests, "memcheck", "Ops.*_on_@"),
+    Case("memcheck, fp32", sanitized_tests, "memcheck", "Ops.*_fp32_on_@"),
+    Case("memcheck, bf16", sanitized_tests, "memcheck", "Ops.*_bf16_on_@"),
+    Case("memcheck, fast paths", sanitized_tests, "memcheck", "KnownAnswers.*_@:FastPaths.*_@"),
     Case("racecheck", sanitized_tests, "racecheck", "Ops.*_bf16_on_@", quick=False),
 ]
 
@@ -60,6 +63,7 @@ TRAINING = [
     Case("window, shared experts", against_cpu, "BF16", f"{WINDOW} {SHARED}"),
     Case("capacity, sigmoid", against_cpu, "FP32", DROPPING),
     Case("unaligned sizes", against_cpu, "BF16", UNALIGNED),
+    Case("packed documents", against_cpu, "BF16", PACKED),
     Case("micro-batches", against_cpu, "BF16", "train.micro_batch=2"),
 ]
 
@@ -87,7 +91,7 @@ SPEED = [
 ]
 
 PARTS = [
-    Part("ops", 0.25, 110, 6, OPS),
+    Part("ops", 0.25, 110, 8, OPS),
     Part("training", 0.35, 45, 4, TRAINING),
     Part("ranks", 0.5, 60, 2, RANKS),
     Part("speed", 1, 150, 1, SPEED),

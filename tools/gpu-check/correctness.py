@@ -42,6 +42,7 @@ def doctor(attempt: Attempt) -> str:
     attempt.figures = json.loads(attempt.run(node.moiety(["doctor", "--json"], max(1, ranks))))
     rows = attempt.figures["ranks"]
     found = f"{len(rows)} x {rows[0]['device']}, fast paths: {rows[0].get('fast_paths', 'none')}"
+    found += f"; the start-up test takes {max(row['start_up_test_s'] for row in rows):.3f} s"
     return "\n".join([found, *attempt.figures["warnings"]])
 
 
@@ -82,6 +83,8 @@ def corpus() -> str:
 
 def train(attempt: Attempt, settings: Sequence[str], ranks: int = 1) -> Metrics:
     (attempt.folder / "train.txt").write_text(corpus())
+    documents = (json.dumps({"text": corpus()[at : at + 191]}) for at in range(0, 19100, 191))
+    (attempt.folder / "documents.jsonl").write_text("\n".join(documents))
     (attempt.folder / "run.txtpb").write_text(SMALL_RUN)
     output = attempt.folder / "run"
     shutil.rmtree(output, ignore_errors=True)
