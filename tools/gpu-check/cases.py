@@ -42,6 +42,7 @@ UNALIGNED = "model.width=60 model.experts.width=44 model.attention.head_size=30"
 SHARED = "model.experts.shared_width=64 model.experts.shared_gate=true"
 WINDOW = "model.attention.window=48"
 PACKED = "data.train.path=documents.jsonl data.isolate_documents=true"
+LOOP = "gpu.grouped_gemm=false"
 SERIAL = "parallel.overlap=false"
 
 OPS = [
@@ -58,6 +59,7 @@ OPS = [
 TRAINING = [
     Case("fp32", against_cpu, "FP32"),
     Case("bf16", against_cpu, "BF16"),
+    Case("bf16, no fast paths", against_cpu, "BF16", f"{LOOP} gpu.attention=GEMMS"),
     Case("bf16 repeats", repeats_exactly, "BF16"),
     Case("diversity losses", against_cpu, "BF16", DIVERSITY),
     Case("window, shared experts", against_cpu, "BF16", f"{WINDOW} {SHARED}"),
@@ -85,6 +87,8 @@ SPEED = [
     Case("gpu-olmoe, transformers", speed.peer_training, "gpu-olmoe"),
     Case("gpu-qwen3, transformers", speed.peer_training, "gpu-qwen3", quick=False),
     Case("layer, PyTorch", speed.peer_layer),
+    Case("gpu-olmoe, unrepeatable", speed.training, "gpu-olmoe", "gpu.attention=FASTEST"),
+    Case("gpu-qwen3, no CUTLASS", speed.training, "gpu-qwen3", LOOP, quick=False),
     Case("gpu-olmoe, compiled", speed.peer_training, "gpu-olmoe", "--compile", quick=False),
     Case("gpu-qwen3, compiled", speed.peer_training, "gpu-qwen3", "--compile", quick=False),
     Case("layer, compiled", speed.peer_layer, "--compile", quick=False),

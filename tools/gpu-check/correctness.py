@@ -81,13 +81,16 @@ def corpus() -> str:
     return "".join(f"{a} + {b} = {a + b}\n" for a, b in ((pick(50), pick(50)) for _ in range(2000)))
 
 
-def train(attempt: Attempt, settings: Sequence[str], ranks: int = 1) -> Metrics:
+def train(
+    attempt: Attempt, settings: Sequence[str], ranks: int = 1, resume: bool = False
+) -> Metrics:
     (attempt.folder / "train.txt").write_text(corpus())
     documents = (json.dumps({"text": corpus()[at : at + 191]}) for at in range(0, 19100, 191))
     (attempt.folder / "documents.jsonl").write_text("\n".join(documents))
     (attempt.folder / "run.txtpb").write_text(SMALL_RUN)
     output = attempt.folder / "run"
-    shutil.rmtree(output, ignore_errors=True)
+    if not resume:
+        shutil.rmtree(output, ignore_errors=True)
     shorter = ["train.steps=4"] if attempt.node.quick else []
     words = ["train", "run.txtpb", "output=run", *shorter, *settings]
     attempt.run(attempt.node.moiety(words, ranks))
@@ -131,12 +134,16 @@ def against_cpu(attempt: Attempt, precision: str, settings: str = "") -> str:
 
 
 def repeats_exactly(attempt: Attempt, precision: str, ranks: int = 1) -> str:
-    first, second = (train(attempt, [f"precision={precision}"], ranks) for _ in range(2))
+    """The second run stops after two steps, and resumes."""
+    settings = [f"precision={precision}", "optimizer.schedule=CONSTANT"]
+    first = train(attempt, settings, ranks)
+    train(attempt, [*settings, "train.steps=2"], ranks)
+    second = train(attempt, settings, ranks, resume=True)
     for step, (one, other) in enumerate(zip(first, second, strict=True), 1):
         for key in ("loss", "grad_norm"):
             if one[key] != other[key]:
                 raise Failed(f"{key} at step {step} was {one[key]}, and then {other[key]}")
-    return "the same bits twice"
+    return "the same bits twice, across a resume"
 
 
 def against_one_rank(
