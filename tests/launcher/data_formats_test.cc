@@ -146,8 +146,10 @@ TEST_F(Formats, AFileCutShortAnywhereIsRefusedByName) {
       {"m.bin", packed_ids(ids, 4)}};
   for (const auto& [name, contents] : files) folder.write(name, contents);
   for (const auto& [name, contents] : files) {
-    for (size_t size = 0; size < contents.size(); ++size) {
-      expect_refused(name, contents.substr(0, size), size == 0 ? "is empty" : "");
+    for (size_t size = contents.size(); size-- > 0;) {
+      std::filesystem::resize_file(folder / name, size);
+      const auto reopen = [this, &file = name] { open(file); };
+      EXPECT_THAT(reopen, is_refused_with(name)) << size;
     }
     folder.write(name, contents);
     EXPECT_NO_THROW(open(name));

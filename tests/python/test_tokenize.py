@@ -31,7 +31,9 @@ else:
     from backports import zstd
 
 ROOT = Path(__file__).resolve().parents[2]
-TOOL = [sys.executable, "-m", "moiety_tokenize"]
+TOOL = [str(ROOT / "tools/moiety-tokenize")]
+# The tests' own environment has version 0 of tokenizers, which also gives the expected ids.
+TOOL_ON_VERSION_0 = [sys.executable, "-m", "moiety_tokenize"]
 WORDS = ["the", "café", "au", "lait.", "日本語", "12", "a\n", " ", "\n\n", "it's", "😀"]
 RUN = """
 device: CPU output: "run"
@@ -92,8 +94,8 @@ def run(command, status=0, **options):
     return done.stderr if status else done.stdout
 
 
-def tokenize(*arguments, status=0):
-    return run([*TOOL, "--tokenizer=tokenizer", "--output=out", *arguments], status)
+def tokenize(*arguments, status=0, tool=TOOL):
+    return run([*tool, "--tokenizer=tokenizer", "--output=out", *arguments], status)
 
 
 def documents_in(prefix="out"):
@@ -126,14 +128,15 @@ def test_every_format_gives_the_tokenizers_own_ids_in_order():
 
 
 @pytest.mark.parametrize("make_tokenizer", [byte_level, llama_style])
-def test_cutting_a_long_text_does_not_change_its_ids(make_tokenizer):
-    tokenizer, text = make_tokenizer(), prose(60_000)
+@pytest.mark.parametrize("tool", [TOOL, TOOL_ON_VERSION_0])
+def test_cutting_a_long_text_does_not_change_its_ids(make_tokenizer, tool):
+    tokenizer, text = make_tokenizer(), prose(90_000)
     expected = [*tokenizer.encode(text).ids, 0]
     tokenizer.enable_truncation(8)
     save(tokenizer)
     Path("a.txt").write_text(text, "utf-8-sig", newline="\r\n")
     Path("b.jsonl").write_bytes(json_lines([{"text": text}]))
-    tokenize("a.txt", "b.jsonl")
+    tokenize("a.txt", "b.jsonl", tool=tool)
     assert documents_in() == [expected, expected]
 
 

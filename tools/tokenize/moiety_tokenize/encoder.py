@@ -1,8 +1,8 @@
 """Between text and ids."""
 
 import json
-from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -24,17 +24,26 @@ def declared_end_token(folder: Path) -> str | None:
     return None
 
 
+def load_tokenizer(path: Path) -> Any:
+    """Version 1 of tokenizers is far faster, but beside transformers there may be version 0."""
+    try:
+        tokenizer: Any = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        if hasattr(tokenizer, "compile"):
+            tokenizer.truncation = tokenizer.padding = None
+            return tokenizer.compile()
+    except Exception as error:  # version 0 raises nothing more specific
+        raise InputError(f"cannot read the tokenizer {path}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Encoder:
     """A tokenizer, and the special tokens that stand around a text."""
 
     def __init__(self, path: Path, end_token: str | None) -> None:
         path = path / "tokenizer.json" if path.is_dir() else path
-        try:
-            self._tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing more specific
-            raise InputError(f"cannot read the tokenizer {path}: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = load_tokenizer(path)
         ids: dict[str, int] = self._tokenizer.get_vocab()
         self.vocabulary = max(ids.values(), default=0) + 1
 
@@ -46,8 +55,8 @@ class Encoder:
         self.end_token = ids[end_token] if end_token else None
         self.ending = [] if self.end_token is None else [self.end_token]
 
-        probe = self._tokenizer.encode("a")
-        self.opening: list[int] = probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
+        framed, bare = self._tokenizer.encode("a").ids, self.ids("a")
+        self.opening: list[int] = framed[: framed.index(bare[0])] if bare else []
 
     def ids(self, text: str, before: str = "") -> list[int]:
         """The ids that `text` has when it follows `before`.
@@ -55,8 +64,8 @@ class Encoder:
         Some tokenizers treat the start of a text specially, as by putting a space there.
         """
         if not before:
-            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-            return list(encoding.ids)
+            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+            return ids
         head, whole = self.ids(before), self.ids(before + text)
         return whole[len(head) :] if whole[: len(head)] == head else self.ids(text)
 
@@ -67,7 +76,8 @@ class Encoder:
 
     def decode(self, ids: list[int], after: list[int]) -> str:
         """The text that `ids` add to those before them, with any space between."""
-        head, whole, alone = self._tokenizer.decode_batch(
-            [after, after + ids, ids], skip_special_tokens=False
+        head, whole, alone = (
+            self._tokenizer.decode(each, skip_special_tokens=False)
+            for each in (after, after + ids, ids)
         )
         return str(whole[len(head) :] if whole.startswith(head) else alone)

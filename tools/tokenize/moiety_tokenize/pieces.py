@@ -1,4 +1,4 @@
-"""Cuts long documents, since a tokenizer needs about a hundred times a text's size in memory."""
+"""Cuts long documents, since a tokenizer may need many times a text's size in memory."""
 
 import re
 from collections.abc import Iterable, Iterator
