@@ -2,9 +2,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "launcher/checkpoint/checkpoint.h"
 #include "launcher/commands/command.h"
 #include "launcher/data/token_source.h"
-#include "launcher/hf/text_file.h"
 #include "launcher/hf/tokenizer_files.h"
 #include "launcher/hf/weight_export.h"
 #include "launcher/job/stored_run.h"
@@ -44,8 +44,8 @@ class Export {
         folder_(arguments.operand(1)),
         type_(export_type(arguments.text("dtype", "fp32"))),
         choice_(choose_export_family(stored.run.model())),
-        weights_(stored.checkpoint / "model.safetensors", stored.run.model(), exact_family(choice_),
-                 type_.format,
+        weights_(stored.checkpoint / file_name_of(StatePart::kWeights), stored.run.model(),
+                 exact_family(choice_), type_.format,
                  static_cast<int64_t>(arguments.number("shard-gb", 5, 1e-6, 1e6) * 1e9)) {}
 
   void create_folder() {
@@ -79,7 +79,7 @@ class Export {
       }
     }
     complete_tokenizer_files(folder_);
-    write_text_file(
+    write_atomically(
         folder_ / "config.json",
         write_hf_config(model, *choice_.family, {type_.torch_name, run.loss().balance()}));
   }
@@ -119,6 +119,9 @@ void run_export(World& world, const Arguments& arguments) {
       refuse(arguments.operand(0), " is a Hugging Face folder already, not a run's output");
     }
     job = std::make_unique<Export>(stored, arguments);
+  });
+  world.together("checking the checkpoint", [&] {
+    if (world.leads()) check_weights(stored.checkpoint);
   });
   world.together("creating the folder", [&] {
     if (world.leads()) job->create_folder();

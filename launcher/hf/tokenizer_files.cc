@@ -3,7 +3,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "launcher/hf/text_file.h"
+#include "runtime/io/file.h"
 
 namespace moiety {
 namespace {
@@ -51,7 +51,7 @@ void copy_tokenizer_files(const fs::path& from, const fs::path& to) {
   for (const char* name : kTokenizerFiles) {
     if (!fs::exists(from / name)) continue;
     fs::create_directories(to);
-    write_text_file(to / name, MappedFile(from / name).bytes());
+    write_atomically(to / name, MappedFile(from / name).bytes());
   }
 }
 
@@ -65,7 +65,7 @@ void keep_tokenizer(const config::Model& model, const fs::path& run_folder) {
 }
 
 void write_byte_tokenizer(const fs::path& folder) {
-  write_text_file(folder / "tokenizer.json", byte_tokenizer());
+  write_atomically(folder / "tokenizer.json", byte_tokenizer());
 }
 
 bool has_byte_tokenizer(const fs::path& folder) {
@@ -76,8 +76,8 @@ bool has_byte_tokenizer(const fs::path& folder) {
 void complete_tokenizer_files(const fs::path& folder) {
   if (!fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tokenizer_config.json"))
     return;
-  write_text_file(folder / "tokenizer_config.json",
-                  "{\"tokenizer_class\": \"PreTrainedTokenizerFast\"}\n");
+  write_atomically(folder / "tokenizer_config.json",
+                   "{\"tokenizer_class\": \"PreTrainedTokenizerFast\"}\n");
 }
 
 }  // namespace moiety

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
-#include "launcher/hf/text_file.h"
 #include "launcher/hf/weight_files.h"
 
 namespace moiety {
@@ -85,7 +84,7 @@ void WeightExport::write_index(const std::filesystem::path& folder) const {
       index["weight_map"][tensor.name] = name_of_shard(shard);
     }
   }
-  write_text_file(folder / kWeightIndexFile, index.dump(2) + "\n");
+  write_atomically(folder / kWeightIndexFile, index.dump(2) + "\n");
 }
 
 }  // namespace moiety

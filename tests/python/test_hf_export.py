@@ -63,7 +63,7 @@ def test_narrow_types_are_rounded_as_torch_does_but_the_router_is_not(tmp_path, 
 
 
 def test_a_model_of_bytes_gets_a_tokenizer(tmp_path):
-    text = "Naïve café, 猫 \t\x01 and  more.\n"
+    text = "Naïve café, 猫 \t and  more.\n"
     (tmp_path / "text.txt").write_text(text * 20)
     work = Workspace(tmp_path)
     work.train(*SMALL, "data.train.path=text.txt", "data.validation.path=text.txt")

@@ -36,9 +36,15 @@ def router_terms(block, states):
     )
 
 
+def routing_margins(block, states):
+    """For each sample, the least that a chosen expert's logit exceeds a rejected one's by."""
+    best = (states @ block.gate.weight.T).topk(block.gate.top_k + 1).values
+    return (best[..., -2] - best[..., -1]).amin(1)
+
+
 @functools.cache
 def train_reference(family, diversity):
-    """Returns each step's metrics and the final logits."""
+    """Returns each step's metrics, the final logits, and the samples whose routing is clear."""
     model = random_model(family)
     weights = WEIGHTS | dict(diversity=diversity)
     layers = []
@@ -65,7 +71,11 @@ def train_reference(family, diversity):
         step["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         metrics.append({name: value.item() for name, value in step.items()})
-    return metrics, logits_of(model).detach()
+    layers.clear()
+    logits = logits_of(model).detach()
+    # At a tie, rounding decides which expert a token gets, and either is right.
+    margins = torch.stack([routing_margins(*layer) for layer in layers]).amin(0)
+    return metrics, logits, margins > 2e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
@@ -73,7 +83,7 @@ def train_reference(family, diversity):
 def test_steps_and_exported_logits_agree(tmp_path, family, ranks):
     # Without the diversity loss, experts' outputs travel in another way.
     diversity = WEIGHTS["diversity"] if ranks % 2 else 0
-    expected, expected_logits = train_reference(family, diversity)
+    expected, expected_logits, clear = train_reference(family, diversity)
     random_model(family).save_pretrained(tmp_path / "start", max_shard_size="40KB")
     work = Workspace(tmp_path)
     weights = WEIGHTS | dict(diversity=diversity)
@@ -93,6 +103,7 @@ def test_steps_and_exported_logits_agree(tmp_path, family, ranks):
     }
     exported = work.export()
     assert exported.config.model_type == family
-    gaps["logits"] = (logits_of(exported) - expected_logits).abs().max().item()
+    assert (~clear).sum() <= 2
+    gaps["logits"] = (logits_of(exported) - expected_logits)[clear].abs().max().item()
     print(family, ranks, {name: f"{gap:.1e}" for name, gap in gaps.items()})
     assert all(gap < 1e-4 for gap in gaps.values()), gaps
