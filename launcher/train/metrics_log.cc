@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/core/error.h"
+
 namespace moiety {
 namespace {
 
@@ -22,6 +24,10 @@ int64_t kept_log_bytes(std::string_view log, int64_t last_step) {
 MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t last_step)
     : file_(path, OutputFile::Mode::kOpenOrCreate) {
   const int64_t kept = last_step == 0 ? 0 : kept_log_bytes(MappedFile(path).bytes(), last_step);
+  if (last_step > 0 && kept == 0 && std::filesystem::file_size(path) > 0) {
+    refuse(path.string(), " has no line for a step up to ", last_step,
+           ", so it is not the log that the run wrote. Move it away to resume");
+  }
   file_.truncate(kept);
   if (kept > 0) file_.append("\n");
 }

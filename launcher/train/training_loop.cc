@@ -70,10 +70,10 @@ class TrainingLoop {
  private:
   void prepare_folder() {
     folder_.remove_partial_checkpoints();
+    metrics_ = std::make_unique<MetricsLog>(folder_.metrics(), start_.resumed ? state_.step() : 0);
     folder_.store_config(run_);
     if (!start_.resumed) keep_tokenizer(run_.model(), folder_.path());
     folder_.set_status("running");
-    metrics_ = std::make_unique<MetricsLog>(folder_.metrics(), start_.resumed ? state_.step() : 0);
   }
 
   void set_status(const char* status) const {

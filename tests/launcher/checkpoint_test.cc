@@ -142,7 +142,7 @@ TEST(MetricsLog, KeepsWholeLinesUpToTheCheckpoint) {
   EXPECT_EQ(kept(two + std::string("\n\0\0\0\n", 5), 5), two + "\n");
   EXPECT_EQ(kept(two, 2), two + "\n");
   EXPECT_EQ(kept(two, 0), "");
-  EXPECT_EQ(kept("\n\n7\n", 3), "");
+  EXPECT_THAT([&] { kept("\n[{\"step\":1}]\n", 3); }, is_refused_with("Move it away"));
 }
 
 TEST(RollCall, BlamesTheSilentThenTheBusyThenTheLinks) {
