@@ -40,6 +40,26 @@ std::vector<Range> Batch::documents() const {
   return result;
 }
 
+std::vector<Batch> Batch::halves() const {
+  std::vector<Batch> parts;
+  Range rows;
+  for (const int64_t half : {0, 1}) {
+    const Range sequences = Range{0, std::ssize(lengths)}.part(half, 2);
+    const auto some = [](const auto& all, Range range) {
+      return std::vector(all.begin() + range.begin, all.begin() + range.end);
+    };
+    Batch& part = parts.emplace_back();
+    part.lengths = some(lengths, sequences);
+    rows = {rows.end, std::reduce(part.lengths.begin(), part.lengths.end(), rows.end)};
+    part.tokens = some(tokens, rows);
+    part.targets = some(targets, rows);
+    for (const int64_t row : breaks) {
+      if (rows.begin <= row && row < rows.end) part.breaks.push_back(row - rows.begin);
+    }
+  }
+  return parts;
+}
+
 int64_t Batch::target_count() const {
   return std::ssize(targets) - std::ranges::count(targets, kernels::kNone);
 }

@@ -30,6 +30,8 @@ struct Batch {
   // The stretches of rows within which tokens attend to each other.
   std::vector<Range> documents() const;
   int64_t target_count() const;
+  // The first half of the sequences and the rest, without their `answers`.
+  std::vector<Batch> halves() const;
 };
 
 }  // namespace moiety

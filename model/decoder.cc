@@ -7,24 +7,21 @@
 
 namespace moiety {
 
-Decoder::Decoder(const config::Model& model, ParameterStore& store, const ExpertGroup& group)
-    : model_(model), store_(store) {
+Decoder::Decoder(const config::Model& model, ParameterStore& store, ExpertGroup& group)
+    : model_(model), store_(store), group_(group) {
   const Declarer declare(store, static_cast<float>(model.init_deviation()));
   embedding_ = &declare.matrix("embedding", model.vocabulary(), model.width());
-  int moe_layers = 0;
   for (int layer = 0; layer < model.layers(); ++layer) {
-    const Declarer block = declare.within(concat("layers.", layer));
-    const auto feed_forward = [&]() -> std::variant<FeedForward, MoeLayer> {
-      if (is_moe_layer(model, layer)) return MoeLayer(model, moe_layers++, group, block);
-      return FeedForward(model.width(), model.dense().width(), block.within("dense"));
-    };
-    blocks_.push_back({block.ones("attention_norm", model.width()),
-                       SelfAttention(model, layer, block.within("attention")),
-                       block.ones("feed_forward_norm", model.width()), feed_forward()});
+    blocks_.emplace_back(model, layer, group, declare.within(concat("layers.", layer)));
+    declared_.push_back(store.all().size());
+  }
+  for (size_t index = embedding_->index + 1; index < declared_.front(); ++index) {
+    store.all()[index].late = true;
   }
   final_norm_ = &declare.ones("final_norm", model.width());
   head_ = model.tie_embeddings() ? embedding_
                                  : &declare.matrix("head", model.vocabulary(), model.width());
+  declared_.push_back(store.all().size());
 }
 
 Pass Decoder::begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::vector<Span> spans) {
@@ -45,20 +42,31 @@ Pass Decoder::begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::v
           Tensor::from_host(device, positions), angles_};
 }
 
-Var Decoder::final_states(const Pass& pass, const std::vector<int32_t>& tokens) const {
-  Tape& tape = pass.tape;
-  const auto epsilon = static_cast<float>(model_.norm_epsilon());
-  ops::Residual residual{ops::embed(tape, Tensor::from_host(store_.device(), tokens), *embedding_,
-                                    model_.has_padding_token() ? model_.padding_token() : -1)};
-  for (const Block& block : blocks_) {
-    Var x = ops::add_and_norm(tape, residual, block.attention_norm, epsilon);
-    residual.branch = block.attention.forward(pass, x);
-    x = ops::add_and_norm(tape, residual, block.feed_forward_norm, epsilon);
-    const auto* moe = std::get_if<MoeLayer>(&block.feed_forward);
-    residual.branch = moe != nullptr ? moe->forward(pass, x)
-                                     : std::get<FeedForward>(block.feed_forward).forward(tape, x);
+void Decoder::add_strand(Strands& strands, Pass pass, const std::vector<int32_t>& tokens) const {
+  store_.request(embedding_->index + 1, declared_.front());
+  const Var x = ops::embed(pass.tape, Tensor::from_host(store_.device(), tokens), *embedding_,
+                           model_.has_padding_token() ? model_.padding_token() : -1);
+  strands.emplace_back(std::move(pass), ops::Residual{x});
+}
+
+void Decoder::run_blocks(Strands& strands) const {
+  Tape& tape = strands.front().pass.tape;
+  const bool recomputes = strands.front().pass.objective != nullptr &&
+                          group_.tactics().recompute == Tactics::Recompute::kBlocks;
+  const bool hides = group_.communicator().overlaps() && group_.layout().ranks() > 1;
+  tape.set_deferring(hides && !group_.alone());
+  group_.residency().prefetch_first();
+  for (size_t layer = 0; layer < blocks_.size(); ++layer) {
+    store_.request(declared_[layer], declared_[layer + 1]);
+    recomputes ? blocks_[layer].forward_recomputed(strands) : blocks_[layer].forward(strands);
+    if (layer == 0 && hides) tape.hold_earlier_weight_gradients();
   }
-  return ops::add_and_norm(tape, residual, *final_norm_, epsilon);
+  store_.request(declared_.back(), declared_.back());
+}
+
+Var Decoder::final_states(Strand& strand) const {
+  return ops::add_and_norm(strand.pass.tape, strand.settled(), *final_norm_,
+                           static_cast<float>(model_.norm_epsilon()));
 }
 
 Tensor Decoder::logits_after(const Tensor& states, const std::vector<int32_t>& rows) const {
@@ -71,14 +79,26 @@ Tensor Decoder::logits_after(const Tensor& states, const std::vector<int32_t>& r
 
 Tensor Decoder::add_losses(Tape& tape, const Batch& batch, const LossTerm& language,
                            const RouterObjective* objective) {
-  std::vector<Span> spans;
-  for (const Range rows : batch.documents()) spans.push_back({rows, rows});
-  Pass pass = begin_pass(tape, batch.lengths, std::move(spans));
-  pass.objective = objective;
-  const Var states = final_states(pass, batch.tokens);
-  ops::head_cross_entropy(tape, states, *head_, Tensor::from_host(store_.device(), batch.targets),
-                          language);
-  return states.value;
+  const std::vector<Batch> parts =
+      objective != nullptr && group_.tactics().halves ? batch.halves() : std::vector{batch};
+  Strands strands;
+  for (const Batch& part : parts) {
+    std::vector<Span> spans;
+    for (const Range rows : part.documents()) spans.push_back({rows, rows});
+    add_strand(strands, begin_pass(tape, part.lengths, std::move(spans)).on(tape, objective),
+               part.tokens);
+  }
+  run_blocks(strands);
+  Var states;
+  for (size_t index = 0; index < parts.size(); ++index) {
+    states = final_states(strands[index]);
+    // The first half's head hides the second's last transfer forward, and its first one backward.
+    const int64_t postponed = index + 1 < parts.size() ? states.value.rows() / 2 : 0;
+    ops::head_cross_entropy(tape, states, *head_,
+                            Tensor::from_host(store_.device(), parts[index].targets), language,
+                            postponed);
+  }
+  return objective == nullptr ? states.value : Tensor();
 }
 
 std::vector<int32_t> Decoder::likeliest_tokens(const Tensor& states,
@@ -126,13 +146,16 @@ Tensor Decoder::next_logits(const std::vector<std::vector<int32_t>>& tokens, KvC
   Tape tape(false);
   Pass pass = begin_pass(tape, lengths, std::move(spans));
   pass.cache = &cache;
-  return logits_after(final_states(pass, packed).value, last_rows);
+  Strands strands;
+  add_strand(strands, std::move(pass), packed);
+  run_blocks(strands);
+  return logits_after(final_states(strands.front()).value, last_rows);
 }
 
 void Decoder::update_selection_bias(std::span<const double> chosen) const {
   const size_t experts = model_.experts().count();
   for (const Block& block : blocks_) {
-    if (const auto* moe = std::get_if<MoeLayer>(&block.feed_forward)) {
+    if (const MoeLayer* moe = block.moe()) {
       moe->router().update_bias(chosen.first(experts));
       chosen = chosen.subspan(experts);
     }

@@ -1,12 +1,7 @@
 #pragma once
 
-#include <deque>
-#include <variant>
-
-#include "model/attention.h"
 #include "model/batch.h"
-#include "model/moe_layer.h"
-#include "runtime/ops/norm.h"
+#include "model/block.h"
 
 namespace moiety {
 
@@ -14,10 +9,10 @@ namespace moiety {
 class Decoder {
  public:
   // Declares its parameters in `store`. The architecture must be resolved.
-  Decoder(const config::Model& model, ParameterStore& store, const ExpertGroup& group);
+  Decoder(const config::Model& model, ParameterStore& store, ExpertGroup& group);
 
   // Adds the batch's cross-entropy to `language`, and the routers' terms to `objective` if given.
-  // Returns the states that the output head read.
+  // Without an objective, it returns the states that the output head read.
   Tensor add_losses(Tape& tape, const Batch& batch, const LossTerm& language,
                     const RouterObjective* objective);
   // The token with the highest logit after each of these rows of the states.
@@ -32,21 +27,18 @@ class Decoder {
   void update_selection_bias(std::span<const double> chosen) const;
 
  private:
-  struct Block {
-    const Parameter& attention_norm;
-    SelfAttention attention;
-    const Parameter& feed_forward_norm;
-    std::variant<FeedForward, MoeLayer> feed_forward;
-  };
-
   Pass begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::vector<Span> spans);
-  Var final_states(const Pass& pass, const std::vector<int32_t>& tokens) const;
+  void add_strand(Strands& strands, Pass pass, const std::vector<int32_t>& tokens) const;
+  void run_blocks(Strands& strands) const;
+  Var final_states(Strand& strand) const;
   Tensor logits_after(const Tensor& states, const std::vector<int32_t>& rows) const;
 
   config::Model model_;
   ParameterStore& store_;
+  ExpertGroup& group_;
   const Parameter* embedding_ = nullptr;
   std::deque<Block> blocks_;
+  std::vector<size_t> declared_;  // parameters up to the end of each block, and then all
   const Parameter* final_norm_ = nullptr;
   const Parameter* head_ = nullptr;
   Tensor angles_;

@@ -2,31 +2,56 @@
 
 namespace moiety {
 
-int64_t activation_bytes_per_token(const config::Model& model, const ActivationUse& use) {
-  const int64_t stored = size_of(use.precision);
-  const int64_t fp32 = size_of(DType::kF32);
-  const int64_t width = model.width();
-  const int64_t k = model.router().top_k();
+double groups_reached(const config::Model& model, int64_t groups) {
+  const double experts = model.experts().count();
+  const double outside = experts - experts / static_cast<double>(groups);
+  double missed = 1;
+  for (int choice = 0; choice < model.router().top_k() && experts > 0; ++choice) {
+    missed *= std::max(0.0, outside - choice) / (experts - choice);
+  }
+  return static_cast<double>(groups) * (1 - missed);
+}
+
+ActivationBytes activation_bytes(const config::Model& model, const ActivationUse& use) {
+  using Recompute = Tactics::Recompute;
+  constexpr double kWord = 4;  // an fp32 or an index
+  const auto stored = static_cast<double>(size_of(use.precision));
+  const double row = stored * model.width();
+  const double k = model.router().top_k();
+  const double layers = model.layers();
+  const double moe_layers = moe_layer_count(model);
   const Heads heads = heads_of(model);
-  const int64_t qkv_copies = model.attention().qk_norm() == config::Attention::NONE ? 1 : 2;
-  const int64_t attention =
-      stored * (4 * width + qkv_copies * heads.width() + heads.query_width()) +
-      fp32 * heads.queries;
+  const double qkv = stored * static_cast<double>(heads.width());
+  const double attention = 4 * row + stored * static_cast<double>(heads.query_width()) +
+                           qkv * (model.attention().qk_norm() == config::Attention::NONE ? 1 : 2);
+  const double dense = 3 * stored * model.dense().width();
 
-  const int64_t sent_rows = use.keeps_expert_outputs ? k : smaller(k, use.peers);
-  const int64_t kept_rows = (use.peers > 1 ? sent_rows : 0) + (use.keeps_expert_outputs ? k : 0);
-  const int64_t router =
-      fp32 * (3 * int64_t{model.experts().count()} + 5 * k + (stored == fp32 ? 0 : width));
-  const int64_t moe = router + stored * (2 * k * model.experts().width() + kept_rows * width +
-                                         3 * int64_t{model.experts().shared_width()} + width);
-  const int64_t dense = stored * 3 * model.dense().width();
-  const int64_t moe_layers = moe_layer_count(model);
+  const bool travels = use.peers > 1;
+  const double sent = use.keeps_expert_outputs ? k : groups_reached(model, use.peers);
+  const double arrived = travels ? sent * row : 0;
+  const double activations = stored * k * model.experts().width();
+  const double at_experts =
+      arrived + (use.tactics.recompute == Recompute::kExperts ? 0 : 2 * activations);
+  const double moe = at_experts + kWord * (3 * model.experts().count() + (travels ? 8 : 4) * k) +
+                     (use.keeps_expert_outputs ? k * (row + kWord * k) : 0) +
+                     3 * stored * model.experts().shared_width() +
+                     (model.experts().shared_gate() ? row : 0);
 
-  // One layer at a time also holds a row for each choice, its transfers and its gradients.
-  const int64_t passing = stored * ((2 * k + 3 * sent_rows + 4) * width + 2 * heads.width() +
-                                    k * model.experts().width() + 3 * model.dense().width());
-  return model.layers() * attention + moe_layers * moe + (model.layers() - moe_layers) * dense +
-         passing;
+  // Backward holds a gradient row for each choice, and those that are travelling.
+  const double turns = use.tactics.halves ? 2 : 1;
+  const double passing_at_experts =
+      (k * row * (use.keeps_expert_outputs ? 2 : 1) + (travels ? activations : 0)) /
+          (turns * (travels ? use.tactics.chunks : 1)) +
+      2 * arrived;
+  const double passing =
+      2 * row + std::max({moe_layers > 0 ? passing_at_experts : 0, 2 * qkv, dense});
+  if (use.tactics.recompute == Recompute::kBlocks) {
+    return {(layers + 2) * row + moe_layers * kWord * 4 * k,
+            passing + attention + std::max(moe_layers > 0 ? moe : 0, dense),
+            at_experts + passing_at_experts};
+  }
+  return {2 * row + layers * attention + moe_layers * moe + (layers - moe_layers) * dense, passing,
+          moe_layers * at_experts + passing_at_experts};
 }
 
 }  // namespace moiety

@@ -173,7 +173,9 @@ ParameterCounts count_parameters(const config::Model& model) {
   for (const HfTensor& tensor : hf_tensors(model, hf_families().front())) {
     if (tensor.key.empty() || !tensor.trained) continue;
     counts.total += element_count(tensor.shape);
-    if (tensor.expert < model.router().top_k()) counts.active += element_count(tensor.shape);
+    if (tensor.expert >= model.router().top_k()) continue;
+    counts.active += element_count(tensor.shape);
+    if (tensor.shape.size() > 1) counts.active_in_matrices += element_count(tensor.shape);
   }
   return counts;
 }

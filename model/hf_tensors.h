@@ -46,6 +46,7 @@ std::vector<HfTensor> hf_tensors(const config::Model& model, const HfFamily& fam
 struct ParameterCounts {
   int64_t total = 0;
   int64_t active = 0;  // for one token: the total less the experts that it does not choose
+  int64_t active_in_matrices = 0;
 };
 
 // The trained parameters of a resolved architecture. Tied embeddings count once.

@@ -1,24 +1,12 @@
 #include "model/moe_layer.h"
 
 namespace moiety {
-namespace {
 
-ops::ExpertWeights declare_experts(const config::Model& model, const ExpertGroup& group,
-                                   const Declarer& declare) {
-  const int64_t inner_width = model.experts().width();
-  Parameter& up = declare.matrix("up", 2 * inner_width, model.width());
-  Parameter& down = declare.matrix("down", model.width(), inner_width);
-  up.experts = down.experts = group.local_experts();
-  return {&up, &down};
-}
-
-}  // namespace
-
-MoeLayer::MoeLayer(const config::Model& model, int index, const ExpertGroup& group,
-                   const Declarer& declare)
-    : group_(group),
-      router_(model, index, declare.within("router")),
-      experts_(declare_experts(model, group, declare.within("experts"))) {
+MoeLayer::MoeLayer(const config::Model& model, ExpertGroup& group, const Declarer& declare)
+    : group_(group), router_(model, group.layers(), declare.within("router")) {
+  const Declarer experts = declare.within("experts");
+  Parameter& up = experts.matrix("up", 2 * int64_t{model.experts().width()}, model.width());
+  index_ = group.add_layer(up, experts.matrix("down", model.width(), model.experts().width()));
   const Declarer shared = declare.within("shared");
   if (model.experts().shared_width() > 0) {
     shared_.emplace(model.width(), model.experts().shared_width(), shared);
@@ -26,19 +14,36 @@ MoeLayer::MoeLayer(const config::Model& model, int index, const ExpertGroup& gro
   if (model.experts().shared_gate()) shared_gate_ = &shared.matrix("gate", 1, model.width());
 }
 
-Var MoeLayer::forward(const Pass& pass, const Var& x) const {
-  const Router::Choices choices = router_.forward(pass, x);
+MoeLayer::Visit::Visit(const MoeLayer& layer, const Pass& pass, const Var& x, SavedRouting& saved)
+    : pass_(pass) {
+  const Router::Choices choices = layer.router_.forward(pass, x);
+  const bool again = saved.choices.defined();
+  if (!again) saved.choices = choices.experts;
+  gates_ = choices.gates;
   // The diversity loss compares a token's experts, so their outputs must come back unsummed.
-  const bool compares = pass.objective != nullptr && pass.objective->diversity.weight != 0 &&
-                        choices.experts.width() > 1;
-  Dispatch dispatch(pass.tape, group_, x, choices.experts, compares ? Var() : choices.gates);
-  const Var shared = shared_output(pass.tape, x);
-  dispatch.run_experts(experts_);
-  const Var routed =
-      compares ? ops::mix_with_diversity(pass.tape, dispatch.unmixed_outputs(), choices.gates,
-                                         pass.sequences, pass.objective->diversity)
-               : dispatch.mixed_outputs();
-  return shared.defined() ? ops::add(pass.tape, routed, shared) : routed;
+  compares_outputs_ = pass.objective != nullptr && pass.objective->diversity.weight != 0 &&
+                      choices.experts.width() > 1;
+  dispatch_.emplace(pass.tape, layer.group_, layer.index_, x, compares_outputs_ ? Var() : gates_,
+                    saved);
+  if (pass.objective != nullptr && !again && saved.plan) {
+    layer.group_.add_slot_rows(layer.index_, saved.plan->slot_rows);
+  }
+  shared_ = layer.shared_output(pass.tape, x);
+}
+
+Var MoeLayer::Visit::output() {
+  const Var routed = compares_outputs_
+                         ? ops::mix_with_diversity(pass_.tape, dispatch_->unmixed_outputs(), gates_,
+                                                   pass_.sequences, pass_.objective->diversity)
+                         : dispatch_->mixed_outputs();
+  return shared_.defined() ? ops::add(pass_.tape, routed, shared_) : routed;
+}
+
+Var MoeLayer::forward(const Pass& pass, const Var& x) const {
+  SavedRouting routing;
+  Visit visit(*this, pass, x, routing);
+  visit.run_experts();
+  return visit.output();
 }
 
 Var MoeLayer::shared_output(Tape& tape, const Var& x) const {

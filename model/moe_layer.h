@@ -10,10 +10,26 @@ namespace moiety {
 
 class MoeLayer {
  public:
-  // `index` counts MoE layers.
-  MoeLayer(const config::Model& model, int index, const ExpertGroup& group,
-           const Declarer& declare);
+  MoeLayer(const config::Model& model, ExpertGroup& group, const Declarer& declare);
 
+  // One pass through the layer, in the stages of a Dispatch. The pass must outlive it.
+  class Visit {
+   public:
+    // `saved` is empty, or filled in by the visit that this one recomputes.
+    Visit(const MoeLayer& layer, const Pass& pass, const Var& x, SavedRouting& saved);
+
+    void run_experts() { dispatch_->run_experts(); }
+    Var output();
+
+   private:
+    const Pass& pass_;
+    Var gates_;
+    bool compares_outputs_;
+    std::optional<Dispatch> dispatch_;
+    Var shared_;
+  };
+
+  // All stages at once.
   Var forward(const Pass& pass, const Var& x) const;
 
   const Router& router() const { return router_; }
@@ -21,9 +37,9 @@ class MoeLayer {
  private:
   Var shared_output(Tape& tape, const Var& x) const;
 
-  const ExpertGroup& group_;
+  ExpertGroup& group_;
   Router router_;
-  ops::ExpertWeights experts_;
+  int index_ = 0;  // among MoE layers
   std::optional<FeedForward> shared_;
   const Parameter* shared_gate_ = nullptr;
 };

@@ -31,6 +31,10 @@ struct Pass {
   Tensor angles;
   const RouterObjective* objective = nullptr;  // only in training
   const KvCache* cache = nullptr;              // only in generation
+
+  Pass on(Tape& other, const RouterObjective* terms) const {
+    return {other, sequences, spans, positions, angles, terms, cache};
+  }
 };
 
 }  // namespace moiety

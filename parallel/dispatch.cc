@@ -1,88 +1,116 @@
 #include "parallel/dispatch.h"
 
-#include <utility>
+#include "runtime/autograd/recompute.h"
+#include "runtime/kernels/dispatch.h"
+#include "runtime/ops/rows.h"
 
 namespace moiety {
+namespace {
 
-Dispatch::Dispatch(Tape& tape, const ExpertGroup& group, const Var& x, const Tensor& choices,
-                   const Var& gates)
-    : tape_(tape), group_(group) {
-  if (alone()) {
-    work_.push_back({x, gates, choices});
-    return;
-  }
-  plan_ = group.plan(choices, gates.defined());
-  const int64_t count = plan_.slots.rows();
-  const Var rows = ops::gather_rows(tape, x, plan_.by_destination, count);
-  const Var row_gates =
-      gates.defined() ? ops::gather_rows(tape, gates, plan_.by_destination, count) : Var();
-  results_ = Var(rows.value.like());
-
-  for (size_t chunk = 0; chunk < plan_.chunks.size(); ++chunk) {
-    std::vector<Transfer::Lane> lanes;
-    const auto arriving = [&](const Var& source) {
-      const int64_t arrived = plan_.chunks[chunk].received.back().end;
-      lanes.push_back({source, Var(source.value.like({arrived, source.value.width()}))});
-      return lanes.back().target;
-    };
-    work_.push_back({arriving(rows), gates.defined() ? arriving(row_gates) : Var(),
-                     arriving(Var(plan_.slots)).value});
-    arrivals_.emplace_back(tape, group.communicator(), "the dispatch of tokens", std::move(lanes),
-                           routes(chunk, false));
-  }
+Var summed(Tape& tape, RoundTrip& trip) {
+  return ops::sum_to_sources(tape, trip.results(), trip.by_peer());
 }
 
-std::vector<Transfer::Route> Dispatch::routes(size_t chunk, bool returning) const {
-  std::vector<Transfer::Route> result;
-  for (size_t peer = 0; peer < group_.peers().size(); ++peer) {
-    Transfer::Route& route = result.emplace_back(Transfer::Route{
-        group_.peers()[peer], plan_.chunks[chunk].sent[peer], plan_.chunks[chunk].received[peer]});
-    if (returning) std::swap(route.sent, route.received);
-  }
-  return result;
+// Runs this rank's experts on what arrives or, after a hop between hosts, passes it on.
+void serve(Tape& tape, const ExpertGroup& group, int layer, const Hop& hop, RoundTrip& trip) {
+  trip.serve([&](const RoundTrip::Arrival& arrival) {
+    if (!hop.is_last()) {
+      const Hop& next = group.second_hop();
+      RoundTrip onward(tape, next, next.plan(arrival.addresses, true, 1), arrival.x, arrival.gates);
+      serve(tape, group, layer, next, onward);
+      return summed(tape, onward);
+    }
+    const ops::ExpertWeights weights = group.weights(layer);
+    const ops::ExpertRows rows{ops::group_by(arrival.addresses, weights.up->slots()),
+                               arrival.slot_starts};
+    if (arrival.gates.defined())
+      return ops::mix_experts(tape, arrival.x, arrival.gates, rows, weights);
+    return ops::sum_to_sources(tape, ops::expert_outputs(tape, arrival.x, rows, weights),
+                               rows.by_slot);
+  });
 }
 
-void Dispatch::run_alone(const ops::ExpertWeights& weights) {
-  const Work work = std::exchange(work_.front(), {});
+// A whole trip at once, on {x} or {x, gates}. Without gates it gives a row for every choice.
+Section whole_trip(const ExpertGroup& group, int layer, const Tensor& destinations) {
+  return [&group, layer, destinations](Tape& tape, const std::vector<Var>& inputs, bool /*again*/) {
+    const bool mixed = inputs.size() > 1;
+    const Hop& hop = group.first_hop(mixed);
+    RoundTrip trip(tape, hop, hop.plan(destinations, mixed, group.tactics().chunks), inputs[0],
+                   mixed ? inputs[1] : Var());
+    serve(tape, group, layer, hop, trip);
+    ops::Grouping sources = trip.by_peer();
+    if (!mixed) sources.position = sources.position.reshaped({destinations.size(), 1});
+    return std::vector{ops::sum_to_sources(tape, trip.results(), sources)};
+  };
+}
+
+}  // namespace
+
+Dispatch::Dispatch(Tape& tape, ExpertGroup& group, int layer, const Var& x, const Var& gates,
+                   SavedRouting& routing)
+    : tape_(tape), group_(group), layer_(layer), x_(x), gates_(gates), choices_(routing.choices) {
+  if (group.alone()) return;
+  const Hop& hop = group.first_hop(gates.defined());
+  if (!routing.plan) {
+    routing.plan =
+        hop.plan(group.destinations(layer, choices_), gates.defined(), group.tactics().chunks);
+  }
+  // Every rank has seen the same counts, so all decide alike.
+  pieces_ = larger(1, divide_up(routing.plan->most_rows, group.tactics().most_rows));
+  if (pieces_ == 1) trip_.emplace(tape, hop, *routing.plan, x, gates);
+}
+
+void Dispatch::run_experts() {
+  Residency& residency = group_.residency();
+  residency.use(layer_, false);
+  if (trip_) {
+    serve(tape_, group_, layer_, group_.first_hop(gates_.defined()), *trip_);
+  } else if (pieces_ > 1) {
+    run_in_pieces();
+  } else {
+    run_alone();
+  }
+  if (!residency.offloads()) return;
+  tape_.record([&tape = tape_, &residency, layer = layer_] {
+    tape.run_deferred();  // the layer after this one is about to give up its place
+    residency.use(layer, true);
+  });
+}
+
+// A rank that is a set by itself has expert e in slot e.
+void Dispatch::run_alone() {
+  const ops::ExpertWeights weights = group_.weights(layer_);
   const ops::ExpertRows rows =
-      ops::rows_for_experts(ops::group_by(work.slots, weights.up->slots()), weights);
-  results_ = work.gates.defined() ? ops::mix_experts(tape_, work.x, work.gates, rows, weights)
-                                  : ops::expert_outputs(tape_, work.x, rows, weights);
-  plan_.by_destination = rows.by_slot;
+      ops::rows_for_experts(ops::group_by(choices_, weights.up->slots()), weights);
+  outputs_ = {gates_.defined() ? ops::mix_experts(tape_, x_, gates_, rows, weights)
+                               : ops::expert_outputs(tape_, x_, rows, weights),
+              rows.by_slot.position};
 }
 
-void Dispatch::run_experts(const ops::ExpertWeights& weights) {
-  if (alone()) {
-    run_alone(weights);
-    return;
+// The busiest rank could not hold all its rows until backward. So a few tokens go at a time,
+// nothing is kept there, and backward sends them again.
+void Dispatch::run_in_pieces() {
+  const Tensor destinations = group_.destinations(layer_, choices_);
+  const std::vector<Var> xs = ops::split_rows(tape_, x_, pieces_);
+  const std::vector<Var> gates =
+      gates_.defined() ? ops::split_rows(tape_, gates_, pieces_) : std::vector<Var>();
+  std::vector<Var> results;
+  for (int64_t piece = 0; piece < pieces_; ++piece) {
+    std::vector<Var> inputs{xs[piece]};
+    if (!gates.empty()) inputs.push_back(gates[piece]);
+    const Tensor own = destinations.slice(Range{0, choices_.rows()}.part(piece, pieces_));
+    results.push_back(recomputed(tape_, inputs, whole_trip(group_, layer_, own)).front());
   }
-  for (size_t chunk = 0; chunk < work_.size(); ++chunk) {
-    arrivals_[chunk].wait();
-    const Work work = std::exchange(work_[chunk], {});
-    const ops::ExpertRows rows{ops::group_by(work.slots, weights.up->slots()),
-                               plan_.chunks[chunk].slot_starts};
-    const Var outputs =
-        work.gates.defined()
-            ? ops::mix_experts(tape_, work.x, work.gates, rows, weights)
-            : ops::sum_to_sources(tape_, ops::expert_outputs(tape_, work.x, rows, weights),
-                                  rows.by_slot);
-    returns_.emplace_back(tape_, group_.communicator(), "the return of expert outputs",
-                          std::vector<Transfer::Lane>{{outputs, results_}}, routes(chunk, true));
-  }
+  outputs_ = {ops::join_rows(tape_, results), choices_.like()};
+  choices_.device().compute().launch(
+      {choices_.size()},
+      kernels::NumberChoices{choices_.data<int32_t>(), outputs_.position.data<int32_t>()});
 }
 
-void Dispatch::wait_for_returns() {
-  for (Transfer& transfer : returns_) transfer.wait();
-}
-
-Var Dispatch::mixed_outputs() {
-  wait_for_returns();
-  return alone() ? results_ : ops::sum_to_sources(tape_, results_, plan_.by_destination);
-}
+Var Dispatch::mixed_outputs() { return trip_ ? summed(tape_, *trip_) : outputs_.rows; }
 
 ops::UnmixedOutputs Dispatch::unmixed_outputs() {
-  wait_for_returns();
-  return {results_, plan_.by_destination.position};
+  return trip_ ? ops::UnmixedOutputs{trip_->results(), trip_->by_peer().position} : outputs_;
 }
 
 }  // namespace moiety

@@ -1,48 +1,46 @@
 #pragma once
 
 #include "parallel/expert_group.h"
-#include "parallel/transfer.h"
+#include "parallel/round_trip.h"
 #include "runtime/ops/diversity.h"
-#include "runtime/ops/experts.h"
 
 namespace moiety {
 
-// One round trip of tokens to their experts, wherever those are. It has three stages, and work
-// that the caller queues between them runs under the communication. Every rank of the set must go
-// through all three, with or without tokens.
+// What recomputation reuses, so that it takes the same way without trading counts again.
+struct SavedRouting {
+  Tensor choices;
+  std::optional<RoutePlan> plan;
+};
+
+// Takes tokens to their experts in one layer, wherever those are, and back. It has three stages,
+// and work that the caller queues between them runs under the communication. Every rank of the set
+// must go through all three, with or without tokens.
 class Dispatch {
  public:
   // Starts sending. With `gates`, a token crosses once to each rank that has any of its experts
-  // and comes back summed; without, each choice is a row of its own.
-  Dispatch(Tape& tape, const ExpertGroup& group, const Var& x, const Tensor& choices,
-           const Var& gates);
+  // and comes back summed; without, each choice is a row of its own. Fills in `routing.plan`.
+  Dispatch(Tape& tape, ExpertGroup& group, int layer, const Var& x, const Var& gates,
+           SavedRouting& routing);
 
   // For each chunk: waits for it, runs the local experts and starts sending the results back.
-  void run_experts(const ops::ExpertWeights& weights);
+  void run_experts();
 
   // The last stage: the first if there were gates, the second if not.
   Var mixed_outputs();
   ops::UnmixedOutputs unmixed_outputs();
 
  private:
-  // Rows for this rank's experts.
-  struct Work {
-    Var x, gates;
-    Tensor slots;
-  };
-
-  bool alone() const { return group_.peers().size() == 1; }
-  std::vector<Transfer::Route> routes(size_t chunk, bool returning) const;
-  void run_alone(const ops::ExpertWeights& weights);
-  void wait_for_returns();
+  void run_alone();
+  void run_in_pieces();
 
   Tape& tape_;
-  const ExpertGroup& group_;
-  RoutePlan plan_;
-  std::vector<Work> work_;
-  std::vector<Transfer> arrivals_;
-  std::vector<Transfer> returns_;
-  Var results_;
+  ExpertGroup& group_;
+  int layer_;
+  Var x_, gates_;
+  Tensor choices_;
+  int64_t pieces_ = 1;
+  std::optional<RoundTrip> trip_;
+  ops::UnmixedOutputs outputs_;  // if there is no trip; mixed already if there are gates
 };
 
 }  // namespace moiety

@@ -1,97 +1,94 @@
 #include "parallel/expert_group.h"
 
-#include <algorithm>
+#include <set>
+#include <utility>
 
 #include "runtime/kernels/dispatch.h"
 
 namespace moiety {
 namespace {
 
-int64_t index_in(const std::vector<int>& ranks, int rank) {
-  return std::ranges::find(ranks, rank) - ranks.begin();
+// Relaying saves traffic if the set spans hosts and some host has several of its ranks.
+bool relays(const Layout& layout, int rank) {
+  const Range set = layout.set_of(rank);
+  std::set<int> hosts;
+  for (auto other = static_cast<int>(set.begin); other < set.end; ++other) {
+    hosts.insert(layout.host_of(other));
+  }
+  return hosts.size() > 1 && std::ssize(hosts) < set.size();
 }
+
+// An odd step near the golden ratio visits every part, and spreads any run of them evenly. A few
+// tokens in a row are then divided in the right proportions too.
+int64_t spread(int64_t part) { return part * 159 % kShareParts; }
 
 }  // namespace
 
-ExpertGroup::ExpertGroup(Communicator& communicator, Placement placement, int chunks)
-    : communicator_(communicator), placement_(std::move(placement)), chunks_(chunks) {
-  std::vector<int32_t> peer_of;
-  std::vector<int32_t> slot_of;
-  for (int expert = 0; expert < placement_.experts(); ++expert) {
-    const int holder = placement_.holder_for(rank(), expert);
-    peer_of.push_back(static_cast<int32_t>(index_in(peers(), holder)));
-    slot_of.push_back(placement_.slot_of(holder, expert));
-  }
-  peer_of_ = Tensor::from_host(communicator.device(), peer_of);
-  slot_of_ = Tensor::from_host(communicator.device(), slot_of);
+ExpertGroup::ExpertGroup(Communicator& communicator, Layout layout, const Tactics& tactics)
+    : communicator_(communicator),
+      layout_(std::move(layout)),
+      tactics_(tactics),
+      direct_(Hop::direct(communicator, layout_)),
+      residency_(communicator.device(), tactics.resident_share) {
+  if (!relays(layout_, rank())) return;
+  relay_.emplace(Hop::between_hosts(communicator, layout_));
+  fan_out_.emplace(Hop::within_host(communicator, layout_));
 }
 
-// Returns one row for each peer: its `starts`, and then its `expert_counts`.
-std::vector<int32_t> ExpertGroup::share_counts(const Tensor& starts,
-                                               const Tensor& expert_counts) const {
-  const Tensor table = starts.like({std::ssize(peers()), starts.size() + expert_counts.size()});
-  Exchange exchange{"the exchange of token counts"};
-  for (int64_t index = 0; index < table.rows(); ++index) {
-    const Tensor row = table.slice({index, index + 1});
-    exchange.send(peers()[index], starts);
-    exchange.send(peers()[index], expert_counts);
-    exchange.receive(peers()[index], row.elements({0, starts.size()}));
-    exchange.receive(peers()[index], row.elements({starts.size(), row.size()}));
-  }
-  communicator_.wait(communicator_.start(exchange));
-  return table.to_host<int32_t>();
+int ExpertGroup::add_layer(Parameter& up, Parameter& down) {
+  const int layer = layers();
+  layers_.push_back({up, down});
+  layers_.back().slot_rows.resize(layout_.slots_of(rank()));
+  up.layer = down.layer = layer;
+  set_placement(layer, Placement::even(layout_));
+  residency_.add_layer(up, down);
+  return layer;
 }
 
-RoutePlan ExpertGroup::plan(const Tensor& choices, bool once_per_peer) const {
-  Stream& stream = choices.device().compute();
-  const auto peer_count = static_cast<int32_t>(peers().size());
-  const int32_t experts = placement_.experts();
-  const auto k = static_cast<int32_t>(choices.width());
-  const Tensor keys = choices.like();
-  const Tensor expert_counts = Tensor::zeros(choices.device(), DType::kI32, {chunks_, experts});
-  stream.launch(choices.grid(),
-                kernels::KeyByDestination{choices.data<int32_t>(), peer_of_.data<int32_t>(),
-                                          keys.data<int32_t>(), expert_counts.data<int32_t>(),
-                                          divide_up(choices.rows(), chunks_), peer_count, experts,
-                                          k, once_per_peer});
-  RoutePlan plan{ops::group_by(keys, int64_t{chunks_} * peer_count), {}, {}};
+ops::ExpertWeights ExpertGroup::weights(int layer) const {
+  return {&layers_[layer].up, &layers_[layer].down,
+          tactics_.recompute == Tactics::Recompute::kExperts};
+}
 
-  const int64_t start_count = plan.by_destination.starts.size();
-  const std::vector<int32_t> table = share_counts(plan.by_destination.starts, expert_counts);
-  const auto row_of = [&](int64_t peer) {
-    return &table[peer * (start_count + expert_counts.size())];
-  };
-  const int64_t self = index_in(peers(), rank());
-  for (int64_t index = 0; index < chunks_; ++index) {
-    const auto sent_by = [&](int64_t from, int64_t to) {
-      const int32_t* starts = row_of(from) + index * peer_count + to;
-      return Range{starts[0], starts[1]};
-    };
-    RoutePlan::Chunk& chunk = plan.chunks.emplace_back();
-    int64_t arrived = 0;
-    for (int64_t peer = 0; peer < peer_count; ++peer) {
-      chunk.sent.push_back(sent_by(self, peer));
-      chunk.received.push_back({arrived, arrived + sent_by(peer, self).size()});
-      arrived = chunk.received.back().end;
-    }
-    chunk.slot_starts.push_back(0);
-    for (const int32_t expert : local_experts()) {
-      int32_t end = chunk.slot_starts.back();
-      for (int64_t peer = 0; peer < peer_count; ++peer) {
-        end += row_of(peer)[start_count + index * experts + expert];
+void ExpertGroup::set_placement(int layer, Placement placement) {
+  const Range set = layout_.set_of(rank());
+  std::vector<int32_t> table(int64_t{layout_.experts()} * kShareParts);
+  std::vector<int64_t> parts_given(layout_.experts());
+  int32_t destination = 0;
+  for (int64_t holder = set.begin; holder < set.end; ++holder) {
+    for (const Slot& slot : placement.slots[holder]) {
+      for (int32_t part = 0; part < slot.parts; ++part) {
+        table[int64_t{slot.expert} * kShareParts + spread(parts_given[slot.expert]++)] =
+            destination;
       }
-      chunk.slot_starts.push_back(end);
+      ++destination;
     }
   }
+  Layer& changed = layers_[layer];
+  changed.destination_table = Tensor::from_host(communicator_.device(), table);
+  changed.up.experts = changed.down.experts = placement.experts_of(rank());
+  changed.placement = std::move(placement);
+}
 
-  const int32_t fan = once_per_peer ? k : 1;
-  plan.slots = choices.like({plan.chunks.back().sent.back().end, fan});
-  stream.launch(
-      plan.slots.grid(),
-      kernels::ChooseSlots{choices.data<int32_t>(), plan.by_destination.order.data<int32_t>(),
-                           peer_of_.data<int32_t>(), slot_of_.data<int32_t>(),
-                           plan.slots.data<int32_t>(), fan});
-  return plan;
+Tensor ExpertGroup::destinations(int layer, const Tensor& choices) const {
+  Tensor result = choices.like();
+  choices.device().compute().launch(
+      choices.grid(), kernels::ChooseDestinations{
+                          choices.data<int32_t>(), layers_[layer].destination_table.data<int32_t>(),
+                          result.data<int32_t>(), static_cast<int32_t>(choices.width()),
+                          kShareParts, static_cast<int32_t>(spread(rank()))});
+  return result;
+}
+
+void ExpertGroup::add_slot_rows(int layer, const std::vector<int64_t>& rows) {
+  for (size_t slot = 0; slot < rows.size(); ++slot) {
+    layers_[layer].slot_rows[slot] += static_cast<double>(rows[slot]);
+  }
+}
+
+std::vector<double> ExpertGroup::take_slot_rows(int layer) {
+  std::vector<double>& rows = layers_[layer].slot_rows;
+  return std::exchange(rows, std::vector<double>(rows.size()));
 }
 
 }  // namespace moiety

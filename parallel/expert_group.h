@@ -1,47 +1,75 @@
 #pragma once
 
-#include "parallel/communicator.h"
-#include "parallel/placement.h"
-#include "runtime/ops/grouping.h"
+#include <deque>
+#include <optional>
+
+#include "parallel/hop.h"
+#include "parallel/residency.h"
+#include "runtime/ops/experts.h"
 
 namespace moiety {
 
-// Where one micro-batch's rows go in one layer, in chunks of tokens. Backward reuses it.
-struct RoutePlan {
-  struct Chunk {
-    std::vector<Range> sent;           // for each peer, rows of all that this rank sends
-    std::vector<Range> received;       // for each peer, rows of what arrives in this chunk
-    std::vector<int32_t> slot_starts;  // where each local expert's rows will start, once grouped
-  };
+// How a pass trades time for memory and hides its communication. No choice changes the step, and
+// all ranks make the same.
+struct Tactics {
+  enum class Recompute : uint8_t { kNothing, kExperts, kBlocks };
 
-  ops::Grouping by_destination;
-  Tensor slots;  // int32: for each sent row, the slots that it is for at its destination
-  std::vector<Chunk> chunks;
+  bool halves = false;  // whether the two halves of a micro-batch take turns
+  int chunks = 1;       // in which a half's tokens travel
+  Recompute recompute = Recompute::kNothing;
+  // If any rank would compute more expert rows than this for one half, they go in pieces.
+  int64_t most_rows = INT32_MAX / 2;
+  double resident_share = 1;  // of a rank's slots
 };
 
-// This rank's set: the ranks that it trades tokens with.
+// The experts of all MoE layers as one rank sees them: where they are, and how to reach them.
 class ExpertGroup {
  public:
-  ExpertGroup(Communicator& communicator, Placement placement, int chunks);
+  ExpertGroup(Communicator& communicator, Layout layout, const Tactics& tactics);
+
+  // Gives the two parameters this rank's slots, and returns the layer's number.
+  int add_layer(Parameter& up, Parameter& down);
 
   Communicator& communicator() const { return communicator_; }
-  const Placement& placement() const { return placement_; }
-  const std::vector<int>& peers() const { return placement_.peers_of(rank()); }
-  const std::vector<int32_t>& local_experts() const { return placement_.experts_of(rank()); }
+  const Layout& layout() const { return layout_; }
+  const Tactics& tactics() const { return tactics_; }
+  Residency& residency() { return residency_; }
+  bool alone() const { return layout_.set_of(rank()).size() == 1; }
 
-  // `choices` is int32 [tokens, k]. With `once_per_peer`, one row stands for all of a token's
-  // choices at a peer. The peers trade counts, for which the host waits once.
-  RoutePlan plan(const Tensor& choices, bool once_per_peer) const;
+  int layers() const { return static_cast<int>(layers_.size()); }
+  ops::ExpertWeights weights(int layer) const;
+  const Placement& placement(int layer) const { return layers_[layer].placement; }
+  // Only the tables: ShardedOptimizer::move_experts moves the weights too.
+  void set_placement(int layer, Placement placement);
+
+  // For each int32 choice of an expert, the replica that will serve it.
+  Tensor destinations(int layer, const Tensor& choices) const;
+  // Rows that stand for several choices cross the network once for each host.
+  const Hop& first_hop(bool summed) const { return summed && relay_ ? *relay_ : direct_; }
+  const Hop& second_hop() const { return *fan_out_; }
+
+  // The rows that each of this rank's slots computed since the last `take_slot_rows`.
+  void add_slot_rows(int layer, const std::vector<int64_t>& rows);
+  std::vector<double> take_slot_rows(int layer);
 
  private:
+  struct Layer {
+    Parameter& up;
+    Parameter& down;
+    Placement placement = {};
+    Tensor destination_table = {};
+    std::vector<double> slot_rows = {};
+  };
+
   int rank() const { return communicator_.world().rank(); }
-  std::vector<int32_t> share_counts(const Tensor& starts, const Tensor& expert_counts) const;
 
   Communicator& communicator_;
-  Placement placement_;
-  int chunks_;
-  Tensor peer_of_;  // int32, for each expert: its holder's index in peers()
-  Tensor slot_of_;  // and its slot there
+  Layout layout_;
+  Tactics tactics_;
+  Hop direct_;
+  std::optional<Hop> relay_, fan_out_;
+  Residency residency_;
+  std::deque<Layer> layers_;
 };
 
 }  // namespace moiety

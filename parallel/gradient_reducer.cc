@@ -13,38 +13,37 @@ Shape inbox_shape(const Shard& shard) {
   return {std::ssize(*shard.holders), round_up(shard.elements.size(), 64)};
 }
 
-Tensor gradient_of(const Shard& shard) { return shard.parameter->grad.elements(shard.elements); }
-
 }  // namespace
 
 GradientReducer::GradientReducer(Communicator& communicator, const std::vector<Bucket>& buckets)
-    : communicator_(communicator), buckets_(buckets), ready_counts_(buckets.size()) {
+    : communicator_(communicator) {
   int64_t largest = 0;
-  for (size_t index = 0; index < buckets.size(); ++index) {
-    for (const Parameter* parameter : buckets[index].parameters) {
-      buckets_of_[parameter].push_back(index);
-    }
+  for (const Bucket& bucket : buckets) {
+    order_.push_back(&bucket);
     int64_t size = 0;
-    for (const Shard& shard : buckets[index].shards) {
+    for (const Shard& shard : bucket.shards) {
       if (owns(shard) && shard.replicated()) size += element_count(inbox_shape(shard));
     }
     largest = larger(largest, size);
   }
+  std::ranges::reverse(order_);
+  std::ranges::stable_partition(
+      order_, [](const Bucket* bucket) { return !bucket->parameters.front()->late; });
   inbox_ = Tensor(communicator.device(), DType::kF32, {largest});
 }
 
 void GradientReducer::gradient_ready(const Parameter& parameter) {
-  for (const size_t index : buckets_of_.at(&parameter)) {
-    if (++ready_counts_[index] == buckets_[index].parameters.size()) reduce(buckets_[index]);
+  ready_.insert(&parameter);
+  const auto is_ready = [&](const Parameter* each) { return ready_.contains(each); };
+  while (sent_ < order_.size() && std::ranges::all_of(order_[sent_]->parameters, is_ready)) {
+    reduce(*order_[sent_++]);
   }
 }
 
 void GradientReducer::finish() {
-  for (size_t index = 0; index < buckets_.size(); ++index) {
-    if (std::exchange(ready_counts_[index], 0) < buckets_[index].parameters.size()) {
-      reduce(buckets_[index]);
-    }
-  }
+  while (sent_ < order_.size()) reduce(*order_[sent_++]);
+  sent_ = 0;
+  ready_.clear();
   if (last_done_) communicator_.wait(std::exchange(last_done_, nullptr));
 }
 
@@ -55,7 +54,7 @@ void GradientReducer::reduce(const Bucket& bucket) {
   int64_t used = 0;
   for (const Shard& shard : bucket.shards) {
     if (!shard.replicated()) continue;
-    const Tensor gradient = gradient_of(shard);
+    const Tensor gradient = shard.gradient();
     exchange.send(shard.owner, gradient);
     if (!owns(shard)) {
       given_away.push_back(gradient);

@@ -1,14 +1,14 @@
 #pragma once
 
-#include <unordered_map>
+#include <unordered_set>
 
-#include "parallel/communicator.h"
 #include "parallel/sharding.h"
 
 namespace moiety {
 
 // Sums each shard's gradient at its owner, in rank order so that runs repeat bit for bit, and
-// clears it everywhere else. A bucket leaves as soon as backward has finished with it.
+// clears it everywhere else. A bucket leaves as soon as backward has finished with it, but in one
+// fixed order: sets of different sizes finish their gradients in different ones.
 class GradientReducer {
  public:
   GradientReducer(Communicator& communicator, const std::vector<Bucket>& buckets);
@@ -23,9 +23,9 @@ class GradientReducer {
   bool owns(const Shard& shard) const { return shard.owner == communicator_.world().rank(); }
 
   Communicator& communicator_;
-  const std::vector<Bucket>& buckets_;
-  std::unordered_map<const Parameter*, std::vector<size_t>> buckets_of_;
-  std::vector<size_t> ready_counts_;
+  std::vector<const Bucket*> order_;
+  size_t sent_ = 0;
+  std::unordered_set<const Parameter*> ready_;
   Tensor inbox_;  // one serves all buckets, since the communication stream takes them in turn
   EventPtr last_done_;
 };

@@ -18,7 +18,8 @@ void check(ncclResult_t status, const char* what) {
 
 }  // namespace
 
-NcclCommunicator::NcclCommunicator(const World& world, cuda::CudaDevice& device)
+NcclCommunicator::NcclCommunicator(const World& world, cuda::CudaDevice& device,
+                                   int multiprocessors)
     : Communicator(world, device), stream_(device.communication()) {
   if (world.size() == 1) return;
   ncclUniqueId id{};
@@ -29,8 +30,11 @@ NcclCommunicator::NcclCommunicator(const World& world, cuda::CudaDevice& device)
       .copy(id.internal, sizeof id.internal);
   {
     const WatchedWait watched("starting NCCL", world.timeout_s());
-    check(ncclCommInitRank(&handle_, world.size(), id, world.rank()), "start-up");
+    ncclConfig_t settings = NCCL_CONFIG_INITIALIZER;
+    if (multiprocessors > 0) settings.maxCTAs = multiprocessors;
+    check(ncclCommInitRankConfig(&handle_, world.size(), id, world.rank(), &settings), "start-up");
   }
+  device.compute().spare_multiprocessors(multiprocessors);
   connect_all();
 }
 

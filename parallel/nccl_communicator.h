@@ -10,7 +10,8 @@ namespace moiety {
 // MPI only carries NCCL's first handshake.
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(const World& world, cuda::CudaDevice& device);
+  // NCCL gets that many of the GPU's multiprocessors to itself, or with 0 takes what it likes.
+  NcclCommunicator(const World& world, cuda::CudaDevice& device, int multiprocessors);
   ~NcclCommunicator() override;
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;

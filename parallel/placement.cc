@@ -2,38 +2,68 @@
 
 #include <algorithm>
 
-#include "runtime/core/portable.h"
-
 namespace moiety {
 
-Placement::Placement(int ranks, int experts, int largest_set) : experts_of_(ranks) {
-  const int64_t limit = larger(1, largest_set == 0 ? experts : smaller(largest_set, experts));
-  const int64_t set_count = divide_up(ranks, limit);
-  for (int index = 0; index < set_count; ++index) {
-    // Neighbouring ranks usually share a host, and so the fastest links.
-    const Range members = Range{0, ranks}.part(index, set_count);
-    Set& set = sets_.emplace_back();
-    for (auto rank = static_cast<int>(members.begin); rank < members.end; ++rank) {
-      set.ranks.push_back(rank);
-      set_index_.push_back(index);
-      const Range held = Range{0, experts}.part(rank - members.begin, members.size());
-      for (auto expert = static_cast<int32_t>(held.begin); expert < held.end; ++expert) {
-        set.holder_of.push_back(rank);
-        experts_of_[rank].push_back(expert);
-      }
+Layout::Layout(std::vector<int> hosts, int experts, int largest_set, int spare_slots)
+    : hosts_(std::move(hosts)),
+      experts_(experts),
+      sets_(static_cast<int>(divide_up(
+          ranks(), larger(1, largest_set == 0 ? experts : smaller(largest_set, experts))))),
+      spare_slots_(spare_slots) {}
+
+Range Layout::set_of(int rank) const {
+  return set(static_cast<int>(((int64_t{rank} + 1) * sets_ - 1) / ranks()));
+}
+
+int Layout::slots_of(int rank) const {
+  return static_cast<int>(
+      smaller(experts_, divide_up(experts_, set_of(rank).size()) + spare_slots_));
+}
+
+Placement Placement::even(const Layout& layout) {
+  Placement placement;
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    const Range set = layout.set_of(rank);
+    const Range held = Range{0, layout.experts()}.part(rank - set.begin, set.size());
+    std::vector<Slot>& slots = placement.slots.emplace_back(layout.slots_of(rank));
+    for (int64_t slot = 0; slot < held.size(); ++slot) {
+      slots[slot] = {static_cast<int32_t>(held.begin + slot), kShareParts};
     }
   }
+  return placement;
 }
 
-std::vector<int> Placement::holders_of(int expert) const {
-  std::vector<int> holders;
-  holders.reserve(sets_.size());
-  for (const Set& set : sets_) holders.push_back(set.holder_of[expert]);
-  return holders;
+bool Placement::fits(const Layout& layout) const {
+  if (std::ssize(slots) != layout.ranks()) return false;
+  for (int index = 0; index < layout.sets(); ++index) {
+    std::vector<int64_t> parts(layout.experts());
+    const Range set = layout.set(index);
+    for (auto rank = static_cast<int>(set.begin); rank < set.end; ++rank) {
+      if (std::ssize(slots[rank]) != layout.slots_of(rank)) return false;
+      for (const Slot& slot : slots[rank]) {
+        if (slot.expert >= layout.experts() || (slot.expert >= 0) != (slot.parts > 0)) return false;
+        if (slot.expert >= 0) parts[slot.expert] += slot.parts;
+      }
+    }
+    if (std::ranges::count(parts, kShareParts) != layout.experts()) return false;
+  }
+  return true;
 }
 
-int Placement::slot_of(int rank, int expert) const {
-  return static_cast<int>(std::ranges::find(experts_of_[rank], expert) - experts_of_[rank].begin());
+std::vector<std::vector<int>> Placement::holders(int experts) const {
+  std::vector<std::vector<int>> ranks(experts);
+  for (int rank = 0; rank < std::ssize(slots); ++rank) {
+    for (const Slot& slot : slots[rank]) {
+      if (slot.expert >= 0) ranks[slot.expert].push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+std::vector<int32_t> Placement::experts_of(int rank) const {
+  std::vector<int32_t> experts;
+  for (const Slot& slot : slots[rank]) experts.push_back(slot.expert);
+  return experts;
 }
 
 }  // namespace moiety

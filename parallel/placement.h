@@ -3,39 +3,61 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/core/portable.h"
+
 namespace moiety {
 
-// Which rank holds which expert. The ranks form sets; each set holds every expert once, and its
-// tokens stay within it. Sets may differ in size, and their ranks in how many experts they hold.
-class Placement {
+// How a job's ranks form sets. Each set holds every expert, and its tokens stay within it.
+class Layout {
  public:
-  // Sets have at most `largest_set` ranks (0 for no limit), and never more ranks than experts.
-  Placement(int ranks, int experts, int largest_set);
+  // `hosts` has a number for each rank. Sets have at most `largest_set` ranks (0 for no limit), and
+  // never more ranks than experts; they may differ in size.
+  Layout(std::vector<int> hosts, int experts, int largest_set, int spare_slots);
 
-  int experts() const { return static_cast<int>(sets_.front().holder_of.size()); }
-  int sets() const { return static_cast<int>(sets_.size()); }
+  int ranks() const { return static_cast<int>(hosts_.size()); }
+  int experts() const { return experts_; }
+  int sets() const { return sets_; }
+  int host_of(int rank) const { return hosts_[rank]; }
 
-  // The ranks of this rank's set, in order.
-  const std::vector<int>& peers_of(int rank) const { return set_of(rank).ranks; }
-  // The rank that computes the expert for this rank's tokens.
-  int holder_for(int rank, int expert) const { return set_of(rank).holder_of[expert]; }
-  // One rank of each set, in order.
-  std::vector<int> holders_of(int expert) const;
-  // In the order of its slots.
-  const std::vector<int32_t>& experts_of(int rank) const { return experts_of_[rank]; }
-  int slot_of(int rank, int expert) const;
+  // Neighbouring ranks, which usually share a host and so the fastest links.
+  Range set(int index) const { return Range{0, ranks()}.part(index, sets_); }
+  Range set_of(int rank) const;
+  // Room for experts on a rank, the same throughout its set.
+  int slots_of(int rank) const;
 
  private:
-  struct Set {
-    std::vector<int> ranks;
-    std::vector<int> holder_of;
-  };
+  std::vector<int> hosts_;
+  int experts_;
+  int sets_;
+  int spare_slots_;
+};
 
-  const Set& set_of(int rank) const { return sets_[set_index_[rank]]; }
+// An expert's tokens in one set are divided among its replicas there in these many parts.
+inline constexpr int32_t kShareParts = 256;
 
-  std::vector<Set> sets_;
-  std::vector<int> set_index_;
-  std::vector<std::vector<int32_t>> experts_of_;
+struct Slot {
+  int32_t expert = -1;  // -1 if it is empty
+  int32_t parts = 0;    // of kShareParts
+
+  bool operator==(const Slot&) const = default;
+};
+
+// Which rank holds which expert, in one layer.
+struct Placement {
+  std::vector<std::vector<Slot>> slots;  // for each rank
+
+  // Each set's ranks get consecutive experts, as evenly as they divide.
+  static Placement even(const Layout& layout);
+
+  // Whether it has the layout's slots, and gives out all of each expert's parts in each set.
+  bool fits(const Layout& layout) const;
+
+  // For each expert, the ranks that hold it, in order.
+  std::vector<std::vector<int>> holders(int experts) const;
+  // For each of the rank's slots.
+  std::vector<int32_t> experts_of(int rank) const;
+
+  bool operator==(const Placement&) const = default;
 };
 
 }  // namespace moiety

@@ -3,78 +3,89 @@
 #include <array>
 
 #include "runtime/ops/arithmetic.h"
+#include "runtime/optim/host_update.h"
 
 namespace moiety {
-namespace {
 
-AdamWTensors make_state(const Shard& shard) {
-  const Tensor value = shard.parameter->value.elements(shard.elements);
-  const Tensor gradients = shard.parameter->grad.elements(shard.elements);
-  const auto zeros = [&] { return Tensor::zeros(value.device(), DType::kF32, value.shape()); };
-  const bool is_master = value.dtype() == DType::kF32;
-  return {is_master ? value : gradients.like(), gradients, zeros(), zeros(),
-          is_master ? Tensor() : value};
-}
-
-Exchange new_values(const Bucket& bucket, int rank) {
-  Exchange exchange{"the gathering of weights"};
-  for (const Shard& shard : bucket.shards) {
-    const Tensor value = shard.parameter->value.elements(shard.elements);
-    if (shard.owner != rank) {
-      exchange.receive(shard.owner, value);
-      continue;
-    }
-    for (const int holder : *shard.holders) {
-      if (holder != rank) exchange.send(holder, value);
-    }
+ShardedOptimizer::ShardedOptimizer(ParameterStore& store, ExpertGroup& group)
+    : store_(store), group_(group), communicator_(group.communicator()) {
+  deal_shards();
+  for (const Shard* shard : owned_) {
+    const Tensor value = shard->value();
+    const auto zeros = [&] {
+      return Tensor::zeros(value.device(), DType::kF32, value.shape(), value.memory());
+    };
+    states_[key_of(*shard)] = {value.dtype() == DType::kF32 ? Tensor() : zeros(), zeros(), zeros()};
   }
-  return exchange;
+  store.set_supplier([this](size_t now, size_t next) {
+    gatherer_->start(next);
+    // The copy stream reads a layer's experts before the pass gets there.
+    gatherer_->wait(group_.residency().offloads() ? SIZE_MAX : now);
+  });
 }
 
-}  // namespace
+ShardedOptimizer::~ShardedOptimizer() { store_.set_supplier(nullptr); }
 
-ShardedOptimizer::ShardedOptimizer(Communicator& communicator, const ParameterStore& store,
-                                   const Placement& placement)
-    : communicator_(communicator),
-      store_(store),
-      buckets_(
-          make_buckets(store, placement, communicator.world().rank(), communicator.world().size())),
-      reducer_(communicator, buckets_) {
+ShardedOptimizer::Key ShardedOptimizer::key_of(const Shard& shard) {
+  return {shard.parameter->index, shard.expert < 0 ? shard.elements.begin : shard.expert};
+}
+
+void ShardedOptimizer::deal_shards() {
+  buckets_ = make_buckets(store_, group_);
+  reducer_.emplace(communicator_, buckets_);
+  gatherer_.emplace(communicator_, buckets_);
+  owned_.clear();
   for (const Bucket& bucket : buckets_) {
-    std::vector<Owned>& owned = owned_.emplace_back();
     for (const Shard& shard : bucket.shards) {
-      if (shard.owner == communicator.world().rank()) owned.push_back({&shard, make_state(shard)});
+      if (shard.owner == communicator_.world().rank()) owned_.push_back(&shard);
     }
   }
+}
+
+AdamWTensors ShardedOptimizer::tensors_of(const Shard& shard) const {
+  const State& state = states_.at(key_of(shard));
+  const bool has_master = state.master.defined();
+  return {has_master ? state.master : shard.value(), shard.gradient(), state.means, state.variances,
+          has_master ? shard.value() : Tensor()};
 }
 
 void ShardedOptimizer::add_squared_norm(const Tensor& total) const {
   std::vector<Tensor> gradients;
-  for (const std::vector<Owned>& bucket : owned_) {
-    for (const Owned& owned : bucket) gradients.push_back(owned.tensors.gradients);
-  }
+  for (const Shard* shard : owned_) gradients.push_back(shard->gradient());
   ops::add_squares_to_total(total, gradients);
 }
 
 void ShardedOptimizer::update(const AdamWStep& step) {
-  EventPtr last_done;
-  for (size_t index = 0; index < buckets_.size(); ++index) {
-    for (const Owned& owned : owned_[index]) {
-      AdamWStep own_step = step;
-      if (owned.shard->parameter->shape.size() == 1) own_step.weight_decay = 0;
-      adamw_update(owned.tensors, own_step);
+  gatherer_->expire();
+  std::vector<AdamWTensors> on_host;
+  for (const Shard* shard : owned_) {
+    // The first parameter is needed at once, so it travels under the updates of the others.
+    if (shard->parameter->index > 0) gatherer_->start(1);
+    AdamWTensors tensors = tensors_of(*shard);
+    if (tensors.weights.memory() == Memory::kHost) {
+      on_host.push_back(std::move(tensors));
+      continue;
     }
-    const Exchange exchange = new_values(buckets_[index], communicator_.world().rank());
-    if (!exchange.sends.empty() || !exchange.receives.empty()) {
-      last_done = communicator_.start(exchange);
-    }
+    AdamWStep own_step = step;
+    if (shard->parameter->shape.size() == 1) own_step.weight_decay = 0;
+    adamw_update(tensors, own_step);
   }
-  if (last_done) communicator_.wait(last_done);
+  adamw_update_from_host(on_host, step);
+  gatherer_->wait(1);
 }
 
 void ShardedOptimizer::discard_gradients() const {
-  for (const std::vector<Owned>& bucket : owned_) {
-    for (const Owned& owned : bucket) owned.tensors.gradients.clear();
+  for (const Shard* shard : owned_) shard->gradient().clear();
+}
+
+void ShardedOptimizer::follow_values() {
+  for (const Memory memory : {Memory::kHost, Memory::kDevice}) {
+    for (const Shard* shard : owned_) {
+      if (shard->value().memory() != memory) continue;
+      State& state = states_.at(key_of(*shard));
+      state = {state.master.moved_to(memory), state.means.moved_to(memory),
+               state.variances.moved_to(memory)};
+    }
   }
 }
 
@@ -82,17 +93,14 @@ std::vector<Slice> ShardedOptimizer::slices(StatePart part) const {
   constexpr std::array kMembers{&AdamWTensors::weights, &AdamWTensors::means,
                                 &AdamWTensors::variances, &AdamWTensors::gradients};
   std::vector<Slice> result;
-  for (const std::vector<Owned>& bucket : owned_) {
-    for (const Owned& owned : bucket) {
-      append_slices(*owned.shard->parameter, owned.shard->elements,
-                    owned.tensors.*kMembers.at(static_cast<size_t>(part)), result);
-    }
+  for (const Shard* shard : owned_) {
+    result.push_back(slice_of(*shard->parameter, shard->elements,
+                              tensors_of(*shard).*kMembers.at(static_cast<size_t>(part))));
   }
-  if (part == StatePart::kWeights && communicator_.world().leads()) {
-    for (const Parameter& parameter : store_.all()) {
-      if (!parameter.trained)
-        append_slices(parameter, {0, parameter.size()}, parameter.value, result);
-    }
+  if (part != StatePart::kWeights || !communicator_.world().leads()) return result;
+  for (const Parameter& parameter : store_.all()) {
+    const Range all{0, parameter.size()};
+    if (!parameter.trained) result.push_back(slice_of(parameter, all, parameter.value_of(all)));
   }
   return result;
 }

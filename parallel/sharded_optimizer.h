@@ -1,45 +1,67 @@
 #pragma once
 
+#include <map>
+
 #include "parallel/gradient_reducer.h"
+#include "parallel/weight_gatherer.h"
 #include "runtime/optim/adamw.h"
 
 namespace moiety {
 
 enum class StatePart : uint8_t { kWeights, kMeans, kVariances, kGradients };
 
-// AdamW, with master weights and moments kept only for the shards that this rank owns.
+// AdamW, with master weights and moments kept only for the shards that this rank owns. They live
+// where the shard's value does: on the device or on the host.
 class ShardedOptimizer {
  public:
   // Master weights are undefined until their slices are filled. Moments start at zero.
-  ShardedOptimizer(Communicator& communicator, const ParameterStore& store,
-                   const Placement& placement);
+  ShardedOptimizer(ParameterStore& store, ExpertGroup& group);
+  ~ShardedOptimizer();
+  ShardedOptimizer(const ShardedOptimizer&) = delete;
+  ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
 
-  GradientReducer& reducer() { return reducer_; }
+  GradientReducer& reducer() { return *reducer_; }
 
   // Adds this rank's part of the squared gradient norm to an fp64 total, after the reduction.
   void add_squared_norm(const Tensor& total) const;
 
-  // Updates the owned shards and sends their new values to their other holders. Parameters of
-  // one dimension do not decay.
+  // Updates the owned shards. Their other holders get the new values as the next pass asks the
+  // store for them. Parameters of one dimension do not decay.
   void update(const AdamWStep& step);
   // In place of `update`, for a step that is skipped.
   void discard_gradients() const;
+
+  // Between steps, on all ranks together: gives each layer its placement, with the weights and
+  // moments of the experts that change hands. Returns how many did.
+  int64_t move_experts(const std::vector<Placement>& placements);
+  // After Residency::keep_busiest.
+  void follow_values();
 
   // fp32. Over all ranks, the slices hold each element once. Only the weights include parameters
   // that are not trained.
   std::vector<Slice> slices(StatePart part) const;
 
  private:
-  struct Owned {
-    const Shard* shard;
-    AdamWTensors tensors;
+  struct State {
+    Tensor master;  // undefined if the value is fp32
+    Tensor means, variances;
   };
+  // A parameter's index, and an expert or else the shard's first element.
+  using Key = std::pair<size_t, int64_t>;
 
+  static Key key_of(const Shard& shard);
+  void deal_shards();
+  AdamWTensors tensors_of(const Shard& shard) const;
+  int64_t move_layer(int layer, const Placement& placement);
+
+  ParameterStore& store_;
+  ExpertGroup& group_;
   Communicator& communicator_;
-  const ParameterStore& store_;
   std::vector<Bucket> buckets_;
-  GradientReducer reducer_;
-  std::vector<std::vector<Owned>> owned_;  // for each bucket
+  std::vector<const Shard*> owned_;
+  std::map<Key, State> states_;
+  std::optional<GradientReducer> reducer_;
+  std::optional<WeightGatherer> gatherer_;
 };
 
 }  // namespace moiety

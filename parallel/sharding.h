@@ -5,18 +5,20 @@
 #include <memory>
 #include <vector>
 
-#include "parallel/placement.h"
-#include "runtime/autograd/parameter.h"
+#include "parallel/expert_group.h"
 
 namespace moiety {
 
 struct Shard {
   const Parameter* parameter;
+  int32_t expert;  // -1 if the parameter has none
   Range elements;  // of this rank's tensor
   int owner;
   std::shared_ptr<const std::vector<int>> holders;  // in order, this rank among them
 
   bool replicated() const { return holders->size() > 1; }
+  Tensor value() const { return parameter->value_of(elements); }
+  Tensor gradient() const { return parameter->gradient_of(elements); }
 };
 
 // Shards that travel together. All ranks have the same list of buckets, each with the shards
@@ -26,8 +28,10 @@ struct Bucket {
   std::vector<Shard> shards;
 };
 
-// In the order of the parameters. It needs no memory to have been allocated.
-std::vector<Bucket> make_buckets(const ParameterStore& store, const Placement& placement, int rank,
-                                 int ranks);
+// In the order of their first parameters.
+std::vector<Bucket> make_buckets(const ParameterStore& store, const ExpertGroup& group);
+
+// The part of one expert's tensor that the holder at `index` owns. It may be empty.
+Range stretch_of(const Parameter& parameter, int64_t index, int64_t holders);
 
 }  // namespace moiety

@@ -37,7 +37,10 @@ Transfer::Transfer(Tape& tape, Communicator& communicator, const char* name,
     if (source.value.dtype() != DType::kI32) reverse_->lanes.emplace_back(source.grad, target.grad);
   }
   done_ = communicator.start(exchange);
-  tape.record([&communicator, reverse = reverse_] { communicator.wait(reverse->done); });
+  tape.record([&tape, &communicator, reverse = reverse_] {
+    tape.run_deferred();
+    communicator.wait(reverse->done);
+  });
 }
 
 void Transfer::wait() {

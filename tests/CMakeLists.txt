@@ -3,20 +3,17 @@ moiety_find_library(OpenBLAS cblas.h openblas)
 moiety_find_library(BoostContext boost/context/fiber.hpp boost_context)
 
 add_executable(moiety_tests support/lane_simulator.cc)
-moiety_add_folders(moiety_tests launcher model parallel runtime support EXCEPT lane_simulator)
+moiety_add_folders(moiety_tests model parallel runtime support EXCEPT lane_simulator)
 target_link_libraries(moiety_tests PRIVATE moiety_launcher GTest::gmock OpenBLAS BoostContext)
 target_compile_definitions(moiety_tests PRIVATE MOIETY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(moiety_tests PRIVATE -O0)
-add_library(file_faults MODULE cluster/file_faults.cc)
-set_target_properties(file_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-add_dependencies(moiety_tests moiety file_faults)
 
 set(environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OPENBLAS_NUM_THREADS=1
   OMP_WAIT_POLICY=passive
-  # Open MPI leaks, and takes its locks in more than one order.
+  # Open MPI leaks, and uses its locks in ways that ThreadSanitizer objects to.
   ASAN_OPTIONS=detect_leaks=0
-  "TSAN_OPTIONS=halt_on_error=1:detect_deadlocks=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")
+  "TSAN_OPTIONS=halt_on_error=1:report_mutex_bugs=0:detect_deadlocks=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")
 
 # Runs the tests that `filter` picks. Further arguments go before the program.
 function(moiety_add_tests name filter)
@@ -25,12 +22,27 @@ function(moiety_add_tests name filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600)
 endfunction()
 
+moiety_add_tests(ranks "Ranks*" ${MPIEXEC_EXECUTABLE} --oversubscribe -np 5)
+set_tests_properties(ranks PROPERTIES COST 2)
+if(MOIETY_SANITIZE STREQUAL thread)
+  moiety_add_tests(streams "CpuStream*:Core*_avx2:Decoder*_avx2:Memory*_avx2:Timeline*_avx2")
+  return()
+elseif(MOIETY_SANITIZE)
+  moiety_add_tests(cpu "-Ranks*:*Large*:*Repeats*:*_simulated_gpu*:*_cuda*")
+  return()
+endif()
+
+moiety_add_folders(moiety_tests launcher)
+add_library(file_faults MODULE cluster/file_faults.cc)
+set_target_properties(file_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+add_dependencies(moiety_tests moiety file_faults)
+
 moiety_add_tests(cpu "-Ranks*:Command*:*_simulated_gpu*:*_cuda*")
 moiety_add_tests(simulated_gpu "*_simulated_gpu*")
 moiety_add_tests(cuda "*_cuda*")
 set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
-moiety_add_tests(ranks "Ranks*" ${MPIEXEC_EXECUTABLE} --oversubscribe -np 5)
 moiety_add_tests(commands "Command*")
+set_tests_properties(commands PROPERTIES COST 3)  # the longest start first
 
 add_test(NAME vector_code_is_private
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/vector_code_is_private.sh

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on each unit of the build that holds one of the given sources."""
+"""Runs clang-tidy on the units of the build that come from the folders of the given files."""
 
 import json
 import os
@@ -51,7 +51,11 @@ def main() -> int:
     wanted = {Path(name).resolve() for name in sys.argv[1:]}
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in entries}
-    units = [unit for unit in commands if sources_of(unit) & wanted]
+    # Fuzz targets have a build of their own.
+    for path in (BUILD.parent / "tests" / "fuzz").glob("*.cc"):
+        commands[path] = commands[BUILD.parent / "launcher" / "main.cc"]
+    folders = {path.parent for path in wanted}
+    units = [unit for unit in commands if any(path.parent in folders for path in sources_of(unit))]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(lambda unit: check(unit, commands[unit]), units))
     return 0 if all(passed) else 1

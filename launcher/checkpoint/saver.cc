@@ -25,14 +25,18 @@ Saver::Saver(const config::Checkpoint& settings, RunFolder folder, const LocalMo
       job_(world_.broadcast(concat(std::hex, std::random_device()()), 0, kSaving)),
       writer_(model) {}
 
-void Saver::start(checkpoint::Manifest manifest, const ShardedOptimizer& optimizer) {
+void Saver::prepare(const ShardedOptimizer& optimizer) {
+  if (settings_.background()) world_.together(kSaving, [&] { writer_.prepare_to_copy(optimizer); });
+}
+
+void Saver::start(checkpoint::Manifest manifest, const ShardedOptimizer& optimizer, bool last) {
   finish();
   manifest_ = std::move(manifest);
   partial_ = folder_.partial_checkpoint(manifest_.step(), job_);
   saved_ = {folder_.checkpoint(manifest_.step())};
   saved_.stall_s = seconds_for([&] {
     or_clean_up([&] {
-      if (settings_.background()) {
+      if (settings_.background() && !last) {
         task_ = std::async(std::launch::async, [this, write = writer_.copy(optimizer, partial_)] {
           saved_.write_s = seconds_for([&] { written_ = write(); });
         });

@@ -24,7 +24,10 @@ class Saver {
         std::function<void(const Saved&)> on_saved);
 
   // Finishes any earlier save first.
-  void start(checkpoint::Manifest manifest, const ShardedOptimizer& optimizer);
+  // The `last` save of a job has no training to run beside, and so needs no copy.
+  void start(checkpoint::Manifest manifest, const ShardedOptimizer& optimizer, bool last = false);
+  // For a job that will save before its end.
+  void prepare(const ShardedOptimizer& optimizer);
   // Moves a save on, if it can without waiting.
   void poll();
   void finish();

@@ -99,22 +99,13 @@ std::function<StateWriter::Written()> StateWriter::copy(const ShardedOptimizer& 
   std::array<std::vector<std::pair<int64_t, std::span<const float>>>, kSavedParts.size()> pieces;
   char* next = copy_.get();
   for (size_t part = 0; part < kSavedParts.size(); ++part) {
-    // Each download waits for the device, so slices that are neighbours there share one.
-    int64_t gathered = 0;
-    for (size_t index = 0; index < slices[part].size(); ++index) {
-      const Tensor& data = slices[part][index].data;
+    for (const Slice& slice : slices[part]) {
+      const Tensor& data = slice.data;
       pieces[part].emplace_back(
-          bytes_of_slice(layouts_[part].tensors, slices[part][index]).begin,
+          bytes_of_slice(layouts_[part].tensors, slice).begin,
           std::span(reinterpret_cast<const float*>(next), static_cast<size_t>(data.size())));
+      data.device().compute().download(next, data.raw(), data.bytes());
       next += data.bytes();
-      gathered += data.bytes();
-      const std::byte* end = data.raw() + data.bytes();
-      if (index + 1 < slices[part].size() && slices[part][index + 1].data.raw() == end &&
-          slices[part][index + 1].parameter == slices[part][index].parameter) {
-        continue;
-      }
-      data.device().compute().download(next - gathered, end - gathered, gathered);
-      gathered = 0;
     }
   }
   return [this, folder, pieces = std::move(pieces)] {
@@ -129,8 +120,20 @@ std::function<StateWriter::Written()> StateWriter::copy(const ShardedOptimizer& 
   };
 }
 
+void StateWriter::prepare_to_copy(const ShardedOptimizer& optimizer) {
+  int64_t bytes = 0;
+  for (const StatePart part : kSavedParts) {
+    for (const Slice& slice : optimizer.slices(part)) bytes += slice.data.bytes();
+  }
+  reserve(bytes);
+  touching_ =
+      std::async(std::launch::async, [copy = copy_, bytes] { memset(copy.get(), 0, bytes); });
+}
+
 void StateWriter::reserve(int64_t bytes) {
+  if (touching_.valid()) touching_.get();
   if (bytes <= copy_bytes_) return;
+  bytes += bytes / 4;  // untouched, unless moving experts gives this rank more
   copy_.reset();
   copy_bytes_ = 0;
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

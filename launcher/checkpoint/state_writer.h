@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <memory>
 
 #include "launcher/checkpoint/checkpoint.h"
@@ -25,6 +26,9 @@ class StateWriter {
   std::function<Written()> copy(const ShardedOptimizer& optimizer,
                                 const std::filesystem::path& folder);
 
+  // Touches the copy's pages on another thread, so that the first copy is as quick as later ones.
+  void prepare_to_copy(const ShardedOptimizer& optimizer);
+
  private:
   struct Layout {
     StoredTensors tensors;
@@ -40,6 +44,7 @@ class StateWriter {
   // Kept between saves, since fresh pages cost more than the copy does.
   std::shared_ptr<char> copy_;
   int64_t copy_bytes_ = 0;
+  std::future<void> touching_;
 };
 
 }  // namespace moiety

@@ -18,7 +18,7 @@ void eval(World& world, const Arguments& arguments) {
     }
     data = std::make_unique<Dataset>(stored.run.data().validation(), stored.run);
   });
-  const Evaluation result = evaluate(*stored.model, *data, stored.micro_batch);
+  const Evaluation result = evaluate(*stored.model, *data, stored.model->micro_batch);
   if (!world.leads()) return;
   nlohmann::ordered_json line{{"step", stored.manifest.step()},
                               {"validation_loss", result.loss},

@@ -8,6 +8,7 @@
 #include "launcher/job/backend.h"
 #include "launcher/job/memory.h"
 #include "launcher/train/training_loop.h"
+#include "model/hf_tensors.h"
 #include "parallel/launch.h"
 
 namespace moiety {
@@ -30,43 +31,47 @@ TrainingInputs read_inputs(const Arguments& arguments) {
           schedule_length_given};
 }
 
-int64_t parameter_count(const LocalModel& model) {
-  int64_t count = 0;
-  for (const Parameter& parameter : model.store.all()) {
-    if (!parameter.trained) continue;
-    count += element_count(parameter.shape) *
-             (parameter.of_experts() ? model.group.placement().experts() : 1);
-  }
-  return count;
-}
-
 // On the CPU, the copy that a background save writes from takes memory from the model.
-int64_t budget_beside_saving(TrainingInputs& inputs, const LocalModel& model,
-                             const Backend& backend) {
-  if (!backend.uses_host_memory || !inputs.run.checkpoint().background())
-    return backend.memory_budget;
-  const int64_t copy =
-      divide_up(parameter_count(model) * 3 * size_of(DType::kF32), model.world().size());
-  const bool fits = state_bytes(model, true) + 2 * copy <= backend.memory_budget;
-  if (model.world().minimum(fits ? 1 : 0, "planning memory") == 1)
-    return backend.memory_budget - copy;
+void make_room_for_saving(TrainingInputs& inputs, const Backend& backend, Resources& resources) {
+  const config::Run& run = inputs.run;
+  if (!backend.uses_host_memory || run.memory().has_budget_gib() ||
+      !run.checkpoint().background()) {
+    return;
+  }
+  const int64_t copy = divide_up(count_parameters(run.model()).total * 3 * size_of(DType::kF32),
+                                 std::ssize(resources.hosts));
+  if (allot(run, resources, true).memory.state() <=
+      static_cast<double>(resources.budget - 2 * copy)) {
+    resources.budget -= copy;
+    return;
+  }
   inputs.run.mutable_checkpoint()->set_background(false);
   inputs.notices.emplace_back(
       "training waits for each save: a copy of the state would not fit in memory");
-  return backend.memory_budget;
 }
 
-void introduce(const TrainingInputs& inputs, const LocalModel& model, int64_t micro_batch) {
-  const Placement& placement = model.group.placement();
+void introduce(const TrainingInputs& inputs, const LocalModel& model, const Resources& resources) {
+  const Layout& layout = model.group.layout();
+  const Tactics& tactics = model.group.tactics();
   const auto counted = [](int64_t count, const char* noun) {
     return concat(count, " ", noun, count == 1 ? "" : "s");
   };
-  std::cout << counted(parameter_count(model), "parameter") << " in "
+  const int hosts = std::ranges::max(resources.hosts) + 1;
+  std::cout << counted(count_parameters(inputs.run.model()).total, "parameter") << " in "
             << (model.store.precision() == DType::kBF16 ? "bf16" : "fp32") << " on "
-            << counted(model.world().size(), "rank") << " of " << model.store.device().description()
-            << ", with " << counted(placement.sets(), "set") << " of "
-            << counted(placement.experts(), "expert") << " and micro-batches of " << micro_batch
-            << "\n";
+            << counted(layout.ranks(), "rank") << (hosts > 1 ? concat(" on ", hosts, " hosts") : "")
+            << " of " << model.store.device().description() << ", with "
+            << counted(layout.sets(), "set") << " of " << counted(layout.experts(), "expert")
+            << " and micro-batches of " << model.micro_batch << "\n";
+  if (tactics.recompute != Tactics::Recompute::kNothing) {
+    std::cout << "note: backward recomputes "
+              << (tactics.recompute == Tactics::Recompute::kBlocks ? "each block" : "the experts")
+              << " (memory.recompute)\n";
+  }
+  if (tactics.resident_share < 1) {
+    std::cout << "note: " << 100 * tactics.resident_share
+              << "% of the experts stay on the device (memory.resident_share)\n";
+  }
   for (const std::string& notice : inputs.notices) std::cout << "note: " << notice << "\n";
   std::cout.flush();
 }
@@ -76,11 +81,12 @@ void train(World& world, const Arguments& arguments) {
   world.together("reading the configuration", [&] { inputs = read_inputs(arguments); });
   const Backend backend = start_backend(world, inputs.run);
   require_right_answers(world, *backend.device, backend.precision);
-  LocalModel model(inputs.run, *backend.communicator, backend.precision);
-  const int64_t budget = budget_beside_saving(inputs, model, backend);
-  const int64_t micro_batch = choose_micro_batch(inputs.run, model, budget, true);
-  if (world.leads()) introduce(inputs, model, micro_batch);
-  run_training(inputs, model, micro_batch);
+  Resources resources = survey_resources(inputs.run, backend);
+  make_room_for_saving(inputs, backend, resources);
+  LocalModel model(inputs.run, *backend.communicator, backend.precision,
+                   allot_or_refuse(inputs.run, world, resources, true));
+  if (world.leads()) introduce(inputs, model, resources);
+  run_training(inputs, model);
   // The watchdog cannot see into MPI_Finalize, where a rank that froze now would hold the others.
   alarm(static_cast<unsigned>(std::clamp(world.timeout_s(), 30.0, 1e6)));
 }

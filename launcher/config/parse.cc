@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
@@ -153,9 +154,13 @@ class Override {
 }  // namespace moiety
 
 void parse_file(const std::filesystem::path& path, Message& message) {
-  const std::string text = read_small_file(path);
+  // Protobuf ends a comment only at LF, so with CR line ends one would hide the rest of the file.
+  const std::string text =
+      absl::StrReplaceAll(read_small_file(path), {{"\r\n", "\n"}, {"\r", "\n"}});
   if (absl::AsciiStrToLower(path.extension().string()) == ".json") {
-    const auto status = google::protobuf::util::JsonStringToMessage(text, &message);
+    google::protobuf::util::JsonParseOptions options;
+    options.case_insensitive_enum_parsing = true;  // as in overrides
+    const auto status = google::protobuf::util::JsonStringToMessage(text, &message, options);
     if (!status.ok()) refuse(path.string(), ": ", status.message());
     return;
   }

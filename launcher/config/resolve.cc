@@ -82,9 +82,6 @@ std::vector<std::string> resolve(config::Run& run) {
   resolve_sources(*run.mutable_data()->mutable_train(), "data.train");
   resolve_sources(*run.mutable_data()->mutable_validation(), "data.validation");
   resolve_schedule(run);
-  if (run.parallel().rebalance_every() > 0) {
-    notices.emplace_back("parallel.rebalance_every has no effect: experts are not moved yet");
-  }
   fill_defaults(run);
   check_limits(run);
   check_upcycling(run.model(), notices);

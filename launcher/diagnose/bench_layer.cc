@@ -3,7 +3,7 @@
 #include "launcher/config/schema.h"
 #include "launcher/diagnose/benchmarks.h"
 #include "launcher/diagnose/random_tensor.h"
-#include "launcher/job/backend.h"
+#include "launcher/job/memory.h"
 #include "model/moe_layer.h"
 
 namespace moiety {
@@ -29,17 +29,15 @@ config::Model layer_architecture(const config::Run& run, const LayerShape& shape
   return model;
 }
 
-void refuse_unless_it_fits(const LayerShape& shape, const Backend& backend,
-                           const ExpertGroup& group) {
+void refuse_unless_it_fits(const LayerShape& shape, const Backend& backend, const Layout& layout) {
   const double rows = static_cast<double>(shape.tokens) * shape.top_k;
-  const double weights =
-      3.0 * shape.width * shape.expert_width * static_cast<double>(group.local_experts().size());
+  const double weights = 3.0 * shape.width * shape.expert_width * layout.slots_of(0);
   const double activations =
       rows * (shape.width + 2.0 * shape.expert_width) + 4.0 * shape.tokens * shape.width;
   const double bytes = (weights + activations) * static_cast<double>(size_of(backend.precision)) +
                        sizeof(float) * (weights + 3.0 * shape.tokens * shape.experts);
   if (bytes > static_cast<double>(backend.memory_budget) ||
-      2 * rows * static_cast<double>(group.peers().size()) > INT32_MAX) {
+      2 * rows * static_cast<double>(layout.set_of(0).size()) > INT32_MAX) {
     refuse("a layer of ", shape.experts, " experts of ", shape.width, " x ", shape.expert_width,
            " on ", shape.tokens, " tokens is too large for a rank. Give a smaller --shape");
   }
@@ -50,12 +48,14 @@ Record time_layer(const config::Run& run, const Backend& backend, const LayerSha
   constexpr int kWarmPasses = 2;
   Device& device = *backend.device;
   const World& world = backend.communicator->world();
-  const ExpertGroup group(*backend.communicator,
-                          Placement(world.size(), shape.experts, run.parallel().expert()),
-                          run.parallel().overlap() ? run.parallel().chunks() : 1);
-  world.together("planning memory", [&] { refuse_unless_it_fits(shape, backend, group); });
+  const Layout layout(survey_resources(run, backend).hosts, shape.experts, run.parallel().expert(),
+                      0);
+  world.together("planning memory", [&] { refuse_unless_it_fits(shape, backend, layout); });
+  const int chunks = run.parallel().has_chunks() ? run.parallel().chunks() : 2;
+  ExpertGroup group(*backend.communicator, layout,
+                    {.chunks = run.parallel().overlap() ? chunks : 1});
   ParameterStore store(device, backend.precision);
-  const MoeLayer layer(layer_architecture(run, shape), 0, group, Declarer(store, 0.02F));
+  const MoeLayer layer(layer_architecture(run, shape), group, Declarer(store, 0.02F));
   store.allocate(true);
   for (const Slice& slice : store.value_slices()) initialize(slice, run.seed());
   const Shape rows{shape.tokens, shape.width};

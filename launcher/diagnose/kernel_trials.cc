@@ -51,6 +51,7 @@ class Trial {
     const float deviation = is_vector ? 1 : 1 / std::sqrt(static_cast<float>(shape.back()));
     return weights_.emplace_back(
         Parameter{{name, shape},
+                  weights_.size(),
                   values(name, shape, is_vector ? DType::kF32 : precision_, deviation),
                   values(concat(name, "'s gradient"), shape, DType::kF32)});
   }

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "launcher/job/memory.h"
+#include "launcher/plan/prediction.h"
 #include "launcher/train/shares.h"
 #include "runtime/core/random.h"
 
@@ -10,8 +11,9 @@ namespace moiety {
 
 SyntheticTraining::SyntheticTraining(config::Run run, const Backend& backend)
     : run_(std::move(run)),
-      model_(run_, *backend.communicator, backend.precision),
-      micro_batch_(choose_micro_batch(run_, model_, backend.memory_budget, true)),
+      model_(run_, *backend.communicator, backend.precision,
+             allot_or_refuse(run_, backend.communicator->world(), survey_resources(run_, backend),
+                             true)),
       trainer_(run_, model_) {
   model_.world().together("setting the weights", [&] { trainer_.initialize_weights(); });
 }
@@ -21,7 +23,7 @@ std::vector<Batch> SyntheticTraining::next_batches() const {
   std::vector<int32_t> sample(run_.data().sequence_length() + 1);
   std::vector<Batch> batches;
   for (const Range part :
-       micro_batches_of({steps_ * size, (steps_ + 1) * size}, model_.world(), micro_batch_)) {
+       micro_batches_of({steps_ * size, (steps_ + 1) * size}, model_.world(), model_.micro_batch)) {
     Batch& batch = batches.emplace_back();
     for (int64_t number = part.begin; number < part.end; ++number) {
       const uint64_t key = random_bits(run_.seed(), number);
@@ -42,20 +44,6 @@ StepReport SyntheticTraining::step() {
   return report;
 }
 
-// Six for each weight that multiplies a token, and causal attention's scores and their use.
-double SyntheticTraining::flops_per_token() const {
-  const config::Model& model = run_.model();
-  int64_t weights = model.tie_embeddings() ? 0 : -int64_t{model.vocabulary()} * model.width();
-  for (const Parameter& parameter : model_.store.all()) {
-    if (parameter.shape.size() < 2) continue;
-    weights +=
-        element_count(parameter.shape) * (parameter.of_experts() ? model.router().top_k() : 1);
-  }
-  const int64_t scores =
-      model.layers() * heads_of(model).query_width() * run_.data().sequence_length();
-  return 6 * static_cast<double>(weights + scores);
-}
-
 Record SyntheticTraining::time(int steps) {
   constexpr int kWarmSteps = 2;
   for (int warm = 0; warm < kWarmSteps; ++warm) step();
@@ -71,10 +59,10 @@ Record SyntheticTraining::time(int steps) {
   const double tokens_per_s = static_cast<double>(reports.back().tokens) / step_s;
   return {{"ranks", ranks},
           {"global_batch", run_.train().global_batch()},
-          {"micro_batch", micro_batch_},
+          {"micro_batch", model_.micro_batch},
           {"step_s", step_s},
           {"tokens_per_s", tokens_per_s},
-          {"flops_per_rank", tokens_per_s * flops_per_token() / ranks},
+          {"flops_per_rank", tokens_per_s * flops_per_token(run_) / ranks},
           {"exposed_comm_s",
            median([](const StepReport& report) { return report.communication.exposed_s; })},
           {"rank_load", median(&StepReport::rank_load)},

@@ -18,11 +18,8 @@ class SyntheticTraining {
 
  private:
   std::vector<Batch> next_batches() const;
-  double flops_per_token() const;
-
   config::Run run_;
   LocalModel model_;
-  int64_t micro_batch_;
   Trainer trainer_;
   int64_t steps_ = 0;
 };

@@ -18,7 +18,8 @@ namespace {
 #ifdef MOIETY_WITH_CUDA
 using cuda::find_gpus;
 
-Backend start_cuda(const World& world, const config::Gpu& settings) {
+Backend start_cuda(const World& world, const config::Run& run) {
+  const config::Gpu& settings = run.gpu();
   std::unique_ptr<cuda::CudaDevice> device;
   world.together("opening GPUs", [&] {
     device = std::make_unique<cuda::CudaDevice>(gpu_for(world.local_rank(), find_gpus().gpus),
@@ -33,9 +34,9 @@ Backend start_cuda(const World& world, const config::Gpu& settings) {
              " would share one GPU. Start one rank for each GPU, or set device=CPU");
     }
   });
-  auto communicator = std::make_unique<NcclCommunicator>(world, *device);
-  // The rest is for CUDA, NCCL and gaps between blocks.
-  const int64_t budget = device->memory_bytes() / 100 * 88 / sharers;
+  auto communicator = std::make_unique<NcclCommunicator>(
+      world, *device, run.parallel().overlap() ? run.gpu().nccl_multiprocessors() : 0);
+  const int64_t budget = device->memory_bytes() / 100 * kGpuMemoryPercent / sharers;
   return {std::move(device), std::move(communicator), DType::kBF16, budget};
 }
 #else
@@ -57,7 +58,7 @@ Backend start_cpu(const World& world, const config::Parallel& parallel) {
         cpu::Options{.threads = parallel.has_threads() ? parallel.threads() : share});
   });
   auto communicator = std::make_unique<MpiCommunicator>(world, *device);
-  const int64_t budget = device->memory_bytes() / 100 * 80 / world.local_size();
+  const int64_t budget = device->memory_bytes() / 100 * kCpuMemoryPercent / world.local_size();
   return {std::move(device), std::move(communicator), DType::kF32, budget, true};
 }
 
@@ -83,7 +84,7 @@ Backend start_backend(World& world, const config::Run& run) {
   Backend backend = [&] {
     [[maybe_unused]] const bool gpus = uses_gpus(world, run.device());
 #ifdef MOIETY_WITH_CUDA
-    if (gpus) return start_cuda(world, run.gpu());
+    if (gpus) return start_cuda(world, run);
 #endif
     return start_cpu(world, run.parallel());
   }();

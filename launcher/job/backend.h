@@ -7,6 +7,10 @@
 
 namespace moiety {
 
+// What a rank plans to use. The rest is for libraries, the system and gaps between blocks.
+inline constexpr int kGpuMemoryPercent = 88;
+inline constexpr int kCpuMemoryPercent = 80;
+
 // A rank's device, and its link to the others.
 struct Backend {
   std::unique_ptr<Device> device;

@@ -1,66 +1,61 @@
 #include "launcher/job/memory.h"
 
-#include "absl/strings/str_format.h"
-#include "model/footprint.h"
+#include <algorithm>
+#include <cmath>
+
+#include "launcher/job/resources.h"
 
 namespace moiety {
 namespace {
 
-std::string in_gib(int64_t bytes) {
-  return absl::StrFormat("%.1f GiB", static_cast<double>(bytes) / (1 << 30));
-}
-
-// The logits of one chunk and the attention scores of one block.
-int64_t scratch_bytes(const config::Run& run, const LocalModel& model) {
-  const Tiling& tiling = model.store.device().tiling();
-  const int64_t heads = tiling.small_tasks ? model.store.device().compute().workers()
-                                           : run.model().attention().kv_heads();
-  return size_of(model.store.precision()) *
-             larger(tiling.logits, 512 * int64_t{run.model().vocabulary()}) +
-         12 * heads * tiling.attention_queries * run.data().sequence_length();
+std::vector<int> hosts_of(const World& world, const config::Parallel& settings) {
+  if (settings.has_ranks_per_host())
+    return hosts_in_blocks(world.size(), settings.ranks_per_host());
+  const std::vector<std::string> names = world.gather_to_all(host_name(), "planning memory");
+  std::map<std::string, int> numbers;
+  std::vector<int> hosts;
+  for (const std::string& name : names) {
+    hosts.push_back(numbers.emplace(name, numbers.size()).first->second);
+  }
+  return hosts;
 }
 
 }  // namespace
 
-int64_t state_bytes(const LocalModel& model, bool training) {
-  int64_t bytes = 0;
-  for (const Parameter& parameter : model.store.all()) {
-    const DType dtype = model.store.dtype_of(parameter);
-    bytes += parameter.size() * size_of(dtype);
-    if (!training || !parameter.trained) continue;
-    const int holders =
-        parameter.of_experts() ? model.group.placement().sets() : model.world().size();
-    const int64_t fp32_bytes = parameter.size() * size_of(DType::kF32);
-    bytes += fp32_bytes + fp32_bytes * (dtype == DType::kF32 ? 2 : 3) / holders;
+Resources survey_resources(const config::Run& run, const Backend& backend) {
+  const World& world = backend.communicator->world();
+  Device& device = *backend.device;
+  int64_t budget = backend.memory_budget;
+  const bool stated = run.memory().has_budget_gib();
+  if (stated) {
+    budget = std::llround(run.memory().budget_gib() * (1 << 30));
+    device.pool().set_limit(budget);
   }
-  return bytes;
+  return {hosts_of(world, run.parallel()),
+          backend.precision,
+          world.minimum(budget, "planning memory"),
+          device.tiling(),
+          static_cast<int>(-world.minimum(-device.compute().workers(), "planning memory")),
+          stated || !backend.uses_host_memory};
 }
 
-int64_t choose_micro_batch(const config::Run& run, const LocalModel& model, int64_t budget,
-                           bool training) {
-  const World& world = model.world();
-  const int64_t state = state_bytes(model, training);
-  // Rows are numbered in 32 bits, one for each choice, and a rank may receive all of its set's.
-  const int64_t length = run.data().sequence_length();
-  const int64_t peers = std::ssize(model.group.peers());
-  const int64_t addressable = (INT32_MAX / 2) / (length * run.model().router().top_k() * peers);
+Allotment allot_or_refuse(const config::Run& run, const World& world, const Resources& resources,
+                          bool training) {
+  Allotment allotment = allot(run, resources, training);
   world.together("planning memory", [&] {
-    if (state > budget) {
-      refuse("the model needs ", in_gib(state),
+    const auto budget = static_cast<double>(resources.budget);
+    if (allotment.memory.state() > budget) {
+      refuse("the model needs ", in_gib(allotment.memory.state()),
              " on a rank before any activations, but a rank has ", in_gib(budget),
-             " to use. Use more ranks, a larger parallel.expert or a smaller model");
+             " to use. Use more ranks, a larger parallel.expert or a smaller model; moiety plan "
+             "shows what fits");
     }
-    if (addressable == 0) refuse("data.sequence_length is too long for so many choices and ranks");
+    const int64_t choices = int64_t{run.data().sequence_length()} * run.model().router().top_k();
+    if (choices * allotment.layout.set_of(world.rank()).size() > INT32_MAX / 2) {
+      refuse("data.sequence_length is too long for so many choices and ranks");
+    }
   });
-  const int64_t per_sequence =
-      length * activation_bytes_per_token(
-                   run.model(),
-                   {model.store.precision(), run.loss().diversity() != 0, static_cast<int>(peers)});
-  // A quarter is left for ranks that the router loads more than the rest.
-  const int64_t fitting = (budget - state - scratch_bytes(run, model)) / 4 * 3 / per_sequence;
-  const int64_t wanted = run.train().has_micro_batch() ? run.train().micro_batch() : fitting;
-  const int64_t share = divide_up(run.train().global_batch(), world.size());
-  return world.minimum(larger(1, smaller(smaller(wanted, share), addressable)), "planning memory");
+  return allotment;
 }
 
 }  // namespace moiety

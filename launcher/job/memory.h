@@ -1,15 +1,16 @@
 #pragma once
 
-#include "launcher/job/local_model.h"
+#include "launcher/job/allotment.h"
+#include "launcher/job/backend.h"
 
 namespace moiety {
 
-// Weights and, for training, gradients and this rank's share of the optimizer's state.
-int64_t state_bytes(const LocalModel& model, bool training);
+// The least that any of the job's ranks has. Also holds the device's pool to `memory.budget_gib`.
+// All ranks call these together.
+Resources survey_resources(const config::Run& run, const Backend& backend);
 
-// `train.micro_batch`, or else the most of a rank's share of the batch that fits in every rank's
-// budget. Refuses a model whose state alone does not fit. All ranks call this together.
-int64_t choose_micro_batch(const config::Run& run, const LocalModel& model, int64_t budget,
-                           bool training);
+// Like `allot`, but refuses a model whose state alone does not fit.
+Allotment allot_or_refuse(const config::Run& run, const World& world, const Resources& resources,
+                          bool training);
 
 }  // namespace moiety

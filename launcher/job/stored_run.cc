@@ -37,10 +37,11 @@ StoredModel::StoredModel(const World& world, const std::string& folder,
 StoredRun::StoredRun(World& world, const std::string& folder,
                      const std::vector<std::string>& overrides)
     : StoredModel(world, folder, overrides), backend(start_backend(world, run)) {
-  model = std::make_unique<LocalModel>(run, *backend.communicator, backend.precision);
-  micro_batch = choose_micro_batch(run, *model, backend.memory_budget, false);
+  model = std::make_unique<LocalModel>(
+      run, *backend.communicator, backend.precision,
+      allot_or_refuse(run, world, survey_resources(run, backend), false));
   world.together("loading the weights", [&] {
-    model->store.allocate(false);
+    model->allocate(false);
     if (checkpoint.empty()) {
       fill_starting_weights(run, model->store.value_slices());
     } else {

@@ -25,7 +25,6 @@ struct StoredRun : StoredModel {
 
   Backend backend;
   std::unique_ptr<LocalModel> model;
-  int64_t micro_batch = 1;
 };
 
 }  // namespace moiety

@@ -136,6 +136,7 @@ class Starter {
   }
 
   void load(const Path& folder, bool with_optimizer) const {
+    if (with_optimizer) trainer_.rebalancer().restore(stored_.balance());
     load_slices(folder, stored_, StatePart::kWeights, trainer_.weight_slices());
     if (!with_optimizer) return;
     for (const StatePart part : {StatePart::kMeans, StatePart::kVariances}) {

@@ -11,8 +11,7 @@ double sum_of(std::span<const double> values) { return std::reduce(values.begin(
 
 }  // namespace
 
-StepTotals::StepTotals(const config::Run& run, const LocalModel& model, double targets,
-                       double sequences)
+StepTotals::StepTotals(const config::Run& run, LocalModel& model, double targets, double sequences)
     : model_(model),
       weights_{1,
                run.loss().balance(),
@@ -43,16 +42,22 @@ RouterObjective StepTotals::router_objective() const {
           load(kLoadStart + load_size())};
 }
 
-// Appends [MoE layers, ranks]: the rows that this rank's tokens gave each rank to compute.
+// Appends [MoE layers, ranks], with the rows that this rank computed in each layer, then each
+// rank's peak of memory, and last how many of those rows resident experts served.
 void StepTotals::add_rank_loads(std::vector<double>& totals) const {
   const World& world = model_.world();
   const int64_t first = std::ssize(totals);
-  totals.resize(first + layers_ * world.size());
-  for (int64_t layer = 0; layer < layers_; ++layer) {
-    for (int expert = 0; expert < experts_; ++expert) {
-      const int holder = model_.group.placement().holder_for(world.rank(), expert);
-      totals[first + layer * world.size() + holder] +=
-          totals[kLoadStart + load_size() + layer * experts_ + expert];
+  totals.resize(first + (layers_ + 1) * world.size() + 1);
+  totals[first + layers_ * world.size() + world.rank()] =
+      static_cast<double>(model_.store.device().pool().peak_bytes_in_use());
+  for (int layer = 0; layer < layers_; ++layer) {
+    const auto own_tokens = totals.begin() + kLoadStart + load_size() + layer * experts_;
+    const std::vector<double> rows = model_.group.alone()
+                                         ? std::vector(own_tokens, own_tokens + experts_)
+                                         : model_.group.take_slot_rows(layer);
+    totals[first + int64_t{layer} * world.size() + world.rank()] = sum_of(rows);
+    for (int64_t slot = 0; slot < std::ssize(rows); ++slot) {
+      if (model_.group.residency().is_resident(layer, slot)) totals.back() += rows[slot];
     }
   }
 }
@@ -73,6 +78,11 @@ void StepTotals::report_load(std::span<const double> totals, StepReport& report)
     ratios += mean > 0 ? std::ranges::max(loads) / mean : 1;
   }
   if (layers_ > 0) report.rank_load = ratios / static_cast<double>(layers_);
+  report.extras.emplace_back("peak_memory_bytes",
+                             std::ranges::max(by_rank.subspan(layers_ * ranks, ranks)));
+  if (model_.group.residency().offloads()) {
+    report.extras.emplace_back("resident_rows", totals.back() / std::max(1.0, sum_of(computed)));
+  }
 }
 
 StepReport StepTotals::reduce() const {

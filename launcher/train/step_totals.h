@@ -9,7 +9,7 @@ namespace moiety {
 class StepTotals {
  public:
   // The counts are the whole step's, over all ranks.
-  StepTotals(const config::Run& run, const LocalModel& model, double targets, double sequences);
+  StepTotals(const config::Run& run, LocalModel& model, double targets, double sequences);
 
   LossTerm language() const { return term(kLanguage); }
   RouterObjective router_objective() const;
@@ -26,7 +26,7 @@ class StepTotals {
   void add_rank_loads(std::vector<double>& totals) const;
   void report_load(std::span<const double> totals, StepReport& report) const;
 
-  const LocalModel& model_;
+  LocalModel& model_;
   std::array<double, kTerms> weights_;
   int64_t layers_;
   int64_t experts_;

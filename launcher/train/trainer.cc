@@ -9,9 +9,9 @@
 namespace moiety {
 namespace {
 
-const ParameterStore& allocated(ParameterStore& store) {
-  store.allocate(true);
-  return store;
+ParameterStore& allocated_store(LocalModel& model) {
+  model.allocate(true);
+  return model.store;
 }
 
 }  // namespace
@@ -19,7 +19,8 @@ const ParameterStore& allocated(ParameterStore& store) {
 Trainer::Trainer(const config::Run& run, LocalModel& model)
     : run_(run),
       model_(model),
-      optimizer_(model.communicator, allocated(model.store), model.group.placement()) {}
+      optimizer_(allocated_store(model), model.group),
+      rebalancer_(run.parallel().rebalance_every(), model, optimizer_) {}
 
 std::vector<Slice> Trainer::weight_slices() const {
   std::vector<Slice> slices = model_.store.value_slices();
@@ -54,8 +55,11 @@ StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
     }
     const Interval named(compute, "backward");
     tape.backward([&](const Parameter& parameter) {
-      if (&batch == &micro_batches.back()) reducer.gradient_ready(parameter);
+      // The gradient of an expert that has a home is not there yet.
+      if (&batch == &micro_batches.back() && parameter.homes.empty())
+        reducer.gradient_ready(parameter);
     });
+    model_.group.residency().finish();
   }
   reducer.finish();
   optimizer_.add_squared_norm(totals.squared_norm());
@@ -77,6 +81,7 @@ bool Trainer::apply_gradients(int64_t step, StepReport& report) {
                        settings.beta2(), settings.epsilon(), settings.weight_decay(),
                        clipping_scale(report.grad_norm, settings.clip_norm())});
     model_.decoder.update_selection_bias(report.chosen);
+    rebalancer_.after_step(report);
   } else {
     optimizer_.discard_gradients();
     ++skipped_steps_;

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "launcher/job/local_model.h"
-#include "launcher/train/step_report.h"
-#include "parallel/sharded_optimizer.h"
+#include "launcher/train/rebalancer.h"
 
 namespace moiety {
 
@@ -16,6 +15,8 @@ class Trainer {
   std::vector<Slice> weight_slices() const;
   void initialize_weights() const;
   const ShardedOptimizer& optimizer() const { return optimizer_; }
+  ShardedOptimizer& optimizer() { return optimizer_; }
+  Rebalancer& rebalancer() { return rebalancer_; }
 
   // Forward and backward over this rank's micro-batches, of which all ranks have as many.
   StepReport compute_gradients(const std::vector<Batch>& micro_batches);
@@ -30,6 +31,7 @@ class Trainer {
   const config::Run& run_;
   LocalModel& model_;
   ShardedOptimizer optimizer_;
+  Rebalancer rebalancer_;
   int64_t skipped_steps_ = 0;
 };
 

@@ -23,18 +23,17 @@ std::string summary_of(const Saver::Saved& saved) {
 
 class TrainingLoop {
  public:
-  TrainingLoop(TrainingInputs& inputs, LocalModel& model, int64_t micro_batch)
+  TrainingLoop(TrainingInputs& inputs, LocalModel& model)
       : inputs_(inputs),
         run_(inputs.run),
         world_(model.world()),
         model_(model),
-        micro_batch_(micro_batch),
         folder_(run_.output()),
         lock_(folder_, world_),
         trainer_(run_, model),
         start_(find_starting_point(inputs, folder_, world_, trainer_)),
         state_(start_.state),
-        feed_(*inputs.training, world_, run_.train().global_batch(), micro_batch,
+        feed_(*inputs.training, world_, run_.train().global_batch(), model.micro_batch,
               state_.samples() - state_.step() * run_.train().global_batch()),
         progress_(run_.train().steps(), world_.leads()),
         saver_(run_.checkpoint(), folder_, model,
@@ -89,6 +88,7 @@ class TrainingLoop {
     const int64_t last = run_.train().steps();
     Profiler profiler(run_.profile(), run_.output(), last, world_, model_.store.device());
     StopWatch watch(run_, world_);
+    if (run_.checkpoint().every() > 0) saver_.prepare(trainer_.optimizer());
     bool save_due = false;
     while (true) {
       const int64_t step = state_.step() + 1;
@@ -99,7 +99,7 @@ class TrainingLoop {
       StepReport report = take_step(step);
       profiler.end_step(report);
       if (due(run_.train().eval_every()) && inputs_.validation->samples() > 0) {
-        evaluate(model_, *inputs_.validation, micro_batch_).add_to(report);
+        evaluate(model_, *inputs_.validation, model_.micro_batch).add_to(report);
       }
       if (metrics_) metrics_->append(report);
       progress_.show(report);
@@ -112,7 +112,8 @@ class TrainingLoop {
       save_due = save_due || due(run_.checkpoint().every()) || urge == Urge::kSave;
       if (ends || (save_due && sound)) {
         if (!sound) abandon_suspect_save();
-        saver_.start(state_, trainer_.optimizer());
+        *state_.mutable_balance() = trainer_.rebalancer().state();
+        saver_.start(state_, trainer_.optimizer(), ends);
         watch.saved();
         save_due = false;
       }
@@ -151,7 +152,6 @@ class TrainingLoop {
   const config::Run& run_;
   const World& world_;
   LocalModel& model_;
-  int64_t micro_batch_;
   RunFolder folder_;
   RunLock lock_;
   Trainer trainer_;
@@ -165,8 +165,6 @@ class TrainingLoop {
 
 }  // namespace
 
-void run_training(TrainingInputs& inputs, LocalModel& model, int64_t micro_batch) {
-  TrainingLoop(inputs, model, micro_batch).run();
-}
+void run_training(TrainingInputs& inputs, LocalModel& model) { TrainingLoop(inputs, model).run(); }
 
 }  // namespace moiety

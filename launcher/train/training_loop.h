@@ -15,6 +15,6 @@ struct TrainingInputs {
 
 // Trains from where the run stands until its last step, or a request to stop. All ranks call this
 // together.
-void run_training(TrainingInputs& inputs, LocalModel& model, int64_t micro_batch);
+void run_training(TrainingInputs& inputs, LocalModel& model);
 
 }  // namespace moiety

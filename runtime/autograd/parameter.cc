@@ -1,9 +1,45 @@
 #include "runtime/autograd/parameter.h"
 
+#include <algorithm>
+
 #include "runtime/kernels/update.h"
 #include "runtime/ops/arithmetic.h"
 
 namespace moiety {
+namespace {
+
+Range within_slot(const Parameter& parameter, Range elements) {
+  const int64_t first = elements.begin % element_count(parameter.shape);
+  return {first, first + elements.size()};
+}
+
+Tensor elements_of(const Parameter& parameter, const Tensor& whole, Tensor Home::* at_home,
+                   Range elements) {
+  if (parameter.homes.empty()) return whole.elements(elements);
+  const Home& home = parameter.homes[elements.begin / element_count(parameter.shape)];
+  return (home.*at_home).elements(within_slot(parameter, elements));
+}
+
+}  // namespace
+
+void Parameter::allocate(Device& device, DType dtype, bool with_gradient) {
+  Shape whole = shape;
+  if (of_experts()) whole.insert(whole.begin(), slots());
+  value = Tensor(device, dtype, whole);
+  if (with_gradient && trained) grad = Tensor::zeros(device, DType::kF32, whole);
+}
+
+Tensor Parameter::value_of(Range elements) const {
+  return elements_of(*this, value, &Home::value, elements);
+}
+
+Tensor Parameter::gradient_of(Range elements) const {
+  return elements_of(*this, grad, &Home::grad, elements);
+}
+
+int64_t Parameter::slot_of(int32_t expert) const {
+  return std::ranges::find(experts, expert) - experts.begin();
+}
 
 std::string Parameter::key_of_expert(int32_t expert) const {
   if (!of_experts()) return name;
@@ -11,18 +47,10 @@ std::string Parameter::key_of_expert(int32_t expert) const {
   return concat(name.substr(0, last_dot), ".", expert, name.substr(last_dot));
 }
 
-void append_slices(const Parameter& parameter, Range elements, const Tensor& data,
-                   std::vector<Slice>& slices) {
-  const int64_t slot_size = element_count(parameter.shape);
-  for (int64_t first = elements.begin; first < elements.end;) {
-    const int64_t slot = first / slot_size;
-    const int64_t end = smaller(elements.end, (slot + 1) * slot_size);
-    slices.push_back({&parameter,
-                      parameter.of_experts() ? parameter.experts[slot] : -1,
-                      {first - slot * slot_size, end - slot * slot_size},
-                      data.elements({first - elements.begin, end - elements.begin})});
-    first = end;
-  }
+Slice slice_of(const Parameter& parameter, Range elements, Tensor data) {
+  const int64_t slot = elements.begin / element_count(parameter.shape);
+  return {&parameter, parameter.of_experts() ? parameter.experts[slot] : -1,
+          within_slot(parameter, elements), std::move(data)};
 }
 
 void initialize(const Slice& slice, uint64_t seed) {
@@ -36,24 +64,23 @@ void initialize(const Slice& slice, uint64_t seed) {
 
 Parameter& ParameterStore::declare(ParameterSpec spec) {
   spec.always_fp32 = spec.always_fp32 || spec.shape.size() == 1;
-  return parameters_.emplace_back(Parameter{std::move(spec), {}, {}});
+  return parameters_.emplace_back(Parameter{std::move(spec), parameters_.size()});
 }
 
 void ParameterStore::allocate(bool with_gradients) {
   for (Parameter& parameter : parameters_) {
-    Shape shape = parameter.shape;
-    if (parameter.of_experts()) shape.insert(shape.begin(), parameter.slots());
-    parameter.value = Tensor(device_, dtype_of(parameter), shape);
-    if (with_gradients && parameter.trained) {
-      parameter.grad = Tensor::zeros(device_, DType::kF32, shape);
-    }
+    if (parameter.homes.empty()) parameter.allocate(device_, dtype_of(parameter), with_gradients);
   }
 }
 
 std::vector<Slice> ParameterStore::value_slices() const {
   std::vector<Slice> slices;
   for (const Parameter& parameter : parameters_) {
-    append_slices(parameter, {0, parameter.size()}, parameter.value, slices);
+    for (int64_t slot = 0; slot < parameter.slots(); ++slot) {
+      if (parameter.of_experts() && parameter.experts[slot] < 0) continue;
+      const Range elements = Range{0, parameter.size()}.part(slot, parameter.slots());
+      slices.push_back(slice_of(parameter, elements, parameter.value_of(elements)));
+    }
   }
   return slices;
 }

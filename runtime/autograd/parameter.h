@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -16,15 +17,31 @@ struct ParameterSpec {
   float constant = 0;
   bool always_fp32 = false;
   bool trained = true;
-  // The expert in each slot of a leading axis. Empty if every rank holds the whole tensor.
+  // The expert, or -1, in each slot of a leading axis. Empty if every rank holds the whole tensor.
   std::vector<int32_t> experts = {};
+  int layer = 0;      // of those with experts
+  bool late = false;  // its gradient is held back to the very end of backward
+};
+
+// Where one slot lives between passes, if its parameter's own tensors only stage it.
+struct Home {
+  Tensor value, grad;
 };
 
 // The optimizer keeps the fp32 master of a bf16 value.
 struct Parameter : ParameterSpec {
-  Tensor value;
-  Tensor grad;  // fp32; ops add to it
+  size_t index = 0;  // in the order of declaration
+  Tensor value = {};
+  Tensor grad = {};  // fp32; ops add to it
+  std::vector<Home> homes = {};
 
+  void allocate(Device& device, DType dtype, bool with_gradient);
+  // Some elements of one slot, wherever that lives.
+  Tensor value_of(Range elements) const;
+  Tensor gradient_of(Range elements) const;
+
+  // `slots()` if the rank does not hold the expert.
+  int64_t slot_of(int32_t expert) const;
   bool of_experts() const { return !experts.empty(); }
   int64_t slots() const { return larger(1, std::ssize(experts)); }
   int64_t size() const { return slots() * element_count(shape); }
@@ -44,9 +61,8 @@ struct Slice {
   std::string key() const { return parameter->key_of_expert(expert); }
 };
 
-// Cuts `data`, which stands for these of the elements that the rank holds, at slot boundaries.
-void append_slices(const Parameter& parameter, Range elements, const Tensor& data,
-                   std::vector<Slice>& slices);
+// `data` stands for these of the elements that the rank holds, which lie within one slot.
+Slice slice_of(const Parameter& parameter, Range elements, Tensor data);
 
 // Each value depends on the seed, the slice's key and its index alone.
 void initialize(const Slice& slice, uint64_t seed);
@@ -63,6 +79,15 @@ class ParameterStore {
   void allocate(bool with_gradients);
   std::vector<Slice> value_slices() const;
 
+  // A pass calls this before it reads the first `now` parameters. The first `next` will be soon.
+  void request(size_t now, size_t next) const {
+    if (supplier_) supplier_(now, next);
+  }
+  // Who hears those requests, and brings values that are out of date.
+  void set_supplier(std::function<void(size_t, size_t)> supplier) {
+    supplier_ = std::move(supplier);
+  }
+
   std::deque<Parameter>& all() { return parameters_; }
   const std::deque<Parameter>& all() const { return parameters_; }
   Device& device() const { return device_; }
@@ -75,6 +100,7 @@ class ParameterStore {
   Device& device_;
   DType precision_;
   std::deque<Parameter> parameters_;
+  std::function<void(size_t, size_t)> supplier_;
 };
 
 }  // namespace moiety

@@ -36,18 +36,52 @@ const Tensor& Gradient::rows_to_fill() {
   return sum_;
 }
 
+Tape Tape::passing_uses_to(Tape& other) {
+  Tape tape(false);
+  tape.heir_ = &other;
+  return tape;
+}
+
 void Tape::use(const Parameter& parameter) {
+  if (heir_ != nullptr) heir_->use(parameter);
   // The first use going forward is the last going backward.
   if (!recording_ || !used_.insert(&parameter).second) return;
   record([this, &parameter] {
-    if (ready_) ready_(parameter);
+    if (!ready_) return;
+    // Deferring this too puts a reduction behind the next transfer, which is needed sooner.
+    if (holding_ ? held_.contains(&parameter) : deferring_) {
+      deferred_.emplace_back([this, &parameter] { ready_(parameter); });
+    } else {
+      ready_(parameter);
+    }
+  });
+}
+
+void Tape::add_weight_gradient(std::initializer_list<const Parameter*> parameters,
+                               std::function<void()> work) {
+  if (holding_) held_.insert(parameters);
+  defers() ? deferred_.push_back(std::move(work)) : work();
+}
+
+void Tape::run_deferred() {
+  if (holding_) return;
+  for (std::function<void()>& work : std::exchange(deferred_, {})) std::exchange(work, nullptr)();
+}
+
+void Tape::hold_earlier_weight_gradients() {
+  record([this] {
+    run_deferred();
+    holding_ = true;
   });
 }
 
 void Tape::backward(GradientReady ready) {
   ready_ = std::move(ready);
   for (; !steps_.empty(); steps_.pop_back()) steps_.back()();
+  holding_ = false;
+  run_deferred();
   used_.clear();
+  held_.clear();
 }
 
 }  // namespace moiety

@@ -57,6 +57,8 @@ class Tape {
   using GradientReady = std::function<void(const Parameter&)>;
 
   explicit Tape(bool recording = true) : recording_(recording) {}
+  // One that records nothing, for ops whose gradients `other` will compute.
+  static Tape passing_uses_to(Tape& other);
 
   bool recording() const { return recording_; }
 
@@ -71,11 +73,28 @@ class Tape {
   // `ready` hears of each parameter once the last addition to its gradient has been queued.
   void backward(GradientReady ready = nullptr);
 
+  // Nothing in backward needs a weight's gradient, so that work can wait until there is a transfer
+  // to hide. It keeps its order, and so its bits.
+  void set_deferring(bool deferring) { deferring_ = deferring; }
+  bool defers() const { return deferring_ || holding_; }
+  // For a step of backward: runs the work now, or at the next `run_deferred`.
+  void add_weight_gradient(std::initializer_list<const Parameter*> parameters,
+                           std::function<void()> work);
+  void run_deferred();
+  // Weight gradients of the ops so far will be held to the end of backward, to run under the
+  // reduction of the gradient that is finished last.
+  void hold_earlier_weight_gradients();
+
  private:
   bool recording_;
   std::vector<std::function<void()>> steps_;
   std::unordered_set<const Parameter*> used_;
   GradientReady ready_;
+  Tape* heir_ = nullptr;
+  bool deferring_ = false;
+  bool holding_ = false;
+  std::vector<std::function<void()>> deferred_;
+  std::unordered_set<const Parameter*> held_;
 };
 
 }  // namespace moiety

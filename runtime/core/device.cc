@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <set>
 
+#include "runtime/core/error.h"
+
 namespace moiety {
 namespace {
 
@@ -18,7 +20,11 @@ std::shared_ptr<void> HostMemory::pageable(int64_t bytes) {
 
 std::byte* HostMemory::reserve(int64_t bytes) {
   const std::shared_ptr<void> segment = obtain_(bytes);
-  if (segment) segments_[segment.get()] = segment;
+  if (!segment) {
+    fail("out of host memory: asked for ", divide_up(bytes, 1 << 20),
+         " MiB. Give the job more, or raise memory.resident_share");
+  }
+  segments_[segment.get()] = segment;
   return static_cast<std::byte*>(segment.get());
 }
 

@@ -16,6 +16,7 @@ constexpr int64_t kSmallestSegment = 64 * kMiB;
 
 std::byte* Pool::allocate(int64_t bytes) {
   bytes = round_up(larger(bytes, 1), kAlignment);
+  if (bytes > limit_ - bytes_in_use_) run_out(bytes);
   if (free_by_size_.empty() || free_by_size_.rbegin()->first < bytes) grow(bytes);
   std::byte* start = free_by_size_.lower_bound({bytes, nullptr})->second;
   const Block found = blocks_.at(start);
@@ -70,14 +71,16 @@ void Pool::grow(int64_t bytes) {
     size = round_up(bytes, kHugePage);
     segment = source_.reserve(size);
   }
-  if (segment == nullptr) {
-    fail("out of memory: asked for ", divide_up(bytes, kMiB), " MiB with ", bytes_in_use_ / kMiB,
-         " MiB in use. Lower train.micro_batch, or use more ranks");
-  }
+  if (segment == nullptr) run_out(bytes);
   segments_[segment] = size;
   bytes_reserved_ += size;
   ++segments_taken_;
   add_free(segment, size, segment);
+}
+
+void Pool::run_out(int64_t bytes) const {
+  fail("out of memory: asked for ", divide_up(bytes, kMiB), " MiB with ", bytes_in_use_ / kMiB,
+       " MiB in use. Lower train.micro_batch, set memory.recompute, or use more ranks");
 }
 
 void Pool::add_free(std::byte* start, int64_t bytes, std::byte* segment) {

@@ -31,6 +31,8 @@ class Pool {
   void release(std::byte* start);
   // Gives every wholly free segment back.
   void trim();
+  // The most bytes that may be in use.
+  void set_limit(int64_t bytes) { limit_ = bytes; }
 
   int64_t bytes_in_use() const { return bytes_in_use_; }
   int64_t peak_bytes_in_use() const { return peak_bytes_in_use_; }
@@ -46,6 +48,7 @@ class Pool {
   using Blocks = std::map<std::byte*, Block>;
 
   void grow(int64_t bytes);
+  [[noreturn]] void run_out(int64_t bytes) const;
   void add_free(std::byte* start, int64_t bytes, std::byte* segment);
   void erase(Blocks::iterator block);
 
@@ -53,6 +56,7 @@ class Pool {
   Blocks blocks_;
   std::set<std::pair<int64_t, std::byte*>> free_by_size_;
   std::map<std::byte*, int64_t> segments_;
+  int64_t limit_ = INT64_MAX;
   int64_t bytes_in_use_ = 0;
   int64_t peak_bytes_in_use_ = 0;
   int64_t bytes_reserved_ = 0;

@@ -8,17 +8,30 @@ int64_t element_count(const Shape& shape) {
   return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
-Tensor::Tensor(Device& device, DType dtype, Shape shape) : device_(&device), dtype_(dtype) {
+Tensor::Tensor(Device& device, DType dtype, Shape shape, Memory memory)
+    : device_(&device), dtype_(dtype), memory_(memory) {
   set_shape(std::move(shape));
-  storage_.reset(device.allocate(bytes()),
-                 [&device, bytes = bytes()](std::byte* start) { device.release(start, bytes); });
+  if (memory == Memory::kHost) {
+    storage_.reset(device.host_pool().allocate(bytes()),
+                   [&device](std::byte* start) { device.host_pool().release(start); });
+  } else {
+    storage_.reset(device.allocate(bytes()),
+                   [&device, bytes = bytes()](std::byte* start) { device.release(start, bytes); });
+  }
   data_ = storage_.get();
 }
 
-Tensor Tensor::zeros(Device& device, DType dtype, Shape shape) {
-  Tensor tensor(device, dtype, std::move(shape));
+Tensor Tensor::zeros(Device& device, DType dtype, Shape shape, Memory memory) {
+  Tensor tensor(device, dtype, std::move(shape), memory);
   tensor.clear();
   return tensor;
+}
+
+Tensor Tensor::moved_to(Memory memory) const {
+  if (!defined() || memory == memory_) return *this;
+  Tensor copy(*device_, dtype_, shape_, memory);
+  device_->compute().copy(copy.raw(), data_, bytes());
+  return copy;
 }
 
 Tensor Tensor::reshaped(Shape shape) const {

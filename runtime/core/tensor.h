@@ -12,14 +12,16 @@ using Shape = std::vector<int64_t>;
 
 int64_t element_count(const Shape& shape);
 
-// Contiguous device memory with a shape. Copies and views share the memory.
+enum class Memory : uint8_t { kDevice, kHost };
+
+// Contiguous memory that the device can address, with a shape. Copies and views share the memory.
 class Tensor {
  public:
   Tensor() = default;
   // The contents are undefined.
-  Tensor(Device& device, DType dtype, Shape shape);
+  Tensor(Device& device, DType dtype, Shape shape, Memory memory = Memory::kDevice);
 
-  static Tensor zeros(Device& device, DType dtype, Shape shape);
+  static Tensor zeros(Device& device, DType dtype, Shape shape, Memory memory = Memory::kDevice);
 
   template <class T>
   static Tensor from_host(Device& device, const std::vector<T>& values) {
@@ -40,6 +42,7 @@ class Tensor {
   bool has_one_owner() const { return storage_.use_count() == 1; }
   Device& device() const { return *device_; }
   DType dtype() const { return dtype_; }
+  Memory memory() const { return memory_; }
   const Shape& shape() const { return shape_; }
   int64_t size() const { return rows() * width_; }
   int64_t bytes() const { return size() * size_of(dtype_); }
@@ -59,9 +62,12 @@ class Tensor {
   // One team for each row.
   Grid grid() const { return {rows(), width_, dtype_}; }
 
-  // New memory of the same type, with undefined contents.
+  // New device memory of the same type, with undefined contents.
   Tensor like(Shape shape) const { return {*device_, dtype_, std::move(shape)}; }
   Tensor like() const { return like(shape_); }
+
+  // A copy, unless it is there already or undefined.
+  Tensor moved_to(Memory memory) const;
 
   Tensor reshaped(Shape shape) const;
   Tensor slice(Range rows) const;
@@ -75,9 +81,14 @@ class Tensor {
   std::byte* data_ = nullptr;
   Device* device_ = nullptr;
   DType dtype_ = DType::kF32;
+  Memory memory_ = Memory::kDevice;
   Shape shape_;
   int64_t width_ = 0;
 };
+
+// A row stride for scratch matrices: aligned, and an odd number of cache lines in fp32, so that a
+// walk down a column does not meet the same few cache sets again and again.
+inline int64_t padded_width(int64_t width) { return (divide_up(width, 16) | 1) * 16; }
 
 // One private matrix for each worker of the compute stream's tasks.
 class Scratch {

@@ -11,7 +11,10 @@
 namespace moiety::cpu {
 
 CpuDevice::CpuDevice(const Options& options)
-    : options_(options), compute_(options, options.threads), communication_(options, 1) {}
+    : options_(options),
+      compute_(options, options.threads),
+      communication_(options, 1),
+      copying_(options, 1) {}
 
 CpuDevice::~CpuDevice() { pool().trim(); }
 
@@ -46,6 +49,7 @@ std::byte* CpuDevice::reserve(int64_t bytes) {
 
 void CpuDevice::unreserve(std::byte* segment, int64_t bytes) {
   communication_.synchronize();
+  copying_.synchronize();
   compute_.synchronize();
   munmap(segment, bytes);
 }

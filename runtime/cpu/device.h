@@ -15,6 +15,7 @@ class CpuDevice : public Device {
   const Tiling& tiling() const override { return options_.tiling; }
   CpuStream& compute() override { return compute_; }
   CpuStream& communication() override { return communication_; }
+  CpuStream& copying() override { return copying_; }
 
  private:
   std::byte* reserve(int64_t bytes) final;
@@ -23,6 +24,7 @@ class CpuDevice : public Device {
   Options options_;
   CpuStream compute_;
   CpuStream communication_;
+  CpuStream copying_;
 };
 
 }  // namespace moiety::cpu

@@ -2,7 +2,7 @@
 
 #include <oneapi/dnnl/dnnl.h>
 
-#include "runtime/core/error.h"
+#include "runtime/core/tensor.h"
 #include "runtime/kernels/elementwise.h"
 
 namespace moiety::cpu {
@@ -49,7 +49,7 @@ bool thrashes_cache(const Gemm& product) {
 }
 
 Matrix padded_matrix(std::vector<float>& buffer, int64_t rows, int64_t width) {
-  const int64_t stride = (divide_up(width, kCacheLine) | 1) * kCacheLine;
+  const int64_t stride = padded_width(width);
   buffer.resize(larger(std::ssize(buffer), rows * stride + kCacheLine));
   const auto address = reinterpret_cast<uintptr_t>(buffer.data()) / sizeof(float);
   return {buffer.data() + (kCacheLine - address % kCacheLine), stride};

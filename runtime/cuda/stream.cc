@@ -92,6 +92,7 @@ void CudaStream::run_group_table([[maybe_unused]] const Gemm& whole,
   check(cudaGetDevice(&place.gpu), "asking for the current GPU");
   check(cudaDeviceGetAttribute(&place.multiprocessors, cudaDevAttrMultiProcessorCount, place.gpu),
         "counting multiprocessors");
+  place.multiprocessors = std::max(1, place.multiprocessors - spared_multiprocessors_);
   launch_hopper_gemm(whole, table, place);
 #endif
 }

@@ -16,6 +16,9 @@ class CudaStream final : public Stream, private IntervalListener {
   CudaStream& operator=(const CudaStream&) = delete;
 
   cudaStream_t handle() const { return handle_.get(); }
+  // The grouped GEMM deals its tiles out in advance, so a block that had to wait for another
+  // kernel's multiprocessor would double its time.
+  void spare_multiprocessors(int count) { spared_multiprocessors_ = count; }
 
   EventPtr record() override;
   void wait(const EventPtr& event) override;
@@ -40,6 +43,7 @@ class CudaStream final : public Stream, private IntervalListener {
   void run_group_table(const Gemm& whole, const GroupTable& table) override;
 
   Device& device_;
+  int spared_multiprocessors_ = 0;
   OwnedStream handle_;
   // These are made at their first use.
   std::optional<Blas> blas_;

@@ -26,7 +26,7 @@ using List = TypeList<
     struct KeyBySequence, struct CountKeys, struct DropOverCapacity, struct TallyLoad,
     struct RouterShares, struct BalanceLosses, struct RouterLossesBackward,
     struct MixOutputs, struct MixOutputsBackward, struct SquaredCosines, struct MeanOfPairs,
-    struct KeyByDestination, struct ChooseSlots,
+    struct ChooseDestinations, struct KeyByPeer, struct AddressRows, struct NumberChoices,
     struct Initialize, struct AdamW>;
 // clang-format on
 

@@ -9,6 +9,7 @@
 #include "runtime/ops/experts.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/gating.h"
@@ -38,13 +39,13 @@ struct Layer {
   std::vector<Range> tasks;  // never split an expert, whose gradient then has one writer
   int64_t block_rows = 0;
   LinearMap up, down;
-  Matrix x, projected;
+  Matrix x;
   const int32_t* order;
   int32_t fan;
   const float* gates;
 
   Layer(const Tensor& input, const Tensor& gate_values, const ExpertRows& rows,
-        const ExpertWeights& weights, const Tensor& up_projection)
+        const ExpertWeights& weights)
       : starts(rows.starts),
         device_starts(rows.by_slot.starts.data<int32_t>()),
         slots(weights.up->slots()),
@@ -52,7 +53,6 @@ struct Layer {
         up(map_of(*weights.up)),
         down(map_of(*weights.down)),
         x(input.matrix()),
-        projected(up_projection.matrix()),
         order(rows.by_slot.order.data<int32_t>()),
         fan(rows.by_slot.fan()),
         gates(gate_values.data<float>()) {
@@ -106,88 +106,155 @@ struct Layer {
                     kernels::GatherRows{from, to, order + block.begin, fan, width()});
   }
 
-  kernels::SwiGlu activation(Range block, Matrix out) const {
-    return {projected.from(block.begin), out,        gates, order + block.begin, inner_width(),
-            device_starts + slots,       block.begin};
+  void project(Executor& executor, Range block, Matrix inputs, Matrix projected) const {
+    gather(executor, block, x, inputs);
+    grouped(executor, block, up.apply(block.size(), inputs, projected));
   }
+
+  kernels::SwiGlu activation(Range block, Matrix projected, Matrix out) const {
+    return {projected,  out, gates, order + block.begin, inner_width(), device_starts + slots,
+            block.begin};
+  }
+};
+
+// Rows for all blocks if they must outlast one, or else for each worker's block.
+class BlockRows {
+ public:
+  struct View {
+    Scratch::View scratch;
+    bool lasting;
+    Matrix of(Range block, int worker) const {
+      return lasting ? scratch.all.from(block.begin) : scratch.of(worker);
+    }
+  };
+
+  BlockRows(const Tensor& like, const Layer& layer, int64_t width, bool lasting)
+      : block_rows_(layer.block_rows), lasting_(lasting) {
+    Device& device = like.device();
+    const int64_t all_rows = layer.tasks.empty() ? 0 : layer.tasks.back().end;
+    rows_ = like.like({lasting ? all_rows : device.compute().workers() * block_rows_,
+                       device.tiling().small_tasks ? padded_width(width) : width});
+  }
+
+  View view() const { return {{rows_.matrix(), block_rows_}, lasting_}; }
+
+ private:
+  Tensor rows_;
+  int64_t block_rows_;
+  bool lasting_;
 };
 
 struct ForwardBlock {
-  Scratch::View inputs, activations;
+  BlockRows::View inputs, projections, activations;
   Matrix outputs;
 
   void operator()(const Layer& layer, Executor& executor, Range block, int worker) const {
-    const int64_t rows = block.size();
-    const Matrix x = inputs.of(worker);
-    const Matrix activation = activations.of(worker);
-    layer.gather(executor, block, layer.x, x);
-    layer.grouped(executor, block, layer.up.apply(rows, x, layer.projected.from(block.begin)));
-    executor.launch({rows, layer.inner_width(), x.dtype}, layer.activation(block, activation));
-    layer.grouped(executor, block, layer.down.apply(rows, activation, outputs.from(block.begin)));
+    const Matrix projected = projections.of(block, worker);
+    const Matrix activation = activations.of(block, worker);
+    layer.project(executor, block, inputs.of(block, worker), projected);
+    executor.launch({block.size(), layer.inner_width(), projected.dtype},
+                    layer.activation(block, projected, activation));
+    layer.grouped(executor, block,
+                  layer.down.apply(block.size(), activation, outputs.from(block.begin)));
   }
 };
 
+// Does either half of backward, or both while the block is in cache.
 struct BackwardBlock {
-  Scratch::View wide, activations;
-  Matrix dout;  // by source row if there are gates, otherwise in the order of the blocks
-  Matrix dinputs, dup, ddown;
+  BlockRows::View wide, projections, activations;
+  Matrix dout;     // by source row if there are gates, otherwise in the order of the blocks
+  Matrix dinputs;  // for the first half
   float* dgates;
+  bool reprojects;
+  Matrix dup, ddown;  // for the second
 
   void operator()(const Layer& layer, Executor& executor, Range block, int worker) const {
     const int64_t rows = block.size();
-    const Matrix activation = activations.of(worker);
-    // Nothing reads the up-projection after this, so its gradient takes its place.
-    const Matrix dprojected = layer.projected.from(block.begin);
-    const Matrix dy = layer.gates == nullptr ? dout.from(block.begin) : wide.of(worker);
+    const Matrix scratch = wide.of(block, worker);
+    const Matrix activation = activations.of(block, worker);
+    // Nothing reads the up-projection after the first half, so its gradient takes its place.
+    const Matrix projected = projections.of(block, worker);
+    if (reprojects) layer.project(executor, block, scratch, projected);
+    const Matrix dy = layer.gates == nullptr ? dout.from(block.begin) : scratch;
     if (layer.gates != nullptr) layer.gather(executor, block, dout, dy);
-    layer.grouped(executor, block, layer.down.input_gradient(rows, dy, activation));
-    executor.launch({rows, layer.inner_width(), dy.dtype},
-                    kernels::SwiGluBackward{layer.activation(block, activation), activation,
-                                            dprojected, dgates});
+    if (dinputs.present()) {
+      layer.grouped(executor, block, layer.down.input_gradient(rows, dy, activation));
+      executor.launch({rows, layer.inner_width(), dy.dtype},
+                      kernels::SwiGluBackward{layer.activation(block, projected, activation),
+                                              activation, projected, dgates});
+      layer.grouped(executor, block,
+                    layer.up.input_gradient(rows, projected, dinputs.from(block.begin)));
+    }
+    if (!dup.present()) return;
     layer.grouped(executor, block, layer.down.add_weight_gradient(rows, dy, activation, ddown));
-    const Matrix x = wide.of(worker);
-    layer.gather(executor, block, layer.x, x);
-    layer.grouped(executor, block, layer.up.add_weight_gradient(rows, dprojected, x, dup));
-    layer.grouped(executor, block,
-                  layer.up.input_gradient(rows, dprojected, dinputs.from(block.begin)));
+    layer.gather(executor, block, layer.x, scratch);
+    layer.grouped(executor, block, layer.up.add_weight_gradient(rows, projected, scratch, dup));
+  }
+};
+
+// What backward needs. The tensors keep alive what `layer` points into.
+struct SavedExperts {
+  Layer layer;
+  Var x, gates;
+  ExpertWeights weights;
+  ExpertRows rows;
+  std::optional<BlockRows> kept_projections;
+
+  void backward(Tape& tape, const Tensor& dy) const {
+    Device& device = dy.device();
+    const bool later = tape.defers();
+    const BlockRows projections =
+        weights.recomputed ? BlockRows(dy, layer, layer.up.outputs, later) : *kept_projections;
+    const BlockRows activations(dy, layer, layer.inner_width(), later);
+    const auto run = [saved = *this, projections, activations, dy](
+                         const char* name, const Tensor& dinputs, const Tensor& dgates,
+                         bool for_weights) {
+      const Layer& all = saved.layer;
+      const BlockRows wide(dy, all, all.width(), false);
+      all.each_block(
+          dy.device(), name,
+          BackwardBlock{wide.view(),
+                        projections.view(),
+                        activations.view(),
+                        dy.matrix(),
+                        dinputs.matrix(),
+                        dgates.data<float>(),
+                        saved.weights.recomputed && dinputs.defined(),
+                        {for_weights ? saved.weights.up->grad.raw() : nullptr, all.width()},
+                        {saved.weights.down->grad.raw(), all.inner_width()}});
+    };
+    const Tensor dinputs = dy.like({rows.count(), layer.width()});
+    // Zero is the gradient of a gate whose choice was dropped or belongs to another rank.
+    const Tensor dgates =
+        gates.defined() ? Tensor::zeros(device, DType::kF32, gates.value.shape()) : Tensor();
+    run("experts backward", dinputs, dgates, !later);
+    x.grad->add(sum_to_sources(dinputs, rows.by_slot));
+    if (gates.defined()) gates.grad->add(dgates);
+    if (!later) return;
+    tape.add_weight_gradient({weights.up, weights.down},
+                             [run] { run("experts' weight gradients", {}, {}, true); });
   }
 };
 
 Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& rows,
                 const ExpertWeights& weights) {
-  Device& device = x.value.device();
-  const DType dtype = x.value.dtype();
-  const int64_t count = rows.count();
-  const Tensor projected = x.value.like({count, weights.up->shape[0]});
-  const Layer layer(x.value, gates.value, rows, weights, projected);
-  const Tensor outputs = x.value.like({count, layer.width()});
+  const Layer layer(x.value, gates.value, rows, weights);
+  const bool keeps = tape.recording() && !weights.recomputed;
+  const BlockRows projections(x.value, layer, layer.up.outputs, keeps);
+  const Tensor outputs = x.value.like({rows.count(), layer.width()});
   {
-    const Scratch inputs(device, dtype, layer.block_rows, layer.width());
-    const Scratch activations(device, dtype, layer.block_rows, layer.inner_width());
-    layer.each_block(device, "experts",
-                     ForwardBlock{inputs.view(), activations.view(), outputs.matrix()});
+    const BlockRows inputs(x.value, layer, layer.width(), false);
+    const BlockRows activations(x.value, layer, layer.inner_width(), false);
+    layer.each_block(
+        x.value.device(), "experts",
+        ForwardBlock{inputs.view(), projections.view(), activations.view(), outputs.matrix()});
   }
   Var out(gates.defined() ? sum_to_sources(outputs, rows.by_slot) : outputs);
-
   tape.use(*weights.up);
   tape.use(*weights.down);
-  tape.record([&device, dtype, layer, x, gates, projected, weights, by_slot = rows.by_slot,
-               dout = out.grad] {
-    const Tensor dy = dout->take();
-    const Tensor dinputs = dy.like({projected.rows(), layer.width()});
-    // Zero is the gradient of a gate whose choice was dropped or belongs to another rank.
-    const Tensor dgates =
-        gates.defined() ? Tensor::zeros(device, DType::kF32, gates.value.shape()) : Tensor();
-    const Scratch wide(device, dtype, layer.block_rows, layer.width());
-    const Scratch activations(device, dtype, layer.block_rows, layer.inner_width());
-    layer.each_block(
-        device, "experts backward",
-        BackwardBlock{wide.view(), activations.view(), dy.matrix(), dinputs.matrix(),
-                      Matrix{weights.up->grad.raw(), layer.width()},
-                      Matrix{weights.down->grad.raw(), layer.inner_width()}, dgates.data<float>()});
-    x.grad->add(sum_to_sources(dinputs, by_slot));
-    if (gates.defined()) gates.grad->add(dgates);
-  });
+  const SavedExperts saved{layer,   x,    gates,
+                           weights, rows, keeps ? std::optional(projections) : std::nullopt};
+  tape.record([&tape, saved, dout = out.grad] { saved.backward(tape, dout->take()); });
   return out;
 }
 

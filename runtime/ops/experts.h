@@ -8,8 +8,9 @@ namespace moiety::ops {
 
 // The SwiGLU experts that this rank holds, one in each slot.
 struct ExpertWeights {
-  const Parameter* up;    // [slots, 2 · inner width, width]
-  const Parameter* down;  // [slots, width, inner width]
+  const Parameter* up;      // [slots, 2 · inner width, width]
+  const Parameter* down;    // [slots, width, inner width]
+  bool recomputed = false;  // whether backward repeats the up-projection, which then is not kept
 };
 
 // Which rows go to which slot.

@@ -50,11 +50,14 @@ Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* b
                   kernels::AddBias{out.value.matrix(), bias->value.data<float>(), map.outputs});
     tape.use(*bias);
   }
-  tape.record([&stream, &weight, bias, map, rows, x, dout = out.grad] {
+  tape.record([&tape, &stream, &weight, bias, map, rows, x, dout = out.grad] {
     const Tensor dy = dout->take();
     const Tensor dx = x.value.like();
     stream.gemm(map.input_gradient(rows, dy.matrix(), dx.matrix()));
-    stream.gemm(map.add_weight_gradient(rows, dy.matrix(), x.value.matrix(), weight.grad.matrix()));
+    tape.add_weight_gradient({&weight}, [&stream, &weight, map, dy, input = x.value] {
+      stream.gemm(
+          map.add_weight_gradient(dy.rows(), dy.matrix(), input.matrix(), weight.grad.matrix()));
+    });
     if (bias != nullptr) add_column_sums(bias->grad, dy);
     x.grad->add(dx);
   });

@@ -1,32 +1,101 @@
-#include "parallel/placement.h"
-
 #include <gmock/gmock.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "launcher/job/allotment.h"
+#include "parallel/balancer.h"
+#include "tests/support/reference.h"
 
 namespace moiety::test {
 namespace {
 
 using testing::ElementsAre;
 
+// The busiest rank's rows over the mean rank's.
+double rank_load_of(const Placement& placement, const std::vector<double>& rows) {
+  std::vector<double> loads;
+  for (const std::vector<Slot>& slots : placement.slots) {
+    double& load = loads.emplace_back();
+    for (const Slot& slot : slots) load += slot.expert < 0 ? 0 : rows[slot.expert] * slot.parts;
+  }
+  return std::ranges::max(loads) * static_cast<double>(loads.size()) /
+         std::reduce(loads.begin(), loads.end());
+}
+
 TEST(Placement, SetsDifferInSizeWhenNothingDivides) {
-  const Placement placement(5, 7, 3);
-  EXPECT_THAT(placement.peers_of(1), ElementsAre(0, 1));
-  EXPECT_THAT(placement.peers_of(2), ElementsAre(2, 3, 4));
-  EXPECT_THAT(placement.experts_of(1), ElementsAre(3, 4, 5, 6));
-  EXPECT_THAT(placement.holders_of(3), ElementsAre(1, 3));
-  EXPECT_EQ(placement.slot_of(3, 3), 1);
+  const Layout layout(std::vector<int>(5), 7, 3, 1);
+  const Placement placement = Placement::even(layout);
+  EXPECT_EQ(layout.set_of(1).size(), 2);
+  EXPECT_EQ(layout.set_of(2).size(), 3);
+  EXPECT_THAT(placement.experts_of(1), ElementsAre(3, 4, 5, 6, -1));
+  EXPECT_THAT(placement.holders(7)[3], ElementsAre(1, 3));
 }
 
 TEST(Placement, EveryRankHoldsAnExpertAndEverySetHoldsAll) {
-  for (int ranks = 1; ranks <= 9; ++ranks) {
+  for (int ranks = 1; ranks <= 13; ++ranks) {
     for (const int limit : {0, 1, 2, 4, 100}) {
-      const Placement placement(ranks, 6, limit);
-      size_t held = 0;
+      const Layout layout(std::vector<int>(ranks), 6, limit, 2);
+      const Placement placement = Placement::even(layout);
+      EXPECT_TRUE(placement.fits(layout));
       for (int rank = 0; rank < ranks; ++rank) {
-        EXPECT_FALSE(placement.experts_of(rank).empty());
-        EXPECT_LE(std::ssize(placement.peers_of(rank)), limit == 0 ? 6 : limit);
-        held += placement.experts_of(rank).size();
+        const Range set = layout.set_of(rank);
+        EXPECT_TRUE(set.begin <= rank && rank < set.end && set.size() <= (limit == 0 ? 6 : limit));
+        EXPECT_GE(placement.experts_of(rank).front(), 0);
       }
-      EXPECT_EQ(held, 6U * placement.sets());
+    }
+  }
+}
+
+TEST(Balancer, LeavesANearlyEvenLoadAlone) {
+  const Layout layout(std::vector<int>(2), 4, 0, 2);
+  const Placement even = Placement::even(layout);
+  EXPECT_EQ(rebalanced(even, layout, std::vector<double>{104, 104, 96, 96}), even);
+  EXPECT_EQ(rebalanced(even, layout, std::vector<double>(4)), even);
+}
+
+TEST(Balancer, SwapsWhereThatIsEnoughAndPrefersTheSameHost) {
+  const Layout layout({0, 1, 1, 0, 1}, 10, 0, 0);
+  std::vector<double> rows(10, 98);
+  rows[0] = rows[1] = 108;
+  EXPECT_THAT(rebalanced(Placement::even(layout), layout, rows).experts_of(3), ElementsAre(0, 7));
+
+  const Layout pair(std::vector<int>(2), 4, 0, 2);
+  const Placement swapped =
+      rebalanced(Placement::even(pair), pair, std::vector<double>{9, 9, 1, 1});
+  EXPECT_THAT(swapped.holders(4), testing::Each(testing::SizeIs(1)));
+}
+
+TEST(Balancer, ReplicatesExpertsThatNoRankCouldCarryAndDropsReplicasLater) {
+  const Layout layout(std::vector<int>(4), 8, 0, 2);
+  const std::vector<double> rows{480, 470, 5, 10, 15, 5, 10, 5};
+  const Placement after = rebalanced(Placement::even(layout), layout, rows);
+  EXPECT_LE(rank_load_of(after, rows), 1.03);
+  EXPECT_THAT(rebalanced(after, layout, std::vector<double>(8, 100)).holders(8),
+              testing::Each(testing::SizeIs(1)));
+}
+
+TEST(Balancer, RandomLoadsGiveValidPlacementsThatAreNeverWorse) {
+  for (const auto& [ranks, experts, spare] :
+       std::vector<std::array<int, 3>>{{3, 7, 0}, {5, 5, 1}, {8, 64, 2}, {32, 32, 2}}) {
+    const Layout layout(hosts_in_blocks(ranks, 4), experts, 0, spare);
+    Placement placement = Placement::even(layout);
+    for (uint64_t seed = 0; seed < 6; ++seed) {
+      std::vector<double> rows = reference::random_values(experts, seed);
+      for (double& value : rows) value = std::round(1000 * std::exp(value));
+      const Placement next = rebalanced(placement, layout, rows);
+      ASSERT_TRUE(next.fits(layout));
+      EXPECT_LE(rank_load_of(next, rows), spare == 2 ? 1.1 : rank_load_of(placement, rows));
+      for (int rank = 0; rank < ranks; ++rank) {
+        const std::vector<int32_t> was = placement.experts_of(rank);
+        const std::vector<int32_t> is = next.experts_of(rank);
+        for (size_t slot = 0; slot < is.size(); ++slot) {
+          if (is[slot] < 0) continue;
+          EXPECT_EQ(std::ranges::count(is, is[slot]), 1);
+          EXPECT_TRUE(was[slot] == is[slot] || std::ranges::count(was, is[slot]) == 0);
+        }
+      }
+      placement = next;
     }
   }
 }

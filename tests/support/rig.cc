@@ -21,6 +21,13 @@ DType precision_of(const config::Run& run) {
   return run.precision() == config::Precision::BF16 ? DType::kBF16 : DType::kF32;
 }
 
+// Tests give samples of their own, so the run's sizes only matter to those that set them.
+Allotment allotment_of(const config::Run& run, const World& world) {
+  const int per_host =
+      run.parallel().has_ranks_per_host() ? run.parallel().ranks_per_host() : world.size();
+  return allot(run, {hosts_in_blocks(world.size(), per_host), precision_of(run)}, true);
+}
+
 }  // namespace
 
 config::Run small_run(const std::vector<std::string>& overrides) {
@@ -58,7 +65,7 @@ Rig::Rig(config::Run settings, Device& device)
     : run(std::move(settings)),
       world(MPI_COMM_SELF),
       communicator_(std::make_unique<LoneCommunicator>(world, device)),
-      model(run, *communicator_, precision_of(run)),
+      model(run, *communicator_, precision_of(run), allotment_of(run, world)),
       trainer(run, model) {
   trainer.initialize_weights();
 }
@@ -68,7 +75,7 @@ Rig::Rig(config::Run settings, MPI_Comm ranks)
       world(ranks),
       own_device_(make_jittery_cpu(world.rank())),
       communicator_(std::make_unique<MpiCommunicator>(world, *own_device_)),
-      model(run, *communicator_, precision_of(run)),
+      model(run, *communicator_, precision_of(run), allotment_of(run, world)),
       trainer(run, model) {
   world.set_timeout_s(60);
   communicator_->set_overlap(run.parallel().overlap());
@@ -109,6 +116,7 @@ reference::Weights Rig::gather(StatePart part) const {
 }
 
 void Rig::set(const std::string& key, const reference::Row& values) const {
+  model.store.request(SIZE_MAX, SIZE_MAX);
   for (const Slice& slice : trainer.weight_slices()) {
     if (slice.key() != key) continue;
     overwrite(slice.data,

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +49,16 @@ def run(command: list[str], environment: dict[str, str]) -> tuple[str, int]:
     return output, usage.ru_maxrss * 1024
 
 
-def time_moiety(work: Workload) -> Measurement:
+def make_workload(name: str, batch: int, length: int, steps: int, folder: Path) -> Workload:
+    """Random tokens for a file in workloads/, or for the config.json at a path."""
+    config = Path(name) if name.endswith(".json") else HERE / "workloads" / f"{name}.json"
+    vocabulary = json.loads(config.read_text())["vocab_size"]
+    tokens = np.random.default_rng(1).integers(0, vocabulary, steps * batch * length + 1)
+    np.save(folder / "tokens.npy", tokens)
+    return Workload(config, folder / "tokens.npy", batch, length, steps)
+
+
+def time_moiety(work: Workload, extra: Sequence[str] = (), launcher: Sequence[str] = ()) -> Measurement:
     output = work.tokens.parent / "run"
     settings = {
         "output": output,
@@ -63,16 +73,15 @@ def time_moiety(work: Workload) -> Measurement:
         "loss.balance": 0.01,
     }
     overrides = [f"{key}={value}" for key, value in settings.items()]
-    _, peak = run([str(MOIETY), "train", os.devnull, *overrides], {})
+    _, peak = run([*launcher, str(MOIETY), "train", os.devnull, *overrides, *extra], {})
     lines = (output / "metrics.jsonl").read_text().splitlines()[WARM_STEPS:]
     shutil.rmtree(output)
     return Measurement(statistics.median(json.loads(line)["tokens_per_s"] for line in lines), peak)
 
 
-def time_peer(work: Workload, experts: str) -> Measurement:
-    command = [sys.executable, str(HERE / "peer.py"), str(work.config), str(work.tokens)]
+def time_script(work: Workload, script: Sequence[str]) -> Measurement:
+    command = [*script, str(work.config), str(work.tokens), f"--warm-steps={WARM_STEPS}"]
     command += [f"--batch={work.batch}", f"--length={work.length}", f"--steps={work.steps}"]
-    command += [f"--warm-steps={WARM_STEPS}", f"--experts={experts}"]
     output, peak = run(command, PEER_ENVIRONMENT)
     return Measurement(json.loads(output)["tokens_per_s"], peak)
 
@@ -82,7 +91,8 @@ def compare(work: Workload, rounds: int) -> None:
     for _ in range(rounds):
         results.setdefault("moiety", []).append(time_moiety(work))
         for experts in ("grouped_mm", "eager"):
-            results.setdefault(f"transformers, {experts}", []).append(time_peer(work, experts))
+            peer = [sys.executable, str(HERE / "peer.py"), f"--experts={experts}"]
+            results.setdefault(f"transformers, {experts}", []).append(time_script(work, peer))
     medians = {}
     for name, measurements in results.items():
         rates = [each.tokens_per_s for each in measurements]
@@ -97,7 +107,7 @@ def compare(work: Workload, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
+    parser = argparse.ArgumentParser(prog="tools/benchmark train", description=__doc__)
     parser.add_argument(
         "workloads",
         nargs="*",
@@ -111,13 +121,9 @@ def main() -> None:
     options = parser.parse_args()
     steps = WARM_STEPS + options.steps
     for name in options.workloads:
-        config = Path(name) if name.endswith(".json") else HERE / "workloads" / f"{name}.json"
-        vocabulary = json.loads(config.read_text())["vocab_size"]
-        count = steps * options.batch * options.length + 1
         with tempfile.TemporaryDirectory() as folder:
-            tokens = Path(folder) / "tokens.npy"
-            np.save(tokens, np.random.default_rng(1).integers(0, vocabulary, count))
-            compare(Workload(config, tokens, options.batch, options.length, steps), options.rounds)
+            work = make_workload(name, options.batch, options.length, steps, Path(folder))
+            compare(work, options.rounds)
 
 
 if __name__ == "__main__":

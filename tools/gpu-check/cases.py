@@ -44,6 +44,8 @@ WINDOW = "model.attention.window=48"
 PACKED = "data.train.path=documents.jsonl data.isolate_documents=true"
 LOOP = "gpu.grouped_gemm=false"
 SERIAL = "parallel.overlap=false"
+MOVING = "parallel.rebalance_every=1 loss.balance=0"
+OFFLOADED = "memory.resident_share=0.5 model.layers=4 parallel.rebalance_every=2"
 
 OPS = [
     Case("doctor", doctor),
@@ -67,6 +69,9 @@ TRAINING = [
     Case("unaligned sizes", against_cpu, "BF16", UNALIGNED),
     Case("packed documents", against_cpu, "BF16", PACKED),
     Case("micro-batches", against_cpu, "BF16", "train.micro_batch=2"),
+    Case("recomputed experts", against_cpu, "BF16", "memory.recompute=EXPERTS", quick=False),
+    Case("recomputed blocks", against_cpu, "BF16", "memory.recompute=BLOCKS"),
+    Case("experts on the host", against_cpu, "BF16", OFFLOADED),
 ]
 
 RANKS = [
@@ -75,6 +80,10 @@ RANKS = [
     Case("3 ranks", against_one_rank, 3, "FP32"),
     Case("3 ranks, no overlap", against_one_rank, 3, "FP32", SERIAL),
     Case("2 ranks, bf16", against_one_rank, 2, "BF16"),
+    Case("3 ranks, rebalancing", against_one_rank, 3, "FP32", MOVING),
+    Case("3 ranks, relayed", against_one_rank, 3, "FP32", "parallel.ranks_per_host=2"),
+    Case("2 ranks, in pieces", against_one_rank, 2, "BF16", "memory.load_limit=1", quick=False),
+    Case("3 ranks, on the host", against_one_rank, 3, "FP32", "parallel.expert=2", OFFLOADED),
     Case("3 ranks, 2 sets, bf16", against_one_rank, 3, "BF16", "parallel.expert=2", DIVERSITY),
 ]
 

@@ -1,0 +1,156 @@
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_format.h"
+#include "launcher/commands/command.h"
+#include "launcher/config/resolve.h"
+#include "launcher/plan/prediction.h"
+#include "model/hf_tensors.h"
+
+namespace moiety {
+namespace {
+
+int64_t set_size(const Prediction& prediction) {
+  const Layout& layout = prediction.allotment.layout;
+  return layout.set(layout.sets() - 1).size();
+}
+
+const char* recompute_name(const Prediction& prediction) {
+  constexpr std::array kNames{"NOTHING", "EXPERTS", "BLOCKS"};
+  return kNames.at(static_cast<size_t>(prediction.allotment.tactics.recompute));
+}
+
+struct PlanReport {
+  config::Run run;
+  int ranks;
+  Prediction configured;
+  std::vector<Prediction> layouts;
+
+  double tokens_per_s(const Prediction& prediction) const {
+    return 1.0 * run.train().global_batch() * run.data().sequence_length() / prediction.step_s();
+  }
+
+  nlohmann::ordered_json json_of(const Prediction& each) const {
+    const MemoryUse& memory = each.allotment.memory;
+    return {{"expert", set_size(each)},
+            {"micro_batch", each.allotment.micro_batch},
+            {"recompute", recompute_name(each)},
+            {"resident_share", each.allotment.tactics.resident_share},
+            {"slots", each.allotment.layout.slots_of(0)},
+            {"fits", each.fits},
+            {"memory_bytes",
+             {{"weights", memory.weights},
+              {"gradients", memory.gradients},
+              {"optimizer", memory.optimizer},
+              {"activations", memory.activations},
+              {"buffers", memory.buffers},
+              {"total", memory.total()},
+              {"on_host", memory.on_host}}},
+            {"sent_bytes",
+             {{"within_host", each.tokens.within_host + each.gradients.within_host},
+              {"between_hosts", each.tokens.between_hosts + each.gradients.between_hosts},
+              {"offloaded", each.offloaded_bytes}}},
+            {"step_s", each.step_s()},
+            {"comm_s", each.communication_s},
+            {"exposed_comm_s", each.exposed_s},
+            {"tokens_per_s", tokens_per_s(each)}};
+  }
+
+  void print_json() const {
+    nlohmann::ordered_json all{{"ranks", ranks},
+                               {"parameters", count_parameters(run.model()).total},
+                               {"active_parameters", count_parameters(run.model()).active},
+                               {"flops_per_token", flops_per_token(run)},
+                               {"configured", json_of(configured)}};
+    for (const Prediction& each : layouts) all["layouts"].push_back(json_of(each));
+    std::cout << all << std::endl;
+  }
+
+  void print_configured() const {
+    const Prediction& it = configured;
+    const MemoryUse& memory = it.allotment.memory;
+    absl::PrintF("%d parameters, %d active; %.4g GFLOP for each token\n",
+                 count_parameters(run.model()).total, count_parameters(run.model()).active,
+                 flops_per_token(run) / 1e9);
+    absl::PrintF(
+        "\nPredicted for %d ranks in sets of %d, with micro-batches of %d and an even load\n",
+        ranks, set_size(it), it.allotment.micro_batch);
+    absl::PrintF("  Memory on a rank  %s%s\n", in_gib(memory.total()), it.fits ? "" : ": too much");
+    for (const auto& [kind, bytes] : {std::pair("weights", memory.weights),
+                                      {"gradients", memory.gradients},
+                                      {"optimizer", memory.optimizer},
+                                      {"activations", memory.activations},
+                                      {"buffers", memory.buffers},
+                                      {"and on the host", memory.on_host}}) {
+      if (bytes > 0) absl::PrintF("    %-15s %s\n", kind, in_gib(bytes));
+    }
+    absl::PrintF("  Sent by a rank    %-14s%s\n", "within a host", "between hosts");
+    for (const auto& [kind, traffic] :
+         {std::pair("tokens", it.tokens), {"parameters", it.gradients}}) {
+      absl::PrintF("    %-15s %-14s%s\n", kind, in_gib(traffic.within_host),
+                   in_gib(traffic.between_hosts));
+    }
+    absl::PrintF(
+        "  Step              %.3g s, of which %.3g s is waiting for %.3g s of communication\n",
+        it.step_s(), it.exposed_s, it.communication_s);
+    absl::PrintF("  Speed             %.0f tokens/s, %.3g TFLOP/s on each rank\n", tokens_per_s(it),
+                 tokens_per_s(it) * flops_per_token(run) / ranks / 1e12);
+  }
+
+  void print_layouts() const {
+    absl::PrintF("\n%15s %11s %9s %8s %11s %9s %10s\n", "parallel.expert", "micro-batch",
+                 "recompute", "resident", "memory", "step", "tokens/s");
+    for (const Prediction& each : layouts) {
+      absl::PrintF("%15d %11d %9s %7.0f%% %11s %7.3g s %10.0f%s\n", set_size(each),
+                   each.allotment.micro_batch, recompute_name(each),
+                   100 * each.allotment.tactics.resident_share,
+                   in_gib(each.allotment.memory.total()), each.step_s(), tokens_per_s(each),
+                   each.fits ? "" : "  does not fit");
+    }
+    if (layouts.front().fits) {
+      absl::PrintF("\nRecommended: parallel.expert=%d\n", set_size(layouts.front()));
+    } else {
+      absl::PrintF("\nNo layout fits. Use more ranks, or a smaller model or train.micro_batch.\n");
+    }
+  }
+};
+
+void print_plan(const Arguments& arguments) {
+  config::Run run = read_config(arguments.operand(0), arguments.overrides());
+  resolve(run);
+  const auto ranks = static_cast<int>(arguments.integer("ranks", 1, 1, 1 << 20));
+  const config::Hardware hardware = hardware_named(
+      arguments.text("hardware", run.device() == config::Run::CPU ? "here" : "h100"), ranks);
+  const PlanReport report{run, ranks, predict(run, hardware, ranks),
+                          rank_layouts(run, hardware, ranks)};
+  if (arguments.has("json")) {
+    report.print_json();
+    return;
+  }
+  absl::PrintF("Hardware: %s\n", arguments.text("hardware", hardware.gpu() ? "h100" : "here"));
+  report.print_configured();
+  report.print_layouts();
+}
+
+void run_plan(World& world, const Arguments& arguments) {
+  world.together("planning", [&] {
+    if (world.leads()) print_plan(arguments);
+  });
+}
+
+}  // namespace
+
+Command plan_command() {
+  return {
+      "plan",
+      {"CONFIG"},
+      "Predict a run's memory, traffic and step time, and recommend a layout.",
+      "It reads no data and needs no GPU. docs/scaling.md gives the method, and the fields of a\n"
+      "hardware file.",
+      {{"ranks", "N", "ranks in the job (1)"},
+       {"hardware", "NAME", "h100, a100, here (these cores) or a file (h100; here for device=CPU)"},
+       {"json", nullptr, "print one line of JSON"}},
+      run_plan};
+}
+
+}  // namespace moiety

@@ -1,0 +1,196 @@
+#include "launcher/plan/prediction.h"
+
+#include <algorithm>
+#include <set>
+
+#include "model/footprint.h"
+#include "model/hf_tensors.h"
+
+namespace moiety {
+namespace {
+
+double real(int64_t value) { return static_cast<double>(value); }
+
+double matrix_flops(const config::Model& model) {
+  const int64_t looked_up =
+      model.tie_embeddings() ? 0 : int64_t{model.vocabulary()} * model.width();
+  return 6 * real(count_parameters(model).active_in_matrices - looked_up);
+}
+
+// The scores that one token has, over all layers and heads.
+double scores_per_token(const config::Run& run) {
+  const double length = run.data().sequence_length();
+  double keys = 0;
+  for (int layer = 0; layer < run.model().layers(); ++layer) {
+    const double window = real(window_of(run.model(), layer));
+    keys += window == 0 || window > length ? length / 2 : window - window * window / length / 2;
+  }
+  return keys * run.model().attention().heads();
+}
+
+class Predictor {
+ public:
+  Predictor(const config::Run& run, const config::Hardware& hardware, int ranks)
+      : run_(run),
+        model_(run.model()),
+        hardware_(hardware),
+        resources_(resources_of(hardware, run, ranks)),
+        result_{allot(run, resources_, true), false, {}, {}},
+        layout_(result_.allotment.layout),
+        tactics_(result_.allotment.tactics),
+        stored_(real(size_of(resources_.precision))),
+        layers_(moe_layer_count(model_)),
+        peers_(layout_.set(0).size()),
+        per_host_(std::ranges::count(resources_.hosts, 0)),
+        share_(divide_up(run.train().global_batch(), ranks)),
+        tokens_(real(share_ * run.data().sequence_length())),
+        passes_(real(divide_up(share_, result_.allotment.micro_batch))),
+        local_experts_(layers_ * real(expert_size(model_) * divide_up(layout_.experts(), peers_))),
+        replicated_(real(count_parameters(model_).total) -
+                    layers_ * real(expert_size(model_) * layout_.experts())) {}
+
+  Prediction predict() {
+    result_.fits = result_.allotment.memory.total() <= real(resources_.budget);
+    count_token_traffic();
+    add_gradient_traffic(replicated_, layout_.ranks(), per_host_);
+    add_gradient_traffic(local_experts_, layout_.sets(), larger(1, per_host_ / peers_));
+    const double passes_s = arithmetic_s() + memory_s();
+    const double owned = replicated_ / layout_.ranks() + local_experts_ / layout_.sets();
+    result_.compute_s = passes_s + owned * 36 / (hardware_.memory_gb_per_s() * 1e9);
+    add_communication(passes_s);
+    add_offloading(passes_s);
+    return result_;
+  }
+
+ private:
+  bool recomputes_blocks() const { return tactics_.recompute == Tactics::Recompute::kBlocks; }
+  double turns() const { return passes_ * (tactics_.halves ? 2 : 1); }
+
+  void count_token_traffic() {
+    const double k = model_.router().top_k();
+    const bool unmixed = run_.loss().diversity() != 0 && k > 1;
+    const int64_t hosts = divide_up(peers_, per_host_);
+    const double to_ranks = unmixed ? k : groups_reached(model_, peers_);
+    const double to_hosts = unmixed ? k : groups_reached(model_, hosts);
+    const double bytes = tokens_ * layers_ * (recomputes_blocks() ? 6 : 4) *
+                         (stored_ * model_.width() + (unmixed ? 1 : 3 * k));
+    // Unmixed rows are not relayed, so only those for this host use its links.
+    result_.tokens = {
+        bytes * to_ranks * (1 - real(hosts) / real(peers_)) / (unmixed ? real(hosts) : 1),
+        bytes * to_hosts * (1 - 1 / real(hosts))};
+  }
+
+  void add_gradient_traffic(double elements, int64_t holders, int64_t holders_per_host) {
+    const double to_each = (4 + stored_) * elements / real(holders);
+    const int64_t near = smaller(holders, holders_per_host);
+    result_.gradients.within_host += to_each * real(near - 1);
+    result_.gradients.between_hosts += to_each * real(holders - near);
+  }
+
+  double arithmetic_s() const {
+    const double head = 6.0 * model_.vocabulary() * model_.width();
+    // Backward computes the scores again: seven products where the count has six.
+    const double attention = 14 * scores_per_token(run_) * model_.attention().head_size();
+    double blocks = matrix_flops(model_) - head + attention;
+    if (recomputes_blocks()) blocks *= 4.0 / 3;
+    if (tactics_.recompute == Tactics::Recompute::kExperts) {
+      blocks += layers_ * model_.router().top_k() * real(expert_size(model_)) * 4 / 3;
+    }
+    const bool bf16 = resources_.precision == DType::kBF16;
+    return tokens_ * (blocks + head) / (bf16 ? hardware_.bf16_tflops() : hardware_.fp32_tflops()) /
+           1e12;
+  }
+
+  // Each coefficient counts the reads and writes of such a row in forward and backward.
+  double memory_s() const {
+    const double k = model_.router().top_k();
+    const double width = model_.width();
+    const double diversity = run_.loss().diversity() != 0 ? 4 + k / 2 : 0;
+    const double per_token =
+        model_.layers() * (26 * width + 6 * real(heads_of(model_).width())) +
+        layers_ * (k * ((8 + diversity) * width + 8.0 * model_.experts().width()) +
+                   8.0 * model_.experts().shared_width() + 40.0 * model_.experts().count()) +
+        (model_.layers() - layers_) * 8 * model_.dense().width() + 5.0 * model_.vocabulary() +
+        (hardware_.gpu() ? 0 : 8 * scores_per_token(run_));
+    const double weights = turns() * (local_experts_ + replicated_) * (2 * stored_ + 8);
+    return (tokens_ * per_token * stored_ * (recomputes_blocks() ? 1.35 : 1) + weights) /
+           (hardware_.memory_gb_per_s() * 1e9);
+  }
+
+  double seconds_for(const Traffic& traffic) const {
+    return traffic.within_host / (hardware_.host_link_gb_per_s() * 1e9) +
+           traffic.between_hosts / (hardware_.network_gb_per_s() * 1e9);
+  }
+
+  // Forward has half of the token traffic but a third of the compute to hide it under. Gradients
+  // have only the last pass. Counts are waited for, and some of the rest always is.
+  void add_communication(double passes_s) {
+    constexpr double kNeverHidden = 0.15;
+    const double tokens_s = seconds_for(result_.tokens);
+    const double gradients_s = seconds_for(result_.gradients);
+    const double waits = layout_.ranks() == 1 ? 0 : 8 + (peers_ > 1 ? turns() * layers_ : 0);
+    const double latency_s = waits * hardware_.latency_us() / 1e6;
+    result_.communication_s = tokens_s + gradients_s + latency_s;
+    result_.exposed_s = result_.communication_s;
+    // On a CPU the copying within a host takes the same cores.
+    const bool copies = !hardware_.gpu() && per_host_ >= layout_.ranks();
+    if (!run_.parallel().overlap() || copies) return;
+    const double beyond = std::max(0.0, tokens_s / 2 - passes_s / 3) +
+                          std::max(0.0, tokens_s / 2 - passes_s * 2 / 3) +
+                          std::max(0.0, gradients_s - std::max(0.0, passes_s - tokens_s) / passes_);
+    result_.exposed_s = latency_s + std::max(beyond, kNeverHidden * (tokens_s + gradients_s));
+  }
+
+  void add_offloading(double passes_s) {
+    const double away = (1 - tactics_.resident_share) * local_experts_;
+    const double in_passes = away * passes_ * (2 * stored_ + 8);
+    const double in_update = away / layout_.sets() * 36;
+    const double rate = hardware_.offload_gb_per_s() * 1e9;
+    result_.offloaded_bytes = in_passes + in_update;
+    result_.exposed_s +=
+        in_update / rate + std::max(0.0, in_passes / rate - (hardware_.gpu() ? passes_s : 0));
+  }
+
+  const config::Run& run_;
+  const config::Model& model_;
+  const config::Hardware& hardware_;
+  Resources resources_;
+  Prediction result_;
+  const Layout& layout_;
+  const Tactics& tactics_;
+  double stored_, layers_;
+  int64_t peers_, per_host_, share_;
+  double tokens_, passes_, local_experts_, replicated_;
+};
+
+}  // namespace
+
+double flops_per_token(const config::Run& run) {
+  return matrix_flops(run.model()) +
+         12 * scores_per_token(run) * run.model().attention().head_size();
+}
+
+Prediction predict(const config::Run& run, const config::Hardware& hardware, int ranks) {
+  return Predictor(run, hardware, ranks).predict();
+}
+
+std::vector<Prediction> rank_layouts(config::Run run, const config::Hardware& hardware, int ranks) {
+  const int largest = std::clamp(run.model().experts().count(), 1, ranks);
+  std::set<int> limits{largest, std::min(largest, hardware.ranks_per_host())};
+  for (int limit = 1; limit < largest; limit *= 2) limits.insert(limit);
+  std::set<int> set_counts;
+  std::vector<Prediction> predictions;
+  for (const int limit : limits) {
+    run.mutable_parallel()->set_expert(limit);
+    Prediction prediction = predict(run, hardware, ranks);
+    if (set_counts.insert(prediction.allotment.layout.sets()).second) {
+      predictions.push_back(std::move(prediction));
+    }
+  }
+  std::ranges::stable_sort(predictions, std::less<>(), [](const Prediction& each) {
+    return std::pair(!each.fits, each.fits ? each.step_s() : each.allotment.memory.total());
+  });
+  return predictions;
+}
+
+}  // namespace moiety

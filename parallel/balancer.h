@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+
+#include "parallel/placement.h"
+
+namespace moiety {
+
+// A placement that evens out these rows per expert over each set's ranks, by swapping experts and
+// by replicating busy ones into spare slots. It is `current` where that is nearly even already, or
+// where little would be gained. An expert that stays on a rank keeps its slot.
+Placement rebalanced(const Placement& current, const Layout& layout, std::span<const double> rows);
+
+}  // namespace moiety

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "parallel/communicator.h"
+#include "parallel/placement.h"
+#include "runtime/ops/grouping.h"
+
+namespace moiety {
+
+// Where some rows go on one hop, in chunks of tokens. Backward reuses it.
+struct RoutePlan {
+  struct Chunk {
+    std::vector<Range> sent;           // for each peer, rows of all that this rank sends
+    std::vector<Range> received;       // for each peer, rows of what arrives in this chunk
+    std::vector<int32_t> slot_starts;  // where each local slot's rows will start, once grouped
+  };
+
+  ops::Grouping by_peer;
+  Tensor addresses;  // int32, for each sent row: its slots after a last hop, else its destinations
+  std::vector<Chunk> chunks;
+  std::vector<int64_t> slot_rows;  // that the peers have for each of this rank's slots
+  int64_t most_rows = 0;           // that they have for any one rank
+};
+
+// One all-to-all on the way to the destinations in a set: slot s of its r-th rank is r · slots + s.
+class Hop {
+ public:
+  // Straight to the expert's rank.
+  static Hop direct(Communicator& communicator, const Layout& layout);
+  // To one rank on the expert's host, and from there to the expert's rank.
+  static Hop between_hosts(Communicator& communicator, const Layout& layout);
+  static Hop within_host(Communicator& communicator, const Layout& layout);
+
+  Communicator& communicator() const { return communicator_; }
+  const std::vector<int>& peers() const { return peers_; }
+  bool is_last() const { return is_last_; }
+
+  // `destinations` is int32 [tokens, k]. With `once_per_peer`, one row stands for all of a token's
+  // choices by way of a peer. The peers trade counts, for which the host waits once.
+  RoutePlan plan(const Tensor& destinations, bool once_per_peer, int chunks) const;
+
+ private:
+  // `next` gives, for each rank of the set, the peer to which rows for it go.
+  Hop(Communicator& communicator, const Layout& layout, std::vector<int> peers, bool is_last,
+      const std::function<int(int)>& next);
+
+  std::vector<int32_t> share_counts(const Tensor& starts, const Tensor& counts) const;
+
+  Communicator& communicator_;
+  std::vector<int> peers_;
+  bool is_last_;
+  int32_t slots_;
+  int64_t first_own_destination_;
+  Tensor peer_of_;  // int32, for each destination: an index in `peers_`
+};
+
+// The ranks of `rank`'s set that are on `host`.
+std::vector<int> set_ranks_on(const Layout& layout, int rank, int host);
+
+}  // namespace moiety

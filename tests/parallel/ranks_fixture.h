@@ -1,0 +1,77 @@
+// Tests that run under mpirun with five ranks. Each takes as many of them as it needs.
+#pragma once
+
+#include "tests/support/rig.h"
+
+namespace moiety::test {
+
+using reference::Row;
+using reference::Weights;
+using Settings = std::vector<std::string>;
+
+inline Settings operator+(Settings settings, const std::string& more) {
+  settings.push_back(more);
+  return settings;
+}
+
+class Ranks : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (everyone_.size() < 5) GTEST_SKIP() << "needs mpirun -np 5";
+  }
+
+  void on_ranks(int count, const std::function<void(MPI_Comm)>& test) const {
+    everyone_.minimum(0, "starting a test");  // waits without spinning, unlike the split
+    MPI_Comm ranks = MPI_COMM_NULL;
+    MPI_Comm_split(MPI_COMM_WORLD, everyone_.rank() < count ? 0 : MPI_UNDEFINED, 0, &ranks);
+    if (ranks == MPI_COMM_NULL) return;
+    test(ranks);
+    MPI_Comm_free(&ranks);
+  }
+
+  void TearDown() override { everyone_.minimum(0, "ending a test"); }
+
+  // The raw gradients, which Adam would hide a wrong scale of, and all that a step reports.
+  void expect_same_as_one_rank(int count, const Settings& settings,
+                               const std::vector<int64_t>& lengths,
+                               const std::function<void(const Rig&)>& prepare = nullptr) const {
+    on_ranks(count, [&](MPI_Comm ranks) {
+      SCOPED_TRACE(concat(count, " ranks, ", testing::PrintToString(settings)));
+      Rig spread(small_run(settings), ranks);
+      config::Run plain = spread.run;
+      plain.mutable_train()->clear_micro_batch();
+      Rig alone(plain);
+      if (prepare) {
+        prepare(spread);
+        prepare(alone);
+      }
+      const Samples samples = random_samples(plain, lengths, 1);
+      const StepReport report = spread.gradients(samples);
+      const StepReport expected = alone.gradients(samples);
+      EXPECT_TRUE(all_close({report.loss}, {expected.loss}, 1e-5));
+      EXPECT_TRUE(all_close({report.grad_norm}, {expected.grad_norm}, 1e-5));
+      EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
+      EXPECT_EQ(report.dropped, expected.dropped);
+      const Weights gradients = spread.gather(StatePart::kGradients);
+      for (const auto& [key, values] : alone.gather(StatePart::kGradients)) {
+        EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
+      }
+    });
+  }
+
+ private:
+  World everyone_;
+};
+
+// Each holder's value is the owner's master weight, rounded.
+inline void expect_all_copies_agree(const Rig& rig) {
+  rig.model.store.request(SIZE_MAX, SIZE_MAX);
+  const Weights masters = rig.gather(StatePart::kWeights);
+  for (const Slice& copy : rig.model.store.value_slices()) {
+    const Tensor rounded =
+        upload(copy.data.device(), masters.at(copy.key()), copy.data.shape(), copy.data.dtype());
+    EXPECT_EQ(download(copy.data), download(rounded)) << copy.key();
+  }
+}
+
+}  // namespace moiety::test

@@ -1,0 +1,146 @@
+// Overlap, rebalancing and bounded memory on several ranks.
+#include <gmock/gmock.h>
+
+#include "tests/parallel/ranks_fixture.h"
+
+namespace moiety::test {
+namespace {
+
+void send_all_to_two_experts(const Rig& rig) {
+  for (int layer = 0; layer < rig.run.model().layers(); ++layer) {
+    rig.set(concat("layers.", layer, ".router.selection_bias"), {9, 9, 0, 0, 0, 0, 0, 0});
+  }
+}
+
+const Settings kSkewed{"model.experts.count=8", "model.router.top_k=2",
+                       "parallel.rebalance_every=2"};
+
+TEST_F(Ranks, RelayingThroughHostsChangesNothing) {
+  for (const int per_host : {2, 3, 4}) {
+    const Settings hosts{concat("parallel.ranks_per_host=", per_host), "parallel.chunks=2"};
+    expect_same_as_one_rank(5, hosts, {9, 4, 9, 1, 7, 9, 3});
+  }
+  expect_same_as_one_rank(4, {"parallel.ranks_per_host=2", "loss.diversity=0.5"}, {9, 4, 9, 1});
+}
+
+TEST_F(Ranks, ATokenCrossesOnceToEachRankAndOnceToEachHost) {
+  on_ranks(4, [](MPI_Comm ranks) {
+    for (const int per_host : {4, 2}) {
+      Rig rig(small_run({"model.experts.count=8", concat("parallel.ranks_per_host=", per_host)}),
+              ranks);
+      const ExpertGroup& group = rig.model.group;
+      // Ten tokens, each for all four experts of ranks 2 and 3.
+      std::vector<int32_t> choices(40);
+      for (int32_t i = 0; i < 40; ++i) choices[i] = 4 + i % 4;
+      const Tensor sent = Tensor::from_host(rig.model.store.device(), choices).reshaped({10, 4});
+      const RoutePlan plan = group.first_hop(true).plan(group.destinations(0, sent), true, 1);
+      EXPECT_EQ(plan.addresses.rows(), per_host == 4 ? 20 : 10);
+    }
+  });
+}
+
+TEST_F(Ranks, RecomputingAndOffloadingChangeNothing) {
+  for (const char* setting :
+       {"memory.recompute=EXPERTS", "memory.recompute=BLOCKS", "memory.resident_share=0.4"}) {
+    expect_same_as_one_rank(3,
+                            {setting, "parallel.expert=2", "model.layers=4", "loss.diversity=0.5"},
+                            {9, 4, 9, 1, 7, 9, 3});
+  }
+}
+
+TEST_F(Ranks, PiecesChangeNothing) {
+  const Settings limited =
+      kSkewed + "memory.load_limit=1" + "data.sequence_length=9" + "train.global_batch=7";
+  for (const char* setting : {"loss.diversity=0", "loss.diversity=0.5", "parallel.ranks_per_host=2",
+                              "memory.recompute=BLOCKS", "model.router.capacity_factor=2"}) {
+    expect_same_as_one_rank(4, limited + setting, {9, 4, 9, 1, 7, 9, 3}, send_all_to_two_experts);
+  }
+}
+
+TEST_F(Ranks, ACollapsedRouterStaysWithinTheMemoryOfAnEvenOne) {
+  on_ranks(4, [](MPI_Comm ranks) {
+    const auto peak = [&](const char* limit, bool collapsed) {
+      Rig rig(small_run(kSkewed + limit + "model.layers=4" + "model.experts.width=64" +
+                        "data.sequence_length=96" + "train.global_batch=8"),
+              ranks);
+      if (collapsed) send_all_to_two_experts(rig);
+      EXPECT_EQ(rig.gradients(random_samples(rig.run, std::vector<int64_t>(8, 96), 1)).dropped, 0);
+      return -rig.world.minimum(-rig.model.store.device().pool().peak_bytes_in_use(), "a test");
+    };
+    const int64_t even = peak("memory.load_limit=100", false);
+    EXPECT_GT(peak("memory.load_limit=100", true), even);
+    EXPECT_LE(peak("memory.load_limit=1.25", true), even);
+  });
+}
+
+TEST_F(Ranks, RebalancingEvensOutTheLoadAndKeepsTheStep) {
+  for (const auto& [count, setting] :
+       std::vector<std::pair<int, const char*>>{{4, "parallel.expert=4"},
+                                                {5, "parallel.expert=3"},
+                                                {4, "parallel.ranks_per_host=2"},
+                                                {4, "memory.resident_share=0.5"}}) {
+    const config::Run run = small_run(kSkewed + setting + "model.layers=3");
+    on_ranks(count, [&](MPI_Comm ranks) {
+      Rig spread(run, ranks);
+      Rig alone(run);
+      send_all_to_two_experts(spread);
+      send_all_to_two_experts(alone);
+      for (int step = 1; step <= 6; ++step) {
+        if (step == 4) {  // the load shifts, and the placement must follow
+          spread.set("layers.1.router.selection_bias", {0, 0, 0, 0, 0, 9, 0, 9});
+          alone.set("layers.1.router.selection_bias", {0, 0, 0, 0, 0, 9, 0, 9});
+        }
+        const Samples samples =
+            random_samples(run, std::vector<int64_t>(spread.world.size() * 2, 32), step);
+        const StepReport report = spread.step(samples, step);
+        const StepReport expected = alone.step(samples, step);
+        EXPECT_TRUE(all_close({report.loss}, {expected.loss}, 1e-5));
+        EXPECT_TRUE(all_close({report.grad_norm}, {expected.grad_norm}, 1e-5));
+        EXPECT_TRUE(step > 2 || report.rank_load >= 3) << report.rank_load;
+        EXPECT_TRUE(step != 3 || report.rank_load <= 1.1) << report.rank_load;
+      }
+      for (const StatePart part : {StatePart::kMeans, StatePart::kVariances}) {
+        const reference::Weights moments = spread.gather(part);
+        for (const auto& [key, values] : alone.gather(part)) {
+          EXPECT_TRUE(all_close(moments.at(key), values, 1e-4)) << key;
+        }
+      }
+    });
+  }
+}
+
+TEST_F(Ranks, MovingExpertsKeepsEveryBitOfTheirState) {
+  on_ranks(4, [](MPI_Comm ranks) {
+    Rig rig(small_run(kSkewed + "precision=BF16" + "parallel.expert=2"), ranks);
+    rig.step(random_samples(rig.run, {9, 9, 9, 9}, 1));
+    const auto state = [&] {
+      return std::array{rig.gather(StatePart::kWeights), rig.gather(StatePart::kMeans),
+                        rig.gather(StatePart::kVariances)};
+    };
+    const auto before = state();
+    Placement moved = rig.model.group.placement(0);
+    std::swap(moved.slots[0][0], moved.slots[1][1]);
+    moved.slots[2][3].parts = 156;
+    moved.slots[3][5] = {3, 100};
+    EXPECT_EQ(rig.trainer.optimizer().move_experts({moved, rig.model.group.placement(1)}), 3);
+    EXPECT_TRUE(state() == before);
+    expect_all_copies_agree(rig);
+  });
+}
+
+TEST_F(Ranks, OptimizerStateIsDividedAmongTheHolders) {
+  on_ranks(4, [](MPI_Comm ranks) {
+    const auto kept = [](const Rig& rig) {
+      int64_t count = 0;
+      for (const Slice& slice : rig.trainer.optimizer().slices(StatePart::kMeans))
+        count += slice.data.size();
+      return static_cast<double>(count);
+    };
+    const config::Run run =
+        small_run({"parallel.expert=2", "model.experts.count=8", "model.width=256"});
+    EXPECT_NEAR(kept(Rig(run, ranks)) / kept(Rig(run)), 0.25, 0.01);
+  });
+}
+
+}  // namespace
+}  // namespace moiety::test
