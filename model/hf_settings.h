@@ -34,7 +34,7 @@ class HfSettings {
   }
 
   template <class T>
-  T get_or(const char* key, T otherwise) const {
+  T get_or(const char* key, const T& otherwise) const {
     return has(key) ? get<T>(key) : otherwise;
   }
 

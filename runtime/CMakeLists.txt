@@ -6,6 +6,10 @@ target_link_libraries(moiety_runtime
   PRIVATE OpenMP::OpenMP_CXX oneDNN hwy::hwy)
 
 # The kernels, once for each instruction set. Nothing else is compiled for more than plain x86-64.
+set(kernel_optimization -O3)
+if(MOIETY_SANITIZE)
+  set(kernel_optimization -O1)
+endif()
 function(moiety_vector_kernels name highway_target)
   add_library(moiety_${name} OBJECT cpu/vector_kernels.cc)
   target_include_directories(moiety_${name} PRIVATE ${PROJECT_SOURCE_DIR})
@@ -13,7 +17,7 @@ function(moiety_vector_kernels name highway_target)
   target_compile_definitions(moiety_${name} PRIVATE
     MOIETY_KERNEL_TABLE=k${name}Kernels MOIETY_HIGHWAY_TARGET=${highway_target})
   target_compile_options(moiety_${name} PRIVATE
-    $<IF:$<BOOL:${MOIETY_SANITIZE}>,-O1,-O3> -ffp-contract=fast -fno-math-errno -maes -mpclmul
+    ${kernel_optimization} -ffp-contract=fast -fno-math-errno -maes -mpclmul
     ${ARGN})
   target_sources(moiety_runtime PRIVATE $<TARGET_OBJECTS:moiety_${name}>)
 endfunction()

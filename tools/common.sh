@@ -6,10 +6,10 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Open MPI refuses root without these, and containers often have no other user.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-# Prints the calling script's opening comment, and exits.
+# Prints the calling script's opening comment, and exits with the given status.
 usage() {
   sed -n '2,/^[^#]/s/^# \?//p' "$0" >&2
-  exit "${1:-2}"
+  exit "$1"
 }
 
 # Installs those of the Debian packages that are missing.

@@ -15,7 +15,9 @@ LIMITS = {"min": "≥", "above": ">", "max": "≤", "below": "<"}
 
 
 def read_messages() -> dict[str, str]:
-    sources = [path.read_text() for top in ("model", "launcher") for path in (ROOT / top).rglob("*.proto")]
+    sources = [
+        path.read_text() for top in ("model", "launcher") for path in (ROOT / top).rglob("*.proto")
+    ]
     schema = "\n".join(text for text in sources if "package moiety.config;" in text)
     return dict(re.findall(r"^message (\w+) \{\n(.*?)^\}", schema, re.M | re.S))
 
@@ -28,9 +30,15 @@ def rows(messages: dict[str, str], name: str, prefix: str) -> Iterator[tuple[str
             yield from rows(messages, kind, path + ".")
             continue
         default = re.search(r"default = ([^,\]]+)", options)
-        limits = [LIMITS[key] + " " + value for key, value in re.findall(r"\((\w+)\) = ([^,\]]+)", options)]
+        limits = [
+            LIMITS[key] + " " + value
+            for key, value in re.findall(r"\((\w+)\) = ([^,\]]+)", options)
+        ]
         meaning = " ".join(line.removeprefix("  //").strip() for line in comment.splitlines())
-        yield path, f"| `{path}` | {default[1] if default else ''} | {', '.join(limits)} | {meaning} |"
+        yield (
+            path,
+            f"| `{path}` | {default[1] if default else ''} | {', '.join(limits)} | {meaning} |",
+        )
 
 
 def tables(messages: dict[str, str], name: str) -> str:

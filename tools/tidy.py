@@ -54,6 +54,9 @@ def main() -> int:
     # Fuzz targets have a build of their own.
     for path in (BUILD.parent / "tests" / "fuzz").glob("*.cc"):
         commands[path] = commands[BUILD.parent / "launcher" / "main.cc"]
+    # Clang 19 cannot compile CUTLASS with CUDA 13, and takes minutes over cuDNN's frontend.
+    for name in ("hopper_gemm.cu", "cudnn_attention.cc"):
+        commands.pop(BUILD.parent / "runtime" / "cuda" / name, None)
     folders = {path.parent for path in wanted}
     units = [unit for unit in commands if any(path.parent in folders for path in sources_of(unit))]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

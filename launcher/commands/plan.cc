@@ -73,8 +73,8 @@ struct PlanReport {
                  count_parameters(run.model()).total, count_parameters(run.model()).active,
                  flops_per_token(run) / 1e9);
     absl::PrintF(
-        "\nPredicted for %d ranks in sets of %d, with micro-batches of %d and an even load\n",
-        ranks, set_size(it), it.allotment.micro_batch);
+        "\nPredicted for %d rank%s in sets of %d, with micro-batches of %d and an even load\n",
+        ranks, ranks == 1 ? "" : "s", set_size(it), it.allotment.micro_batch);
     absl::PrintF("  Memory on a rank  %s%s\n", in_gib(memory.total()), it.fits ? "" : ": too much");
     for (const auto& [kind, bytes] : {std::pair("weights", memory.weights),
                                       {"gradients", memory.gradients},
@@ -91,7 +91,7 @@ struct PlanReport {
                    in_gib(traffic.between_hosts));
     }
     absl::PrintF(
-        "  Step              %.3g s, of which %.3g s is waiting for %.3g s of communication\n",
+        "  Step              %.3g s, of which %.3g s is waiting; communication takes %.3g s\n",
         it.step_s(), it.exposed_s, it.communication_s);
     absl::PrintF("  Speed             %.0f tokens/s, %.3g TFLOP/s on each rank\n", tokens_per_s(it),
                  tokens_per_s(it) * flops_per_token(run) / ranks / 1e12);

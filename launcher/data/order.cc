@@ -31,6 +31,7 @@ Draw draw_from_mixture(int64_t number, std::span<const double> weights) {
   for (size_t source = 0; source + 1 < weights.size(); ++source) {
     const std::span<const double> rest = weights.subspan(source);
     const long double share = weights[source] / std::accumulate(rest.begin(), rest.end(), 0.0L);
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): never negative, and part of the stored order
     const auto taken_of = [&](int64_t draws) { return static_cast<int64_t>(share * draws + 0.5L); };
     if (taken_of(number + 1) > taken_of(number)) return {source, taken_of(number)};
     number -= taken_of(number);

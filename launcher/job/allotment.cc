@@ -25,6 +25,7 @@ class Allotter {
         training_(training),
         budget_(static_cast<double>(ranks.budget)),
         length_(run.data().sequence_length()),
+        parameters_(static_cast<double>(count_parameters(model_).total)),
         result_{layout_with(0), {}, 1, {}} {}
 
   Allotment allot() {
@@ -128,8 +129,7 @@ class Allotter {
     const double optimizer = gradient * (ranks_.precision == DType::kF32 ? 2 : 3);
     const double layers = moe_layer_count(model_);
     const auto slot = static_cast<double>(expert_size(model_));
-    const double replicated =
-        static_cast<double>(count_parameters(model_).total) - layers * layout.experts() * slot;
+    const double replicated = parameters_ - layers * layout.experts() * slot;
     const double in_layer = slot * layout.slots_of(0);
     const double owned = layers * slot / layout.sets() *
                          static_cast<double>(divide_up(layout.experts(), layout.set(0).size()));
@@ -176,6 +176,7 @@ class Allotter {
   bool training_;
   double budget_;
   int64_t length_;
+  double parameters_;
   Allotment result_;
 };
 
@@ -192,7 +193,7 @@ std::vector<int> hosts_in_blocks(int ranks, int ranks_per_host) {
 }
 
 std::string in_gib(double bytes) {
-  return absl::StrFormat(bytes < (1 << 30) ? "%.3f GiB" : "%.1f GiB", bytes / (1 << 30));
+  return absl::StrFormat("%.*f GiB", bytes < (1 << 30) ? 3 : 1, bytes / (1 << 30));
 }
 
 }  // namespace moiety

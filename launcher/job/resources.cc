@@ -26,7 +26,7 @@ std::optional<std::string> sign_of_gpus() {
   // Slurm would have said so; the node's GPUs belong to other jobs.
   if (std::getenv("SLURM_JOB_ID") != nullptr) return std::nullopt;
   for (int index = 0; index < 16; ++index) {
-    const std::string file = concat("/dev/nvidia", index);
+    std::string file = concat("/dev/nvidia", index);
     if (std::filesystem::exists(file)) return file;
   }
   return std::nullopt;

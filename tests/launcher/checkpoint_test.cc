@@ -27,7 +27,7 @@ TEST(Checkpoint, SelectionBiasStaysFp32ThroughUpdatesSavingAndLoading) {
 }
 
 TEST(Checkpoint, ChecksumsOfScatteredWritesAreThoseOfTheWholeBlocks) {
-  std::string bytes(20'000'000, '\0');
+  std::string bytes(20'000'000, '\0');  // NOLINT(bugprone-string-constructor): several blocks
   for (size_t index = 0; index < bytes.size(); index += 97) bytes[index] = static_cast<char>(index);
   const std::string_view all = bytes;
   checkpoint::File file = blank_checksums("file", std::ssize(all));

@@ -207,7 +207,7 @@ TEST_F(Formats, TokensBeyondTwoToThe32AreReadFromTheRightPlace) {
   OutputFile sparse(folder / "big.bin", OutputFile::Mode::kCreateNew);
   const Ids marked{(int64_t{1} << 31) + 4, (int64_t{1} << 32) + 4, 3 * kLength - 8};
   for (size_t i = 0; i < marked.size(); ++i) {
-    sparse.write_at(2 * marked[i], packed_ids(Ids(8, 100 + i), 2));
+    sparse.write_at(2 * marked[i], packed_ids(Ids(8, 100 + static_cast<int64_t>(i)), 2));
   }
   const Dataset data = dataset_of(folder / "big", {"data.sequence_length=4"});
   EXPECT_EQ(data.samples(), 3 * kLength / 4 - 1);

@@ -117,11 +117,8 @@ TEST_F(CommandFailure, RunningOutOfMemoryOnAllRanksSaysOnceWhatToChange) {
 }
 
 TEST_F(CommandFailure, AFullDiskEndsTheJobAndLeavesEarlierCheckpointsWhole) {
-  const Words mount{"unshare",
-                    "--map-root-user",
-                    "--mount",
-                    "sh",
-                    "-c",
+  const Words mount{"unshare", "--map-root-user", "--mount", "sh", "-c",
+                    // NOLINTNEXTLINE(bugprone-suspicious-missing-comma): one script
                     "mkdir -p disk && mount -t tmpfs -o size=1000k tmpfs disk || exit 77; \"$@\"; "
                     "status=$?; cp -r disk/run .; exit $status",
                     "sh"};

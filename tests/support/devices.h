@@ -33,10 +33,12 @@ class OnDevice : public testing::TestWithParam<std::string> {
   std::unique_ptr<Device> device_;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define MOIETY_ON_EACH_DEVICE(Suite)                                                   \
   using Suite = ::moiety::test::OnDevice;                                              \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(::moiety::test::device_names()), \
                            [](const auto& each) { return "on_" + each.param; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 // To and from either floating type.
 Tensor upload(Device& device, const std::vector<double>& values, const Shape& shape,

@@ -58,7 +58,9 @@ def make_workload(name: str, batch: int, length: int, steps: int, folder: Path) 
     return Workload(config, folder / "tokens.npy", batch, length, steps)
 
 
-def time_moiety(work: Workload, extra: Sequence[str] = (), launcher: Sequence[str] = ()) -> Measurement:
+def time_moiety(
+    work: Workload, extra: Sequence[str] = (), launcher: Sequence[str] = ()
+) -> Measurement:
     output = work.tokens.parent / "run"
     settings = {
         "output": output,

@@ -25,7 +25,7 @@ def exchange(rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.
     return result
 
 
-class SpreadExperts(torch.nn.Module):
+class SpreadExperts(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     """Sends a row for each choice to its expert's rank, as Megatron and TorchTitan do."""
 
     def __init__(self, local: torch.nn.Module, per_rank: int) -> None:
