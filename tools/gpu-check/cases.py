@@ -44,7 +44,7 @@ WINDOW = "model.attention.window=48"
 PACKED = "data.train.path=documents.jsonl data.isolate_documents=true"
 LOOP = "gpu.grouped_gemm=false"
 SERIAL = "parallel.overlap=false"
-MOVING = "parallel.rebalance_every=1 loss.balance=0"
+MOVING = "parallel.rebalance_every=1"
 OFFLOADED = "memory.resident_share=0.5 model.layers=4 parallel.rebalance_every=2"
 
 OPS = [
