@@ -14,7 +14,8 @@
 namespace moiety {
 namespace {
 
-double median_seconds(Stream& stream, int repeats, const std::function<void()>& queue_work) {
+// The first quartile, since other work on the machine only ever adds time.
+double typical_seconds(Stream& stream, int repeats, const std::function<void()>& queue_work) {
   std::vector<double> seconds;
   for (int repeat = 0; repeat < repeats; ++repeat) {
     const EventPtr start = stream.record();
@@ -24,7 +25,7 @@ double median_seconds(Stream& stream, int repeats, const std::function<void()>& 
     seconds.push_back(end->seconds_since(*start));
   }
   std::ranges::sort(seconds);
-  return seconds[seconds.size() / 2];
+  return seconds[seconds.size() / 4];
 }
 
 // All cores run at once, as they would in the job.
@@ -37,13 +38,13 @@ config::Hardware measure_this_machine(int ranks) {
   constexpr int64_t kSide = 384;
   const Tensor a = Tensor::zeros(device, DType::kF32, {cores * kSide, kSide});
   const Tensor c = a.like();
-  const double product_s = median_seconds(stream, 101, [&] {
+  const double product_s = typical_seconds(stream, 300, [&] {
     stream.gemm(
         {a.rows(), kSide, kSide, plain(a.matrix()), transposed(a.matrix()), plain(c.matrix())});
   });
   const Tensor big = Tensor::zeros(device, DType::kF32, {2, 16 << 20});
-  const double sum_s = median_seconds(
-      stream, 9, [&] { ops::add_into(big.slice({0, 1}), big.slice({0, 1}), big.slice({1, 2})); });
+  const double sum_s = typical_seconds(
+      stream, 16, [&] { ops::add_into(big.slice({0, 1}), big.slice({0, 1}), big.slice({1, 2})); });
 
   config::Hardware hardware;
   hardware.set_gpu(false);
