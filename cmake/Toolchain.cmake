@@ -9,7 +9,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # Only kernels are hot. They ask for more, and the rest compiles faster.
-set(CMAKE_CXX_FLAGS_RELEASE "-O1")
+set(CMAKE_CXX_FLAGS_RELEASE ${MOIETY_HOST_OPTIMIZATION})
 # `cmake --compile-no-warning-as-error` lifts this for a compiler that knows more warnings.
 set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
