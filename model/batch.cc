@@ -1,11 +1,60 @@
 #include "model/batch.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "runtime/kernels/team.h"
 
 namespace moiety {
+namespace {
+
+// Gives the usual modality and weight to those of the first `rows` that have none.
+void spell_out_rows(Batch& batch, size_t rows, const Batch& like) {
+  if (!batch.modalities.empty() || !like.modalities.empty()) {
+    batch.modalities.resize(rows, Modality::kText);
+  }
+  if (!batch.weights.empty() || !like.weights.empty()) batch.weights.resize(rows, 1);
+}
+
+void spell_out_rows(Batch& batch) { spell_out_rows(batch, batch.tokens.size(), batch); }
+
+// Adds these rows of `from` to `to`, with all that begins in them.
+void copy_rows(const Batch& from, Range rows, Batch& to) {
+  const int64_t shift = std::ssize(to.tokens) - rows.begin;
+  const auto inside = [&](int64_t row) { return rows.begin <= row && row < rows.end; };
+  const auto moved = [&](Range range) { return Range{range.begin + shift, range.end + shift}; };
+  const auto copy = [&](const auto& all, auto& some) {
+    if (!all.empty()) some.insert(some.end(), all.begin() + rows.begin, all.begin() + rows.end);
+  };
+  spell_out_rows(to, to.tokens.size(), from);
+  copy(from.tokens, to.tokens);
+  copy(from.targets, to.targets);
+  copy(from.modalities, to.modalities);
+  copy(from.weights, to.weights);
+  spell_out_rows(to);
+  for (const int64_t row : from.breaks) {
+    if (inside(row)) to.breaks.push_back(row + shift);
+  }
+  for (const Range answer : from.answers) {
+    if (inside(answer.begin)) to.answers.push_back(moved(answer));
+  }
+  for (const MediaItem& item : from.media) {
+    if (inside(item.rows.begin)) to.media.emplace_back(item).rows = moved(item.rows);
+  }
+  for (const Example& example : from.examples) {
+    if (!inside(example.rows.begin)) continue;
+    Example& added = to.examples.emplace_back(example);
+    added.rows = moved(example.rows);
+    added.prompt = moved(example.prompt);
+  }
+}
+
+}  // namespace
+
+const char* name_of(Modality modality) {
+  return std::array{"text", "image", "audio"}.at(static_cast<size_t>(modality));
+}
 
 void Batch::append(std::span<const int32_t> sample) {
   const auto end = std::ranges::find(sample, kPadding);
@@ -13,6 +62,7 @@ void Batch::append(std::span<const int32_t> sample) {
   tokens.insert(tokens.end(), sample.begin(), end - 1);
   targets.insert(targets.end(), sample.begin() + 1, end);
   lengths.push_back(end - sample.begin() - 1);
+  spell_out_rows(*this);
 }
 
 void Batch::pack_answer(std::span<const int32_t> row, int64_t prompt_length) {
@@ -24,6 +74,13 @@ void Batch::pack_answer(std::span<const int32_t> row, int64_t prompt_length) {
   lengths.back() += std::ssize(row) - 1;
   breaks.push_back(first);
   answers.push_back({first + unscored, std::ssize(tokens)});
+  spell_out_rows(*this);
+}
+
+void Batch::extend(const Batch& other) {
+  copy_rows(other, {0, std::ssize(other.tokens)}, *this);
+  lengths.insert(lengths.end(), other.lengths.begin(), other.lengths.end());
+  samples.insert(samples.end(), other.samples.begin(), other.samples.end());
 }
 
 std::vector<Range> Batch::documents() const {
@@ -40,24 +97,22 @@ std::vector<Range> Batch::documents() const {
   return result;
 }
 
-std::vector<Batch> Batch::halves() const {
-  std::vector<Batch> parts;
-  Range rows;
-  for (const int64_t half : {0, 1}) {
-    const Range sequences = Range{0, std::ssize(lengths)}.part(half, 2);
-    const auto some = [](const auto& all, Range range) {
-      return std::vector(all.begin() + range.begin, all.begin() + range.end);
-    };
-    Batch& part = parts.emplace_back();
-    part.lengths = some(lengths, sequences);
-    rows = {rows.end, std::reduce(part.lengths.begin(), part.lengths.end(), rows.end)};
-    part.tokens = some(tokens, rows);
-    part.targets = some(targets, rows);
-    for (const int64_t row : breaks) {
-      if (rows.begin <= row && row < rows.end) part.breaks.push_back(row - rows.begin);
-    }
+Batch Batch::part(Range sequences) const {
+  const auto first_row = [&](int64_t sequence) {
+    return std::reduce(lengths.begin(), lengths.begin() + sequence, int64_t{0});
+  };
+  Batch result;
+  copy_rows(*this, {first_row(sequences.begin), first_row(sequences.end)}, result);
+  result.lengths.assign(lengths.begin() + sequences.begin, lengths.begin() + sequences.end);
+  if (!samples.empty()) {
+    result.samples.assign(samples.begin() + sequences.begin, samples.begin() + sequences.end);
   }
-  return parts;
+  return result;
+}
+
+std::vector<Batch> Batch::halves() const {
+  const Range all{0, std::ssize(lengths)};
+  return {part(all.part(0, 2)), part(all.part(1, 2))};
 }
 
 int64_t Batch::target_count() const {

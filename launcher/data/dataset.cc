@@ -50,6 +50,7 @@ Batch Dataset::training_batch(Range numbers) const {
     const uint64_t key = random_bits(random_bits(seed_, draw.source), draw.number / count);
     const int64_t index = draw.number % count;
     sources_[draw.source]->append(shuffle_ ? permuted(index, count, key) : index, batch);
+    batch.samples.push_back(number);
   }
   return batch;
 }
