@@ -1,6 +1,7 @@
 #include "model/architecture.h"
 
 #include "absl/algorithm/container.h"
+#include "model/media/shape.h"
 #include "runtime/core/error.h"
 
 namespace moiety {
@@ -74,6 +75,7 @@ void resolve_architecture(config::Model& model) {
   resolve_attention(model);
   resolve_experts(model);
   check_tokens(model);
+  resolve_media(model);
 }
 
 Heads heads_of(const config::Model& model) {

@@ -31,9 +31,10 @@ struct Pass {
   Tensor angles;
   const RouterObjective* objective = nullptr;  // only in training
   const KvCache* cache = nullptr;              // only in generation
+  Tensor modalities = {};  // int32, one for each row; undefined if the model takes only text
 
   Pass on(Tape& other, const RouterObjective* terms) const {
-    return {other, sequences, spans, positions, angles, terms, cache};
+    return {other, sequences, spans, positions, angles, terms, cache, modalities};
   }
 };
 
