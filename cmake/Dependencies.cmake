@@ -1,10 +1,20 @@
+# With a conda environment's compiler, its headers must win over any that the system has too.
+string(FIND ${CMAKE_CXX_COMPILER} "$ENV{CONDA_PREFIX}/" compiler_in_conda)
+if(DEFINED ENV{CONDA_PREFIX} AND compiler_in_conda EQUAL 0)
+  list(APPEND CMAKE_PREFIX_PATH $ENV{CONDA_PREFIX})
+endif()
+
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 find_package(absl REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(Protobuf REQUIRED)
+# Since 22.0 protobuf needs parts of Abseil, which only its own package knows. Debian 12 has none.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED)
+endif()
 
 # Declares the imported target `name` for a library that ships no usable CMake package.
 function(moiety_find_library name header library)

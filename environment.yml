@@ -1,0 +1,28 @@
+# All that the build and its tests need, without root. docs/install.md has the steps.
+name: moiety
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake >=3.25
+  - ninja
+  - openmpi
+  - libabseil
+  - libprotobuf
+  - onednn
+  - libhwy
+  - nlohmann_json
+  - xxhash
+  - zlib
+  - libjpeg-turbo
+  - libsndfile
+  - libarchive
+  - soxr
+  - libpng
+  # For the tests
+  - gtest
+  - gmock
+  - openblas
+  - libboost-devel
