@@ -26,7 +26,7 @@ void Parameter::allocate(Device& device, DType dtype, bool with_gradient) {
   Shape whole = shape;
   if (of_experts()) whole.insert(whole.begin(), slots());
   value = Tensor(device, dtype, whole);
-  if (with_gradient && trained) grad = Tensor::zeros(device, DType::kF32, whole);
+  if (with_gradient && learns()) grad = Tensor::zeros(device, DType::kF32, whole);
 }
 
 Tensor Parameter::value_of(Range elements) const {
@@ -71,6 +71,11 @@ void ParameterStore::allocate(bool with_gradients) {
   for (Parameter& parameter : parameters_) {
     if (parameter.homes.empty()) parameter.allocate(device_, dtype_of(parameter), with_gradients);
   }
+}
+
+bool ParameterStore::any_learns(Range indices) const {
+  return std::any_of(parameters_.begin() + indices.begin, parameters_.begin() + indices.end,
+                     [](const Parameter& parameter) { return parameter.learns(); });
 }
 
 std::vector<Slice> ParameterStore::value_slices() const {

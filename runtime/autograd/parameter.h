@@ -34,7 +34,10 @@ struct Parameter : ParameterSpec {
   Tensor value = {};
   Tensor grad = {};  // fp32; ops add to it
   std::vector<Home> homes = {};
+  bool frozen = false;  // it changes only between steps, and on all ranks alike
 
+  // If not, it has no `grad`, and ops must skip the work that would go into that.
+  bool learns() const { return trained && !frozen; }
   void allocate(Device& device, DType dtype, bool with_gradient);
   // Some elements of one slot, wherever that lives.
   Tensor value_of(Range elements) const;
@@ -78,6 +81,9 @@ class ParameterStore {
   // Values are undefined until their slices are filled. Gradients start at zero.
   void allocate(bool with_gradients);
   std::vector<Slice> value_slices() const;
+
+  // Whether any parameter with an index in this range does.
+  bool any_learns(Range indices) const;
 
   // A pass calls this before it reads the first `now` parameters. The first `next` will be soon.
   void request(size_t now, size_t next) const {

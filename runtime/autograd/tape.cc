@@ -43,6 +43,7 @@ Tape Tape::passing_uses_to(Tape& other) {
 }
 
 void Tape::use(const Parameter& parameter) {
+  if (!parameter.learns()) return;
   if (heir_ != nullptr) heir_->use(parameter);
   // The first use going forward is the last going backward.
   if (!recording_ || !used_.insert(&parameter).second) return;

@@ -48,6 +48,7 @@ struct LossTerm {
   Tensor total;      // one fp64 value, to which the op adds scale · (its sum)
   double scale = 1;  // turns the op's sum into its share of the step's mean
   float weight = 1;
+  float smoothing = 0;  // of the labels, for a cross-entropy
 
   float gradient_scale() const { return static_cast<float>(scale * weight); }
 };
@@ -69,6 +70,10 @@ class Tape {
 
   // An op calls this before it records a step that adds to the parameter's gradient.
   void use(const Parameter& parameter);
+
+  // Backward will end here, and what the steps so far hold is released. For when no parameter that
+  // they used learns. No transfer may be under way, and all ranks must decide alike.
+  void forget_steps() { steps_.clear(); }
 
   // `ready` hears of each parameter once the last addition to its gradient has been queued.
   void backward(GradientReady ready = nullptr);

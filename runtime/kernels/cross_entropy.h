@@ -5,24 +5,34 @@
 namespace moiety::kernels {
 
 // Writes each row's loss and, if asked, replaces its logits with their gradient times `scale`.
+// The share `smoothing` of the wanted distribution is spread over all columns.
 struct CrossEntropy {
   Matrix logits;
   const int32_t* targets;
+  const float* weights;  // may be null
   float* losses;
   int64_t width;
-  float scale;
+  float scale, smoothing;
   bool with_gradient;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     auto* values = team.row(logits, row);
     const int32_t target = targets[row];
+    const float weight = weights == nullptr ? 1.0F : weights[row];
+    const float on_all = smoothing / static_cast<float>(width);
     const float log_sum = log_sum_exp(team, width, values);
-    team.set(losses + row, target == kNone ? 0.0F : log_sum - widen(values[target]));
+    float expected = target == kNone ? 0.0F : widen(values[target]);
+    if (smoothing != 0) {
+      expected = (1 - smoothing) * expected +
+                 on_all * team.sum(width, [&](auto at) { return at.load(values); });
+    }
+    team.set(losses + row, target == kNone ? 0.0F : weight * (log_sum - expected));
     if (!with_gradient) return;
     team.sync();
-    const float factor = target == kNone ? 0.0F : scale;
+    const float factor = target == kNone ? 0.0F : scale * weight;
+    const float on_target = 1 - smoothing + on_all;
     team.each(width, [&](auto at) {
-      const auto wanted = where_equal(at.columns(), static_cast<float>(target), 1.0F, 0.0F);
+      const auto wanted = where_equal(at.columns(), static_cast<float>(target), on_target, on_all);
       at.store(values, (exp(at.load(values) - log_sum) - wanted) * factor);
     });
   }

@@ -22,6 +22,7 @@ using List = TypeList<
     struct MaskedSoftmax, struct MaskedSoftmaxBackward,
     struct SwiGlu, struct SwiGluBackward, struct GateRows, struct GateRowsBackward,
     struct CrossEntropy,
+    struct Candidates,
     struct RouterScores, struct TopK, struct Gates, struct GatesBackward,
     struct KeyBySequence, struct CountKeys, struct DropOverCapacity, struct TallyLoad,
     struct RouterShares, struct BalanceLosses, struct RouterLossesBackward,

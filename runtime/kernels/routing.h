@@ -23,6 +23,75 @@ struct RouterScores {
   }
 };
 
+// The experts that a token may choose from.
+struct ExpertSets {
+  static constexpr int kCount = 3;
+  const int32_t* kinds;   // of each token; null if all are of kind 0
+  Range of_kind[kCount];  // two are the same or disjoint
+
+  MOIETY_SHARED Range of_token(int64_t token) const {
+    return of_kind[kinds == nullptr ? 0 : kinds[token]];
+  }
+  // The set that holds the expert. It is empty if none does.
+  MOIETY_SHARED Range around(int64_t expert) const {
+    for (const Range& set : of_kind) {
+      if (set.begin <= expert && expert < set.end) return set;
+    }
+    return {};
+  }
+};
+
+// out = in + bias for the experts that a token may choose, and `barred` for others. With several
+// `groups`, those are in the `top_groups` whose two best add up to most; of equals the lower wins.
+struct Candidates {
+  Matrix in, out;
+  const float* bias;  // may be null
+  ExpertSets sets;
+  int64_t experts;
+  float barred;
+  int32_t groups = 1, top_groups = 1;
+  float* group_scores = nullptr;  // [tokens, groups]
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t token) const {
+    const float* values = in.fp32_row(token);
+    float* row = out.fp32_row(token);
+    const auto first = static_cast<float>(sets.of_token(token).begin);
+    const auto end = static_cast<float>(sets.of_token(token).end);
+    team.each(experts, [&](auto at) {
+      const auto value = bias == nullptr ? at.load(values) : at.load(values) + at.load(bias);
+      at.store(row, where_less(at.columns(), first, barred,
+                               where_less(at.columns(), end, value, barred)));
+    });
+    if (groups > 1) keep_best_groups(team, row, group_scores + token * groups);
+  }
+
+  MOIETY_SHARED void keep_best_groups(const auto& team, float* row, float* scores) const {
+    const int64_t size = experts / groups;
+    team.sync();
+    team.each_index(groups, [&](int64_t group) {
+      float best = -kInfinity;
+      float second = -kInfinity;
+      for (int64_t expert = group * size; expert < (group + 1) * size; ++expert) {
+        second = fmaxf(second, fminf(best, row[expert]));
+        best = fmaxf(best, row[expert]);
+      }
+      scores[group] = size == 1 ? best : best + second;
+    });
+    team.sync();
+    team.each_index(groups, [&](int64_t group) {
+      int32_t ahead = 0;
+      for (int64_t other = 0; other < groups; ++other) {
+        const bool wins_tie = scores[other] == scores[group] && other < group;
+        if (scores[other] > scores[group] || wins_tie) ++ahead;
+      }
+      if (ahead < top_groups) return;
+      for (int64_t expert = group * size; expert < (group + 1) * size; ++expert) {
+        row[expert] = barred;
+      }
+    });
+  }
+};
+
 // The k best of score + bias, best first. Of equals the lower expert wins; a NaN never does.
 struct TopK {
   Matrix scores;

@@ -8,6 +8,15 @@ struct RouterLossTerms {
   LossTerm balance, importance, z;
 };
 
+// For a balance loss over more than a sequence, which is linear in the tokens' shares. Forward adds
+// to the fp64 sums, and the caller fills in the gradient before backward. Each has a value for each
+// expert. All are undefined if there is no such loss.
+struct PooledBalance {
+  Tensor counts;    // of the unbiased choices
+  Tensor shares;    // the tokens' scores, scaled to sum 1
+  Tensor gradient;  // fp32, for each token's share
+};
+
 // Each loss is computed for each sequence, and summed over the sequences.
 void router_losses(Tape& tape, const Routing& routing, const Sequences& sequences,
                    const RouterLossTerms& terms);

@@ -53,8 +53,8 @@ TEST_P(LargeLogits, TheLastRowLiesBeyondTwoToThe31) {
   void* last = static_cast<BFloat16*>(spread.data) + (kManyTokens - 1) * kManyWords;
   stream.copy(last, row.raw(), row.bytes());
   stream.launch({4, kManyWords, DType::kBF16},
-                kernels::CrossEntropy{spread, targets.data<int32_t>(), losses.data<float>(),
-                                      kManyWords, 1, true});
+                kernels::CrossEntropy{spread, targets.data<int32_t>(), nullptr,
+                                      losses.data<float>(), kManyWords, 1, 0, true});
   stream.copy(row.raw(), last, row.bytes());
 
   EXPECT_TRUE(all_close(download(losses), {0, 0, 0, expected.loss}, 1e-5));
