@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(moiety VERSION 0.1.0 LANGUAGES C CXX)
+project(moiety VERSION 0.1.0 LANGUAGES C CXX
+  DESCRIPTION "Trains Mixture-of-Experts models across MPI ranks")
 
 option(MOIETY_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(MOIETY_TESTS "Build the tests" OFF)
@@ -9,11 +10,19 @@ set(MOIETY_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Protobuf.cmake)
+if(MOIETY_WITH_CUDA)
+  include(cmake/GpuLibraries.cmake)
+endif()
 
 add_subdirectory(runtime)
 add_subdirectory(parallel)
 add_subdirectory(model)
 add_subdirectory(launcher)
+if(TARGET moiety)
+  include(cmake/Install.cmake)
+  include(cmake/DebianPackage.cmake)
+endif()
 if(MOIETY_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -21,6 +21,12 @@ dependencies:
   - libarchive
   - soxr
   - libpng
+  - libexif
+  - zimg
+  - eigen
+  # For moiety-tokenize, and to fetch the headers of the GPU's fast path
+  - python >=3.11
+  - pip
   # For the tests
   - gtest
   - gmock

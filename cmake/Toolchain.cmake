@@ -7,11 +7,15 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# An installed program keeps the MPI and CUDA that it was built with, whatever modules are loaded.
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 # Only kernels are hot. They ask for more, and the rest compiles faster.
 set(CMAKE_CXX_FLAGS_RELEASE ${MOIETY_HOST_OPTIMIZATION})
-# `cmake --compile-no-warning-as-error` lifts this for a compiler that knows more warnings.
-set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+# With Debian 12's compiler only: a warning that a later one learns must not stop a user's build.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 
 if(MOIETY_SANITIZE)

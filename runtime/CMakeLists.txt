@@ -1,6 +1,7 @@
 add_library(moiety_runtime STATIC)
 moiety_add_folders(moiety_runtime autograd core cpu io ops optim EXCEPT vector_kernels)
-target_include_directories(moiety_runtime PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(moiety_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+target_compile_features(moiety_runtime INTERFACE cxx_std_20)
 target_link_libraries(moiety_runtime
   PUBLIC Threads::Threads absl::strings absl::str_format nlohmann_json::nlohmann_json xxHash
   PRIVATE OpenMP::OpenMP_CXX oneDNN hwy::hwy)
@@ -56,6 +57,6 @@ if(MOIETY_WITH_CUDNN)
   target_compile_options(moiety_CUDNN PRIVATE -O0)
   target_link_libraries(moiety_CUDNN PRIVATE cuDNN CUDA::cudart_static)
   target_link_libraries(moiety_runtime PUBLIC cuDNN CUDA::nvrtc)
-  target_compile_definitions(moiety_runtime INTERFACE
-    MOIETY_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")  # for a test without a GPU
+  target_compile_definitions(moiety_runtime INTERFACE  # for a test without a GPU
+    $<BUILD_INTERFACE:MOIETY_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}">)
 endif()

@@ -12,10 +12,20 @@ usage() {
   exit "$1"
 }
 
-# Installs those of the Debian packages that are missing.
+# Asks for no password from someone who may not use sudo at all, as on a cluster.
+can_sudo() {
+  command -v sudo >/dev/null || return 1
+  sudo -n true 2>/dev/null || [[ -t 0 && " $(id -nG) " =~ \ (sudo|admin|wheel)\  ]]
+}
+
+# Installs those of the Debian packages that are missing, unless environment.yml stands in for them.
 install_packages() {
+  [[ -z ${CONDA_PREFIX:-} || ! -x $CONDA_PREFIX/bin/c++ || ! -d $CONDA_PREFIX/include/hwy ]] || return 0
+  local without_root="conda-forge has them all, and needs no root (see docs/install.md):
+  conda env create -f $root/environment.yml && conda activate moiety"
   if ! command -v dpkg-query >/dev/null; then
-    echo "This is not Debian, so nothing is installed. The build needs: $*" >&2
+    printf '%s\n' "This is not Debian, so nothing is installed. By Debian's names, this needs: $*" \
+      "$without_root" >&2
     return
   fi
   local package missing=() as_root=()
@@ -26,8 +36,9 @@ install_packages() {
   [[ ${#missing[@]} -gt 0 ]] || return 0
   if [[ $EUID -ne 0 ]]; then
     as_root=(sudo)
-    if ! command -v sudo >/dev/null; then
-      echo "These packages are missing, and installing them needs root: ${missing[*]}" >&2
+    if ! can_sudo; then
+      printf '%s\n' "These packages are missing, and installing them needs root: ${missing[*]}" \
+        "$without_root" >&2
       exit 1
     fi
   fi
