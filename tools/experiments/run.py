@@ -1,0 +1,37 @@
+"""Runs the experiments of docs/recipes.md, and prints their tables. Finished runs are reused."""
+
+import argparse
+from pathlib import Path
+
+import text
+from lab import Lab
+
+ROOT = Path(__file__).resolve().parents[2]
+# Each has add_arguments(parser), and EXPERIMENTS: functions of a Lab and the arguments, by name.
+MODULES = [text]
+
+
+def main() -> None:
+    experiments = {name: each for module in MODULES for name, each in module.EXPERIMENTS.items()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(experiments)}; default: all")
+    parser.add_argument("--program", type=Path, default=ROOT / "build" / "moiety")
+    parser.add_argument("--output", type=Path, default=Path("runs/experiments"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    for module in MODULES:
+        module.add_arguments(parser)
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in experiments]:
+        parser.error(f"there is no experiment called {unknown[0]}")
+    if not arguments.program.is_file():
+        parser.error(f"{arguments.program} does not exist: run tools/setup")
+    lab = Lab(arguments.program.resolve(), arguments.output.resolve(), arguments.seeds)
+    for name in arguments.names or experiments:
+        try:
+            print(f"## {name}\n\n{experiments[name](lab, arguments)}\n", flush=True)
+        except OSError as error:
+            parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
