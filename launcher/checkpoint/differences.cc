@@ -49,6 +49,8 @@ config::Run data_part(const config::Run& run) {
   part.set_seed(run.seed());
   config::Data& data = *part.mutable_data() = run.data();
   data.clear_validation();
+  data.clear_media();
+  data.mutable_augment()->mutable_text()->clear_synonyms();
   for (config::Source& source : *data.mutable_train()) {
     const double weight = data.train_size() > 1 ? source.weight() : 1;
     source.Clear();

@@ -81,6 +81,10 @@ std::vector<std::string> resolve(config::Run& run) {
   check_router_learns(run, notices);
   resolve_sources(*run.mutable_data()->mutable_train(), "data.train");
   resolve_sources(*run.mutable_data()->mutable_validation(), "data.validation");
+  if (const std::string& list = run.data().augment().text().synonyms(); !list.empty()) {
+    run.mutable_data()->mutable_augment()->mutable_text()->set_synonyms(
+        std::filesystem::absolute(list).string());
+  }
   resolve_schedule(run);
   fill_defaults(run);
   check_limits(run);

@@ -86,11 +86,10 @@ def spread(run: Run) -> float:
 
 
 def capacity(text: TextLab) -> str:
-    variants = {
-        str(factor): [f"model.router.capacity_factor={factor}"] for factor in (1.0, 1.2, 1.5)
-    }
     rows = []
-    for name, overrides in (variants | {"Dropless": []}).items():
+    for factor in (1.0, 1.2, 1.5, None):
+        name = "Dropless" if factor is None else str(factor)
+        overrides = [] if factor is None else [f"model.router.capacity_factor={factor}"]
         runs = text.runs(*overrides)
         rows.append([name, percent(map(dropped, runs)), speed(runs), loss(runs)])
     return table(["Capacity factor", "Dropped", "Tokens per CPU second", "Validation loss"], rows)
