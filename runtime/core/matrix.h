@@ -30,6 +30,9 @@ struct Operand {
   Matrix matrix;
   bool transposed = false;
   int64_t batch_step = 0;  // elements from one matrix of a batch to the next
+  // If given, row r is row order[r] / fan of the matrix. Only for fp32 on the CPU, and never for c.
+  const int32_t* order = nullptr;
+  int32_t fan = 1;
 };
 
 // c[m, n] = a[m, k] · b[k, n], summed in fp32. a and b share a type; c has that type or fp32.

@@ -27,13 +27,13 @@ MOIETY_SHARED constexpr double random_fraction(uint64_t key, uint64_t counter) {
 // Mean 0 and variance 1, as a sum of twelve uniform values. Unlike a logarithm or a cosine, this
 // gives the same bits on every processor and GPU.
 MOIETY_SHARED constexpr float random_normal(uint64_t key, uint64_t counter) {
-  int32_t total = -6 * 0xffff;
+  constexpr uint64_t kEveryOther = 0x0000ffff0000ffffULL;
+  uint64_t halves = 0;  // two sums, side by side
   for (uint64_t word = 0; word < 3; ++word) {
     const uint64_t bits = random_bits(key, 3 * counter + word);
-    for (unsigned shift = 0; shift < 64; shift += 16) {
-      total += static_cast<int32_t>((bits >> shift) & 0xffffU);
-    }
+    halves += (bits & kEveryOther) + ((bits >> 16U) & kEveryOther);
   }
+  const int32_t total = static_cast<int32_t>(halves + (halves >> 32U)) - 6 * 0xffff;
   return static_cast<float>(total) * 0x1p-16F;
 }
 

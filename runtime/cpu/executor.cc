@@ -1,9 +1,13 @@
 #include "runtime/cpu/executor.h"
 
-#include <oneapi/dnnl/dnnl.h>
+#include <sys/mman.h>
+
+#include <utility>
 
 #include "runtime/core/tensor.h"
+#include "runtime/cpu/onednn.h"
 #include "runtime/kernels/elementwise.h"
+#include "runtime/kernels/gather.h"
 
 namespace moiety::cpu {
 namespace {
@@ -12,25 +16,25 @@ namespace {
 constexpr int64_t kSmallestShare = 4096;
 constexpr int64_t kCacheLine = 16;  // in floats
 
-// A staged block of both operands fits in a core's second-level cache.
-constexpr int64_t kStagedDepth = 256;
-constexpr int64_t kStagedRows = 256;
-constexpr int64_t kStagedColumns = 1024;
+// A bf16 result is summed in fp32, this much at a time.
+constexpr int64_t kWideRows = 768;
+constexpr int64_t kWideColumns = 512;
 
-// The part of a product that gives these rows and columns, from this stretch of the sum.
-Gemm block_of(const Gemm& product, Range rows, Range columns, Range depth) {
+// The part of a product that gives these rows and columns.
+Gemm block_of(const Gemm& product, Range rows, Range columns) {
   const auto from = [](Operand operand, int64_t row, int64_t column) {
-    operand.matrix =
-        operand.transposed ? operand.matrix.from(column, row) : operand.matrix.from(row, column);
+    if (operand.transposed) std::swap(row, column);
+    if (operand.order != nullptr) operand.order += std::exchange(row, 0);
+    operand.matrix = operand.matrix.from(row, column);
     return operand;
   };
   return {rows.size(),
           columns.size(),
-          depth.size(),
-          from(product.a, rows.begin, depth.begin),
-          from(product.b, depth.begin, columns.begin),
+          product.k,
+          from(product.a, rows.begin, 0),
+          from(product.b, 0, columns.begin),
           from(product.c, rows.begin, columns.begin),
-          product.accumulate || depth.begin > 0,
+          product.accumulate,
           product.batch};
 }
 
@@ -40,12 +44,15 @@ void each_stretch(int64_t count, int64_t most, const auto& visit) {
   }
 }
 
-// oneDNN walks down the columns of a transposed `a` in place. If its rows lie a large power of two
-// apart they all compete for a few cache sets, and the product runs at as little as 40% of its
-// speed.
-bool thrashes_cache(const Gemm& product) {
-  return product.a.transposed && product.a.matrix.stride % 128 == 0 && product.k > 64 &&
-         product.n >= 64;
+// In small pages, parts of a packed block would push each other out of the cache.
+std::shared_ptr<float> gemm_workspace() {
+  constexpr size_t kHugePage = 2 << 20;
+  static_assert(kGemmWorkspace * sizeof(float) <= kHugePage);
+  std::shared_ptr<float> memory(static_cast<float*>(std::aligned_alloc(kHugePage, kHugePage)),
+                                std::free);
+  if (!memory) throw std::bad_alloc();
+  madvise(memory.get(), kHugePage, MADV_HUGEPAGE);
+  return memory;
 }
 
 Matrix padded_matrix(std::vector<float>& buffer, int64_t rows, int64_t width) {
@@ -57,14 +64,8 @@ Matrix padded_matrix(std::vector<float>& buffer, int64_t rows, int64_t width) {
 
 }  // namespace
 
-void onednn_sgemm(const Gemm& product) {
-  const auto& [m, n, k, a, b, c, accumulate, batch] = product;
-  const dnnl_status_t status =
-      dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1,
-                 a.matrix.fp32_row(0), a.matrix.stride, b.matrix.fp32_row(0), b.matrix.stride,
-                 accumulate ? 1 : 0, c.matrix.fp32_row(0), c.matrix.stride);
-  if (status != dnnl_success) fail("oneDNN's GEMM of ", m, " x ", n, " x ", k, " gave ", status);
-}
+OneThread::OneThread(const KernelTable& table, Sgemm sgemm)
+    : table_(table), sgemm_(sgemm), workspace_(gemm_workspace()) {}
 
 void OneThread::fill_bytes(void* target, uint8_t value, int64_t bytes) {
   memset(target, value, bytes);
@@ -77,47 +78,55 @@ void OneThread::run_gemm(const Gemm& product) {
     for (Operand* operand : {&single.a, &single.b, &single.c}) {
       operand->matrix = operand->matrix.from(0, index * operand->batch_step);
     }
-    if (single.a.matrix.dtype == DType::kF32 && !thrashes_cache(single)) {
-      sgemm_(single);
-    } else {
-      run_staged(single);
-    }
+    single.c.matrix.dtype == DType::kF32 ? multiply(single) : multiply_and_narrow(single);
   }
 }
 
-// Copies blocks of the operands to fp32 with a harmless stride.
-void OneThread::run_staged(const Gemm& product) {
-  const bool narrow_result = product.c.matrix.dtype == DType::kBF16;
-  each_stretch(product.n, kStagedColumns, [&](Range columns) {
-    const Gemm strip = block_of(product, {0, product.m}, columns, {0, product.k});
-    Gemm wide = strip;
-    if (narrow_result) {
-      wide.c = strip.accumulate ? staged(strip.c, strip.m, strip.n, c_)
-                                : plain(padded_matrix(c_, strip.m, strip.n));
-    }
-    each_stretch(wide.k, kStagedDepth, [&](Range depth) {
-      Gemm slab = block_of(wide, {0, wide.m}, {0, wide.n}, depth);
-      if (slab.b.matrix.dtype != DType::kF32) slab.b = staged(slab.b, slab.k, slab.n, b_);
-      each_stretch(slab.m, kStagedRows, [&](Range rows) {
-        Gemm block = block_of(slab, rows, {0, slab.n}, {0, slab.k});
-        block.a = staged(block.a, block.m, block.k, a_);
-        sgemm_(block);
-      });
+void OneThread::multiply(const Gemm& product) {
+  static const bool kNativeBf16 = has_bf16_instructions();
+  if (sgemm_ != nullptr) {
+    Gemm wide = product;
+    wide.a = staged(product.a, product.m, product.k, a_);
+    wide.b = staged(product.b, product.k, product.n, b_);
+    sgemm_(wide);
+  } else if (product.a.matrix.dtype == DType::kBF16 && kNativeBf16) {
+    onednn_gemm(product);
+  } else {
+    table_.multiply(product, workspace_.get());
+  }
+}
+
+void OneThread::multiply_and_narrow(const Gemm& product) {
+  each_stretch(product.n, kWideColumns, [&](Range columns) {
+    each_stretch(product.m, kWideRows, [&](Range rows) {
+      const Gemm block = block_of(product, rows, columns);
+      Gemm wide = block;
+      wide.c = block.accumulate ? staged(block.c, block.m, block.n, c_)
+                                : plain(padded_matrix(c_, block.m, block.n));
+      multiply(wide);
+      launch({block.m, block.n, DType::kBF16},
+             kernels::Narrow{wide.c.matrix, block.c.matrix, block.n, block.m * block.n});
     });
-    if (narrow_result) {
-      launch({strip.m, strip.n, DType::kBF16},
-             kernels::Narrow{wide.c.matrix, strip.c.matrix, strip.n, strip.m * strip.n});
-    }
   });
 }
 
+// As a plain fp32 matrix, which is a copy unless it is one already.
 Operand OneThread::staged(const Operand& operand, int64_t rows, int64_t columns,
                           std::vector<float>& buffer) {
+  if (operand.matrix.dtype == DType::kF32 && operand.order == nullptr) return operand;
   if (operand.transposed) std::swap(rows, columns);
   const Matrix copy = padded_matrix(buffer, rows, columns);
-  launch({rows, columns, operand.matrix.dtype},
-         kernels::Widen{operand.matrix, copy, columns, rows * columns});
+  const Grid grid{rows, columns, operand.matrix.dtype};
+  if (operand.order == nullptr) {
+    launch(grid, kernels::Widen{operand.matrix, copy, columns, rows * columns});
+  } else {
+    launch(grid, kernels::GatherRows{operand.matrix, copy, operand.order, operand.fan, columns});
+  }
   return {copy, operand.transposed};
+}
+
+AllThreads::AllThreads(const KernelTable& table, Sgemm sgemm, int threads) {
+  for (int thread = 0; thread < threads; ++thread) threads_.emplace_back(table, sgemm);
 }
 
 void AllThreads::split(int64_t work, int64_t most_parts, const auto& run) {
@@ -166,7 +175,7 @@ void AllThreads::run_gemm(const Gemm& product) {
           const Range rows = share(product.m, part / across, parts / across);
           const Range columns = share(product.n, part % across, across);
           if (rows.size() > 0 && columns.size() > 0) {
-            thread.run_gemm(block_of(product, rows, columns, {0, product.k}));
+            thread.run_gemm(block_of(product, rows, columns));
           }
         });
 }

@@ -1,20 +1,20 @@
 // Executors that do their work at once, on the threads of a stream.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "runtime/cpu/kernel_table.h"
 
 namespace moiety::cpu {
 
-// One fp32 product, with a batch of 1, on the calling thread.
+// One fp32 product of plain operands, with a batch of 1, on the calling thread. Checks and tests put
+// one in the place of the back end's own.
 using Sgemm = void (*)(const Gemm& product);
-
-void onednn_sgemm(const Gemm& product);
 
 class OneThread final : public Executor {
  public:
-  OneThread(const KernelTable& table, Sgemm sgemm) : table_(table), sgemm_(sgemm) {}
+  OneThread(const KernelTable& table, Sgemm sgemm);
 
   void fill_bytes(void* target, uint8_t value, int64_t bytes) override;
   void run_kernel(const Launch& launch) override { run_rows(launch, {0, launch.grid.rows}); }
@@ -25,19 +25,20 @@ class OneThread final : public Executor {
   }
 
  private:
-  void run_staged(const Gemm& product);
+  void multiply(const Gemm& product);
+  void multiply_and_narrow(const Gemm& product);
   Operand staged(const Operand& operand, int64_t rows, int64_t columns, std::vector<float>& buffer);
 
   const KernelTable& table_;
   Sgemm sgemm_;
+  std::shared_ptr<float> workspace_;
   std::vector<float> a_, b_, c_;
 };
 
 // Splits each call over the calling thread and OpenMP's.
 class AllThreads final : public Executor {
  public:
-  AllThreads(const KernelTable& table, Sgemm sgemm, int threads)
-      : threads_(threads, OneThread(table, sgemm)) {}
+  AllThreads(const KernelTable& table, Sgemm sgemm, int threads);
 
   int size() const { return static_cast<int>(threads_.size()); }
   OneThread& thread(int index) { return threads_[index]; }

@@ -15,7 +15,7 @@ namespace moiety::cpu {
 struct Options {
   int threads = 1;
   const KernelTable* kernels = supported_kernel_tables().front();
-  Sgemm sgemm = onednn_sgemm;
+  Sgemm sgemm = nullptr;
   Tiling tiling = kCpuTiling;
   std::function<void()> before_each_job = nullptr;
 };

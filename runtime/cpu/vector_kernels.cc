@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with MOIETY_KERNEL_TABLE naming the result.
 #include "runtime/cpu/kernel_table.h"
-#include "runtime/cpu/vector_team.h"
+#include "runtime/cpu/vector_gemm.h"
 #include "runtime/kernels/all.h"
 
 namespace moiety::cpu {
@@ -26,7 +26,7 @@ void run_rows(const Launch& launch, Range rows) {
 
 template <class... Kernels>
 consteval KernelTable make_table(kernels::TypeList<Kernels...> /*list*/) {
-  return {HWY_TARGET == HWY_AVX2 ? "AVX2" : "AVX-512", {&run_rows<Kernels>...}};
+  return {HWY_TARGET == HWY_AVX2 ? "AVX2" : "AVX-512", {&run_rows<Kernels>...}, HWY_NAMESPACE::multiply};
 }
 
 }  // namespace

@@ -32,18 +32,34 @@ struct Pack {
   friend MOIETY_SHARED Pack where_equal(Pack a, Pack b, Pack yes, Pack no) {
     return hn::IfThenElse(hn::Eq(a.v, b.v), yes.v, no.v);
   }
-  // Highway's Exp is undefined for large arguments; e^88 is nearly the largest float.
-  friend MOIETY_SHARED Pack exp(Pack x) { return hn::Exp(Floats{}, hn::Min(x.v, Pack(88).v)); }
+  // 2^n · e^r, within 2 ulp, in half the instructions of Highway's Exp. It is 0 below e^-87 and
+  // stops at e^88, which are near the ends of the floats. NaN stays NaN.
+  friend MOIETY_SHARED Pack exp(Pack x) {
+    constexpr float kRounder = 0x1.8p23F + 127;  // leaves n + 127 in the last bits of a sum
+    const Pack bounded = hn::Min(Pack(88).v, x.v);
+    const Pack rounded = bounded * 1.44269504F + kRounder;
+    const Pack n = rounded - kRounder;
+    const Pack r = (bounded - n * 0x1.62e4p-1F) - n * 0x1.7f7d1cp-20F;
+    const Pack series =
+        1.0F + r * (1.0F + r * (0.499999881F + r * (0.166665182F + r * (0.0416695364F + r * (0.00836894196F + r * 0.00137513143F)))));
+    const Pack power = hn::BitCast(
+        Floats{}, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>{}, rounded.v)));
+    return hn::IfThenZeroElse(hn::Lt(x.v, Pack(-87).v), (series * power).v);
+  }
 };
 
-MOIETY_SHARED Vector load_vector(const float* from) { return hn::LoadU(Floats{}, from); }
-MOIETY_SHARED void store_vector(float* to, Vector v) { hn::StoreU(v, Floats{}, to); }
-
-MOIETY_SHARED Vector load_vector(const BFloat16* from) {
-  const auto halves = hn::LoadU(hn::Rebind<uint16_t, Floats>{}, &from->bits);
-  return hn::BitCast(Floats{},
-                     hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Floats>{}, halves)));
+template <class Tag = Floats>
+MOIETY_SHARED hn::Vec<Tag> load_vector(const float* from, Tag tag = {}) {
+  return hn::LoadU(tag, from);
 }
+
+template <class Tag = Floats>
+MOIETY_SHARED hn::Vec<Tag> load_vector(const BFloat16* from, Tag tag = {}) {
+  const auto halves = hn::LoadU(hn::Rebind<uint16_t, Tag>{}, &from->bits);
+  return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>{}, halves)));
+}
+
+MOIETY_SHARED void store_vector(float* to, Vector v) { hn::StoreU(v, Floats{}, to); }
 
 // Rounds as `narrow` does. Highway's own conversion truncates.
 MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
@@ -58,6 +74,10 @@ MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
              &to->bits);
 }
 
+// Whether single lanes of this type can be left out of a load or a store.
+template <class T>
+inline constexpr bool kMasks = std::is_same_v<T, float>;
+
 // One vector of columns. The last of a row may be partial, and then touches nothing beyond it.
 template <bool kPartial>
 struct At {
@@ -66,7 +86,9 @@ struct At {
 
   template <class T>
   MOIETY_SHARED Pack load(const T* row) const {
-    if constexpr (kPartial) {
+    if constexpr (kPartial && kMasks<T>) {
+      return hn::MaskedLoad(hn::FirstN(Floats{}, count), Floats{}, row + column);
+    } else if constexpr (kPartial) {
       T padded[kLanes] = {};
       memcpy(padded, row + column, count * sizeof(T));
       return load_vector(padded);
@@ -77,7 +99,9 @@ struct At {
 
   template <class T>
   MOIETY_SHARED void store(T* row, Pack pack) const {
-    if constexpr (kPartial) {
+    if constexpr (kPartial && kMasks<T>) {
+      hn::BlendedStore(pack.v, hn::FirstN(Floats{}, count), Floats{}, row + column);
+    } else if constexpr (kPartial) {
       T padded[kLanes];
       store_vector(padded, pack.v);
       memcpy(row + column, padded, count * sizeof(T));

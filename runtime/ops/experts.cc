@@ -35,6 +35,7 @@ struct Layer {
   const int32_t* device_starts;
   int64_t slots;
   bool one_launch;
+  bool gemm_gathers;
   void* group_table = nullptr;
   std::vector<Range> tasks;  // never split an expert, whose gradient then has one writer
   int64_t block_rows = 0;
@@ -50,6 +51,7 @@ struct Layer {
         device_starts(rows.by_slot.starts.data<int32_t>()),
         slots(weights.up->slots()),
         one_launch(has_grouped_gemm(weights)),
+ gemm_gathers(input.device().tiling().small_tasks && input.dtype() == DType::kF32),
         up(map_of(*weights.up)),
         down(map_of(*weights.down)),
         x(input.matrix()),
@@ -101,14 +103,18 @@ struct Layer {
     executor.grouped_gemm({whole, starts.data(), met, block.begin});
   }
 
-  void gather(Executor& executor, Range block, Matrix from, Matrix to) const {
+  // The block's rows of a matrix with one for each token. The CPU's fp32 GEMM reads them in place.
+  Operand gathered(Executor& executor, Range block, Matrix from, Matrix scratch) const {
+    if (gemm_gathers) return {from, false, 0, order + block.begin, fan};
     executor.launch({block.size(), width(), from.dtype},
-                    kernels::GatherRows{from, to, order + block.begin, fan, width()});
+                    kernels::GatherRows{from, scratch, order + block.begin, fan, width()});
+    return plain(scratch);
   }
 
-  void project(Executor& executor, Range block, Matrix inputs, Matrix projected) const {
-    gather(executor, block, x, inputs);
-    grouped(executor, block, up.apply(block.size(), inputs, projected));
+  void project(Executor& executor, Range block, Matrix scratch, Matrix projected) const {
+    Gemm product = up.apply(block.size(), {}, projected);
+    product.a = gathered(executor, block, x, scratch);
+    grouped(executor, block, product);
   }
 
   kernels::SwiGlu activation(Range block, Matrix projected, Matrix out) const {
@@ -175,20 +181,29 @@ struct BackwardBlock {
     // Nothing reads the up-projection after the first half, so its gradient takes its place.
     const Matrix projected = projections.of(block, worker);
     if (reprojects) layer.project(executor, block, scratch, projected);
-    const Matrix dy = layer.gates == nullptr ? dout.from(block.begin) : scratch;
-    if (layer.gates != nullptr) layer.gather(executor, block, dout, dy);
+    const Operand dy = layer.gates == nullptr ? plain(dout.from(block.begin))
+                                              : layer.gathered(executor, block, dout, scratch);
     if (dinputs.present()) {
-      layer.grouped(executor, block, layer.down.input_gradient(rows, dy, activation));
-      executor.launch({rows, layer.inner_width(), dy.dtype},
+      Gemm dactivation = layer.down.input_gradient(rows, {}, activation);
+      dactivation.a = dy;
+      layer.grouped(executor, block, dactivation);
+      executor.launch({rows, layer.inner_width(), dout.dtype},
                       kernels::SwiGluBackward{layer.activation(block, projected, activation),
                                               activation, projected, dgates});
       layer.grouped(executor, block,
                     layer.up.input_gradient(rows, projected, dinputs.from(block.begin)));
     }
-    if (!dup.present()) return;
-    layer.grouped(executor, block, layer.down.add_weight_gradient(rows, dy, activation, ddown));
-    layer.gather(executor, block, layer.x, scratch);
-    layer.grouped(executor, block, layer.up.add_weight_gradient(rows, projected, scratch, dup));
+    if (ddown.present()) {
+      Gemm product = layer.down.add_weight_gradient(rows, {}, activation, ddown);
+      product.a = dy;
+      product.a.transposed = true;
+      layer.grouped(executor, block, product);
+    }
+    if (dup.present()) {
+      Gemm product = layer.up.add_weight_gradient(rows, projected, {}, dup);
+      product.b = layer.gathered(executor, block, layer.x, scratch);
+      layer.grouped(executor, block, product);
+    }
   }
 };
 
@@ -221,7 +236,7 @@ struct SavedExperts {
                         dgates.data<float>(),
                         saved.weights.recomputed && dinputs.defined(),
                         {for_weights ? saved.weights.up->grad.raw() : nullptr, all.width()},
-                        {saved.weights.down->grad.raw(), all.inner_width()}});
+                        {for_weights ? saved.weights.down->grad.raw() : nullptr, all.inner_width()}});
     };
     const Tensor dinputs = dy.like({rows.count(), layer.width()});
     // Zero is the gradient of a gate whose choice was dropped or belongs to another rank.

@@ -7,6 +7,7 @@
 #include "launcher/diagnose/known_answers.h"
 #include "parallel/mpi_communicator.h"
 #include "runtime/kernels/update.h"
+#include "runtime/cpu/onednn.h"
 #include "tests/support/devices.h"
 
 namespace moiety::test {
@@ -21,18 +22,18 @@ using testing::IsEmpty;
 using testing::StartsWith;
 
 void sgemm_with_a_wrong_corner(const Gemm& product) {
-  cpu::onednn_sgemm(product);
+  cpu::onednn_gemm(product);
   product.c.matrix.fp32_row(product.m - 1)[product.n - 1] += 1;
 }
 
 void sgemm_that_never_accumulates(const Gemm& product) {
   Gemm changed = product;
   changed.accumulate = false;
-  cpu::onednn_sgemm(changed);
+  cpu::onednn_gemm(changed);
 }
 
 void sgemm_with_a_nan(const Gemm& product) {
-  cpu::onednn_sgemm(product);
+  cpu::onednn_gemm(product);
   product.c.matrix.fp32_row(0)[0] = NAN;
 }
 
@@ -117,7 +118,7 @@ class RanksExamined : public testing::Test {
   }
 
   cpu::Options wrong_gemm_on(int rank) const {
-    return {.sgemm = world.rank() == rank ? sgemm_with_a_wrong_corner : cpu::onednn_sgemm};
+    return {.sgemm = world.rank() == rank ? sgemm_with_a_wrong_corner : nullptr};
   }
 
   World world;
