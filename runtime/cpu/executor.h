@@ -8,8 +8,8 @@
 
 namespace moiety::cpu {
 
-// One fp32 product of plain operands, with a batch of 1, on the calling thread. Checks and tests put
-// one in the place of the back end's own.
+// One fp32 product of plain operands, with a batch of 1, on the calling thread. Checks and tests
+// put one in the place of the back end's own.
 using Sgemm = void (*)(const Gemm& product);
 
 class OneThread final : public Executor {

@@ -48,7 +48,8 @@ class Multiplication {
       : product_(product),
         a_{product.a},
         b_{product.b},
-        strip_(workspace), block_(workspace + kStripTiles * kPackedTile) {}
+        strip_(workspace),
+        block_(workspace + kStripTiles * kPackedTile) {}
 
   MOIETY_SHARED void run() {
     if (product_.m <= kFewRows && !product_.a.transposed && product_.b.transposed) {
@@ -58,7 +59,8 @@ class Multiplication {
     const int64_t slabs = divide_up(product_.k, kBlockDepth);
     const int64_t panels = divide_up(product_.n, kPanelWidth);
     const int64_t deepest = round_up(divide_up(product_.k, slabs), 16);
-    const int64_t blocks = divide_up(panels, smaller(kMostPanels, kBlockSize / kPanelWidth / deepest));
+    const int64_t blocks =
+        divide_up(panels, smaller(kMostPanels, kBlockSize / kPanelWidth / deepest));
     for (int64_t block = 0; block < blocks; ++block) {
       const Range own = Range{0, panels}.part(block, blocks);
       columns_ = {own.begin * kPanelWidth, smaller(own.end * kPanelWidth, product_.n)};
@@ -86,7 +88,8 @@ class Multiplication {
       float* out = block_ + (step - depth_.begin) * kPanelWidth;
       for (int64_t panel = 0; panel < whole_panels; ++panel, row += kPanelWidth, out += distance) {
         prefetch(later + panel * kPanelWidth, kPanelWidth);
-        for (int64_t i = 0; i < kPanelWidth; i += kLanes) store_vector(out + i, load_vector(row + i));
+        for (int64_t i = 0; i < kPanelWidth; i += kLanes)
+          store_vector(out + i, load_vector(row + i));
       }
       if (rest == 0) continue;
       for (int64_t i = 0; i < kPanelWidth; i += kLanes) store_vector(out + i, hn::Zero(Floats{}));
@@ -132,7 +135,8 @@ class Multiplication {
       for (int64_t step = depth.begin; step < depth.end; ++step, out += kPackedStep) {
         const T* values = a[step] + rows.begin;
         for (int64_t tile = 0; tile < kStripTiles; ++tile) {
-          hn::Store(load_vector(values + tile * kTileRows, packed), packed, out + tile * kPackedTile);
+          hn::Store(load_vector(values + tile * kTileRows, packed), packed,
+                    out + tile * kPackedTile);
         }
       }
       return;
@@ -173,7 +177,11 @@ class Multiplication {
   };
 
   HWY_NOINLINE void multiply_block() const {
-    Tile tile{.a = {}, .panel = nullptr, .depth = depth_.size(), .c = nullptr, .c_stride = product_.c.matrix.stride,
+    Tile tile{.a = {},
+              .panel = nullptr,
+              .depth = depth_.size(),
+              .c = nullptr,
+              .c_stride = product_.c.matrix.stride,
               .accumulate = product_.accumulate || depth_.begin > 0};
     Errands errands;
     if (!product_.a.transposed) {
@@ -274,7 +282,7 @@ class Multiplication {
   const Gemm& product_;
   StoredRows<T> a_, b_;
   float* strip_;
- float* block_;
+  float* block_;
   Range columns_, depth_;  // of the block
 };
 

@@ -26,7 +26,9 @@ void run_rows(const Launch& launch, Range rows) {
 
 template <class... Kernels>
 consteval KernelTable make_table(kernels::TypeList<Kernels...> /*list*/) {
-  return {HWY_TARGET == HWY_AVX2 ? "AVX2" : "AVX-512", {&run_rows<Kernels>...}, HWY_NAMESPACE::multiply};
+  return {HWY_TARGET == HWY_AVX2 ? "AVX2" : "AVX-512",
+          {&run_rows<Kernels>...},
+          HWY_NAMESPACE::multiply};
 }
 
 }  // namespace

@@ -41,7 +41,10 @@ struct Pack {
     const Pack n = rounded - kRounder;
     const Pack r = (bounded - n * 0x1.62e4p-1F) - n * 0x1.7f7d1cp-20F;
     const Pack series =
-        1.0F + r * (1.0F + r * (0.499999881F + r * (0.166665182F + r * (0.0416695364F + r * (0.00836894196F + r * 0.00137513143F)))));
+        1.0F +
+        r * (1.0F + r * (0.499999881F +
+                         r * (0.166665182F +
+                              r * (0.0416695364F + r * (0.00836894196F + r * 0.00137513143F)))));
     const Pack power = hn::BitCast(
         Floats{}, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>{}, rounded.v)));
     return hn::IfThenZeroElse(hn::Lt(x.v, Pack(-87).v), (series * power).v);

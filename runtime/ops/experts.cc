@@ -51,7 +51,7 @@ struct Layer {
         device_starts(rows.by_slot.starts.data<int32_t>()),
         slots(weights.up->slots()),
         one_launch(has_grouped_gemm(weights)),
- gemm_gathers(input.device().tiling().small_tasks && input.dtype() == DType::kF32),
+        gemm_gathers(input.device().tiling().small_tasks && input.dtype() == DType::kF32),
         up(map_of(*weights.up)),
         down(map_of(*weights.down)),
         x(input.matrix()),
@@ -217,7 +217,7 @@ struct SavedExperts {
 
   void backward(Tape& tape, const Tensor& dy) const {
     Device& device = dy.device();
-    const bool later = tape.defers();
+    const bool later = tape.defers() && (weights.up->learns() || weights.down->learns());
     const BlockRows projections =
         weights.recomputed ? BlockRows(dy, layer, layer.up.outputs, later) : *kept_projections;
     const BlockRows activations(dy, layer, layer.inner_width(), later);
@@ -226,17 +226,16 @@ struct SavedExperts {
                          bool for_weights) {
       const Layer& all = saved.layer;
       const BlockRows wide(dy, all, all.width(), false);
+      const auto gradient_of = [&](const Parameter& weight) {
+        return Matrix{for_weights && weight.learns() ? weight.grad.raw() : nullptr,
+                      weight.shape[1]};
+      };
       all.each_block(
           dy.device(), name,
-          BackwardBlock{wide.view(),
-                        projections.view(),
-                        activations.view(),
-                        dy.matrix(),
-                        dinputs.matrix(),
-                        dgates.data<float>(),
+          BackwardBlock{wide.view(), projections.view(), activations.view(), dy.matrix(),
+                        dinputs.matrix(), dgates.data<float>(),
                         saved.weights.recomputed && dinputs.defined(),
-                        {for_weights ? saved.weights.up->grad.raw() : nullptr, all.width()},
-                        {for_weights ? saved.weights.down->grad.raw() : nullptr, all.inner_width()}});
+                        gradient_of(*saved.weights.up), gradient_of(*saved.weights.down)});
     };
     const Tensor dinputs = dy.like({rows.count(), layer.width()});
     // Zero is the gradient of a gate whose choice was dropped or belongs to another rank.

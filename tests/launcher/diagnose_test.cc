@@ -6,8 +6,8 @@
 #include "launcher/diagnose/examination.h"
 #include "launcher/diagnose/known_answers.h"
 #include "parallel/mpi_communicator.h"
-#include "runtime/kernels/update.h"
 #include "runtime/cpu/onednn.h"
+#include "runtime/kernels/update.h"
 #include "tests/support/devices.h"
 
 namespace moiety::test {
