@@ -3,7 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "launcher/checkpoint/checksums.h"
 #include "launcher/job/resources.h"
-#include "launcher/train/metrics_log.h"
+#include "launcher/train/step_log.h"
 #include "parallel/roll_call.h"
 #include "tests/support/jobs.h"
 #include "tests/support/saving.h"
@@ -131,10 +131,10 @@ TEST(RanksSkipping, AGradientThatIsNotFiniteOnOneRankLeavesNoTrace) {
   for (const StatePart part : kSavedParts) EXPECT_EQ(rig.gather(part), untouched.gather(part));
 }
 
-TEST(MetricsLog, KeepsWholeLinesUpToTheCheckpoint) {
+TEST(StepLog, KeepsWholeLinesUpToTheCheckpoint) {
   const TempFolder folder;
   const auto kept = [&](const std::string& log, int64_t step) {
-    const MetricsLog reopened(folder.write("log", log), step);
+    const StepLog reopened(folder.write("log", log), step);
     return folder.read("log");
   };
   const std::string two = "{\"step\":1}\r\n\n{\"step\":2}";

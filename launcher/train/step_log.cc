@@ -1,4 +1,4 @@
-#include "launcher/train/metrics_log.h"
+#include "launcher/train/step_log.h"
 
 #include <nlohmann/json.hpp>
 
@@ -21,7 +21,7 @@ int64_t kept_log_bytes(std::string_view log, int64_t last_step) {
 
 }  // namespace
 
-MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t last_step)
+StepLog::StepLog(const std::filesystem::path& path, int64_t last_step)
     : file_(path, OutputFile::Mode::kOpenOrCreate) {
   const int64_t kept = last_step == 0 ? 0 : kept_log_bytes(MappedFile(path).bytes(), last_step);
   if (last_step > 0 && kept == 0 && std::filesystem::file_size(path) > 0) {

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "runtime/io/file.h"
+
+namespace moiety {
+
+// A file of JSON lines, with each step at most once.
+class StepLog {
+ public:
+  // Drops whatever follows the line of `last_step`: steps to be taken again, and half a line.
+  StepLog(const std::filesystem::path& path, int64_t last_step);
+
+  void append(const std::string& line) { file_.append(line); }
+
+ private:
+  OutputFile file_;
+};
+
+}  // namespace moiety
