@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "launcher/data/sample_source.h"
@@ -12,7 +13,7 @@ class Dataset {
  public:
   using Sources = google::protobuf::RepeatedPtrField<config::Source>;
 
-  // Opens the files and checks the start of each.
+  // Opens the files and checks the start of each. Only `run.data().train()` itself is augmented.
   Dataset(const Sources& sources, const config::Run& run);
 
   int64_t samples() const;
@@ -31,9 +32,16 @@ class Dataset {
   Batch sequential_batch(Range numbers, size_t source = 0) const;
 
  private:
+  // Joins the samples in order. With media, several threads make them.
+  Batch gather(Range numbers, const std::function<Batch(int64_t)>& sample) const;
+  Batch training_sample(int64_t number) const;
+
+  std::shared_ptr<const Preparation> preparation_;
   std::vector<std::unique_ptr<SampleSource>> sources_;
   std::vector<std::string> names_;
   std::vector<double> weights_;
+  config::ModalityWeights loss_weights_;
+  int64_t threads_ = 1;
   bool shuffle_;
   uint64_t seed_;
 };

@@ -11,7 +11,9 @@
 #include "launcher/data/llmc.h"
 #include "launcher/data/megatron.h"
 #include "launcher/data/npy.h"
+#include "launcher/data/tar_members.h"
 #include "launcher/data/text.h"
+#include "launcher/data/web_dataset.h"
 #include "runtime/core/error.h"
 #include "runtime/io/file.h"
 
@@ -99,7 +101,7 @@ std::vector<Path> files_named_by(const std::string& path) {
   return {files.begin(), files.end()};
 }
 
-OpenFile open_data_file(const Path& path, const config::Source& settings) {
+OpenFile open_data_file(const Path& path, const config::Source& settings, const RowFields& fields) {
   const DataFile file = map_data_file(path);
   if (auto ids = open_ids(file, settings)) {
     if (settings.has_type() && ids->type() != id_type(settings.type())) {
@@ -108,8 +110,13 @@ OpenFile open_data_file(const Path& path, const config::Source& settings) {
     }
     return ids;
   }
+  if (is_tar(file.bytes) || path.extension() == ".tar") {
+    if (fields.examples) return open_web_dataset(file, fields);
+    refuse(file.name, " is a tar file, but the model takes no images, audio, labels or actions");
+  }
   if (!is_json_lines(path)) return open_text(file);
-  JsonRows rows(file, {settings.text_field(), settings.prompt_field()});
+  JsonRows rows(file, fields);
+  if (rows.has_examples()) return std::make_unique<JsonRows>(std::move(rows));
   if (rows.has_prompts()) return rows;
   return open_json_documents(std::move(rows));
 }

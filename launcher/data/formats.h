@@ -14,10 +14,11 @@ namespace moiety {
 // Megatron pair counts once, as its .bin.
 std::vector<std::filesystem::path> files_named_by(const std::string& path);
 
-// A run of tokens, or rows with prompts.
-using OpenFile = std::variant<std::unique_ptr<TokenSource>, JsonRows>;
+// A run of tokens, rows with prompts, or examples.
+using OpenFile = std::variant<std::unique_ptr<TokenSource>, JsonRows, std::unique_ptr<RowFile>>;
 
 // Picks the reader by the file's contents and name.
-OpenFile open_data_file(const std::filesystem::path& path, const config::Source& settings);
+OpenFile open_data_file(const std::filesystem::path& path, const config::Source& settings,
+                        const RowFields& fields = {});
 
 }  // namespace moiety

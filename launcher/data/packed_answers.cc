@@ -5,14 +5,17 @@
 #include "absl/strings/str_format.h"
 #include "launcher/data/order.h"
 #include "runtime/core/error.h"
+#include "runtime/core/random.h"
 
 namespace moiety {
 namespace {
 
 class PackedAnswers final : public SampleSource {
  public:
-  PackedAnswers(std::vector<JsonRows> files, const config::Source& settings, const config::Run& run)
+  PackedAnswers(std::vector<JsonRows> files, const config::Source& settings, const config::Run& run,
+                const Synonyms& synonyms)
       : files_(std::move(files)),
+        synonyms_(synonyms),
         length_(run.data().sequence_length()),
         vocabulary_(run.model().vocabulary()) {
     for (int32_t file = 0; file < std::ssize(files_); ++file) {
@@ -31,18 +34,25 @@ class PackedAnswers final : public SampleSource {
     return absl::StrFormat("%d rows, hash %016x", rows_.size(), hash_);
   }
 
-  void append(int64_t sample, Batch& batch) const override {
+  Batch sample(int64_t number, const std::optional<DrawKeys>& keys) const override {
+    const Range rows{first_rows_[number], first_rows_[number + 1]};
+    int64_t room = length_;
+    for (int64_t index = rows.begin; index < rows.end; ++index) room -= rows_[index].inputs;
+    Batch batch;
     batch.lengths.push_back(0);
-    for (int64_t index = first_rows_[sample]; index < first_rows_[sample + 1]; ++index) {
+    for (int64_t index = rows.begin; index < rows.end; ++index) {
       const Entry& entry = rows_[index];
       const JsonRows& file = files_[entry.file];
-      const JsonRow row = file.row_at(entry.place);
+      JsonRow row = file.row_at(entry.place);
       if (std::ssize(row.tokens) != entry.inputs + 1) {
         refuse(file.name(), " changed while it was in use");
       }
-      check_ids(file, entry.place, row);
+      file.check_ids(entry.place, row, vocabulary_);
+      if (keys) synonyms_.reword(row, room, random_bits(keys->draw, index));
+      room -= std::ssize(row.tokens) - 1 - entry.inputs;
       batch.pack_answer(row.tokens, row.prompt_length);
     }
+    return batch;
   }
 
  private:
@@ -52,24 +62,16 @@ class PackedAnswers final : public SampleSource {
     int32_t inputs;
   };
 
-  void check_ids(const JsonRows& file, int64_t place, const JsonRow& row) const {
-    for (size_t offset = 0; offset < row.tokens.size(); ++offset) {
-      if (row.tokens[offset] < vocabulary_) continue;
-      refuse(file.line_name(place), ": the token at offset ", offset, " has id ",
-             row.tokens[offset], ", outside the model's vocabulary of ", vocabulary_);
-    }
-  }
-
   void list_rows(int32_t index, bool skip_long_rows) {
     const JsonRows& file = files_[index];
     file.each_row([&](int64_t place, const JsonRow& row) {
       const int64_t inputs = std::ssize(row.tokens) - 1;
       if (inputs > length_ && skip_long_rows) return;
       if (inputs > length_) {
-        refuse(file.line_name(place), ": the row needs data.sequence_length=", inputs, ", not ",
+        refuse(file.row_name(place), ": the row needs data.sequence_length=", inputs, ", not ",
                length_, ". Raise that, or set the source's skip_long_rows=true");
       }
-      check_ids(file, place, row);
+      file.check_ids(place, row, vocabulary_);
       rows_.push_back({place, index, static_cast<int32_t>(inputs)});
       hash_ = XXH3_64bits_withSeed(row.tokens.data(), row.tokens.size() * sizeof(int32_t),
                                    hash_ + row.prompt_length);
@@ -95,6 +97,7 @@ class PackedAnswers final : public SampleSource {
   }
 
   std::vector<JsonRows> files_;
+  const Synonyms& synonyms_;
   int64_t length_;
   int32_t vocabulary_;
   std::vector<Entry> rows_;
@@ -105,8 +108,9 @@ class PackedAnswers final : public SampleSource {
 }  // namespace
 
 std::unique_ptr<SampleSource> pack_answers(std::vector<JsonRows> files,
-                                           const config::Source& settings, const config::Run& run) {
-  return std::make_unique<PackedAnswers>(std::move(files), settings, run);
+                                           const config::Source& settings, const config::Run& run,
+                                           const Synonyms& synonyms) {
+  return std::make_unique<PackedAnswers>(std::move(files), settings, run, synonyms);
 }
 
 }  // namespace moiety

@@ -1,12 +1,21 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "launcher/config/config.pb.h"
 #include "model/batch.h"
 
 namespace moiety {
+
+struct Preparation;
+
+// What fixes the random choices about a training sample.
+struct DrawKeys {
+  uint64_t pass;  // the same throughout a pass over the source
+  uint64_t draw;  // new each time that a sample is drawn
+};
 
 // One entry of data.train or data.validation, as numbered samples. Several threads may read it at
 // once.
@@ -16,12 +25,15 @@ class SampleSource {
 
   virtual int64_t samples() const = 0;
   virtual bool is_text() const = 0;
+  virtual bool has_media() const { return false; }
   // It changes if the tokens do, but not if their files move.
   virtual std::string fingerprint() const = 0;
-  virtual void append(int64_t sample, Batch& batch) const = 0;
+  // One sequence. Without keys it is as the file has it, for validation.
+  virtual Batch sample(int64_t index, const std::optional<DrawKeys>& keys) const = 0;
 };
 
 // Opens the files and checks the start of each. The result has at least one sample.
-std::unique_ptr<SampleSource> open_source(const config::Source& settings, const config::Run& run);
+std::unique_ptr<SampleSource> open_source(const config::Source& settings, const config::Run& run,
+                                          const Preparation& preparation);
 
 }  // namespace moiety

@@ -19,8 +19,9 @@ constexpr int64_t kProbeTokens = 1 << 14;
 class TokenWindows final : public SampleSource {
  public:
   TokenWindows(std::vector<std::unique_ptr<TokenSource>> files, const config::Source& settings,
-               const config::Run& run)
+               const config::Run& run, const Synonyms& synonyms)
       : files_(std::move(files)),
+        synonyms_(synonyms),
         length_(run.data().sequence_length()),
         vocabulary_(run.model().vocabulary()),
         isolate_(run.data().isolate_documents()) {
@@ -59,16 +60,26 @@ class TokenWindows final : public SampleSource {
     return absl::StrFormat("%d tokens, hash %016x", layout_.size(), hash);
   }
 
-  void append(int64_t sample, Batch& batch) const override {
-    const int64_t first = sample * length_;
+  Batch sample(int64_t index, const std::optional<DrawKeys>& keys) const override {
+    const int64_t first = index * length_;
     std::vector<int32_t> tokens(length_ + 1);
     layout_.each_part({first, first + length_ + 1}, [&](size_t file, Range part, int64_t done) {
       files_[file]->read(part.begin, std::span(tokens).subspan(done, part.size()), vocabulary_);
     });
-    const int64_t row = std::ssize(batch.tokens);
+    const bool rewords = keys && synonyms_.is_on() && is_text();
+    if (rewords) {
+      tokens = synonyms_.reworded(tokens, length_, keys->draw);
+      // A lone word may shrink to one token, and a sample needs two.
+      tokens.resize(std::clamp<int64_t>(std::ssize(tokens), 2, length_ + 1), ' ');
+    }
+    Batch batch;
     batch.append(tokens);
-    if (!isolate_) return;
-    for (const int64_t start : document_starts(first, tokens)) batch.breaks.push_back(row + start);
+    if (isolate_) {
+      batch.breaks = end_token_ || rewords
+                         ? starts_after(end_token_.value_or(kEndOfDocument), batch.tokens)
+                         : document_starts(first);
+    }
+    return batch;
   }
 
  private:
@@ -82,15 +93,17 @@ class TokenWindows final : public SampleSource {
     file.read(0, start, vocabulary_);
   }
 
-  // Among a sample's inputs, counted from its first.
-  std::vector<int64_t> document_starts(int64_t first, const std::vector<int32_t>& tokens) const {
+  static std::vector<int64_t> starts_after(int32_t end_token, const std::vector<int32_t>& inputs) {
     std::vector<int64_t> starts;
-    if (end_token_) {
-      for (int64_t i = 1; i < length_; ++i) {
-        if (tokens[i - 1] == *end_token_) starts.push_back(i);
-      }
-      return starts;
+    for (int64_t i = 1; i < std::ssize(inputs); ++i) {
+      if (inputs[i - 1] == end_token) starts.push_back(i);
     }
+    return starts;
+  }
+
+  // Among a sample's inputs, counted from its first.
+  std::vector<int64_t> document_starts(int64_t first) const {
+    std::vector<int64_t> starts;
     layout_.each_part({first, first + length_}, [&](size_t file, Range part, int64_t done) {
       for (const int64_t start : files_[file]->document_starts(part)) {
         starts.push_back(done + start - part.begin);
@@ -100,6 +113,7 @@ class TokenWindows final : public SampleSource {
   }
 
   std::vector<std::unique_ptr<TokenSource>> files_;
+  const Synonyms& synonyms_;
   Pieces layout_;
   int64_t length_;
   int32_t vocabulary_;
@@ -111,8 +125,8 @@ class TokenWindows final : public SampleSource {
 
 std::unique_ptr<SampleSource> cut_into_windows(std::vector<std::unique_ptr<TokenSource>> files,
                                                const config::Source& settings,
-                                               const config::Run& run) {
-  return std::make_unique<TokenWindows>(std::move(files), settings, run);
+                                               const config::Run& run, const Synonyms& synonyms) {
+  return std::make_unique<TokenWindows>(std::move(files), settings, run, synonyms);
 }
 
 }  // namespace moiety

@@ -2,6 +2,7 @@
 #include "launcher/data/text.cc"
 
 #include "launcher/data/json_documents.cc"
+#include "launcher/data/json_row.cc"
 #include "launcher/data/json_rows.cc"
 #include "runtime/io/file.cc"
 #include "tests/fuzz/token_source.h"

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+#include <nlohmann/json_fwd.hpp>
+#include <vector>
+
+#include "launcher/media/media_file.h"
+
+namespace moiety {
+
+// How rows speak of a modality.
+struct MediaNames {
+  Modality modality;
+  const char* list;
+  std::string_view placeholder;
+  int32_t mark;  // stands for the placeholder among tokens
+};
+inline constexpr std::array kMediaNames{MediaNames{Modality::kImage, "images", "<image>", -2},
+                                        MediaNames{Modality::kAudio, "audio", "<audio>", -3}};
+
+inline bool is_mark(int32_t token) { return token < 0; }
+
+struct RowFields {
+  std::string text = "text";
+  std::string prompt = "prompt";  // empty if prompts are ignored
+  // Whether rows may have media, and the next two say which further keys count.
+  bool examples = false;
+  bool label = false;
+  bool action = false;
+  std::array<int32_t, 2> media_tokens{-1, -1};  // ids that stand for the placeholders
+};
+
+// A string gives its bytes, and a list its ids.
+struct JsonRow {
+  std::vector<int32_t> tokens;  // the prompt and then the text; a string ends in kEndOfDocument
+  int64_t prompt_length = 0;
+  bool has_prompt = false;
+  bool is_text = false;
+  std::vector<MediaFile> media;  // one for each mark among the tokens, named as the row does
+  int32_t label = -1;
+  std::vector<float> action;
+};
+
+nlohmann::json parse_json_object(std::string_view text);
+JsonRow parse_row(const nlohmann::json& object, const RowFields& fields);
+
+// The bytes of a string or the ids of a list, with marks for placeholders if `fields.examples`.
+// `key` is for errors.
+std::vector<int32_t> tokens_of(const nlohmann::json& value, const std::string& key,
+                               const RowFields& fields);
+
+// The files in the order of the marks. `names` has those of each modality, and `givers` what gave
+// them, for the error if there are more or fewer.
+std::vector<MediaFile> files_for_marks(std::span<const int32_t> tokens,
+                                       const std::array<std::vector<std::string>, 2>& names,
+                                       const std::array<const char*, 2>& givers);
+
+}  // namespace moiety
