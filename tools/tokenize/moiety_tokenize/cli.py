@@ -15,20 +15,22 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="moiety-tokenize",
         description="Turns documents into PREFIX.bin and PREFIX.idx, in Megatron's format, and "
-        "prompt-and-answer rows into PREFIX.jsonl, with ids in place of their strings.",
+        "rows with prompts or media into PREFIX.jsonl, with ids in place of their strings. "
+        "WebDataset shards become PREFIX.tar.",
     )
     add = parser.add_argument
     add(
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="files or patterns: text or JSONL, either perhaps in gzip or zstd, or Parquet",
+        help="files or patterns: text, JSONL or tar, each perhaps in gzip or zstd, or Parquet",
     )
     add("--tokenizer", type=Path, required=True, help="a tokenizer.json, or its folder")
     add("--output", type=Path, metavar="PREFIX", help="where to write")
     add("--text-field", default="text", metavar="KEY", help="of a document or an answer (text)")
     add("--prompt-field", default="prompt", metavar="KEY", help="of a prompt; '' for none (prompt)")
     add("--lines", action="store_true", help="each line of a text file is a document")
+    add("--rows", action="store_true", help="keep rows apart, with their media, labels and actions")
     add(
         "--end-token",
         metavar="TOKEN",
@@ -49,10 +51,11 @@ def parse_arguments() -> argparse.Namespace:
 def answer_query(encoder: Encoder) -> None:
     """Reads {"encode": texts} or {"decode": ids, "after": ids}, and prints the reply."""
     request = json.load(sys.stdin.buffer)
+    encode = encoder.with_placeholders if request.get("placeholders") else encoder.prompt
     reply: dict[str, object] = {
         "vocabulary": encoder.vocabulary,
         "stop_tokens": [] if encoder.end_token is None else [encoder.end_token],
-        "ids": [encoder.prompt(text) for text in request.get("encode", [])],
+        "ids": [encode(text) for text in request.get("encode", [])],
         "texts": list(map(encoder.decode, request.get("decode", []), request.get("after", []))),
     }
     print(json.dumps(reply))
@@ -77,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     output = Output(
         arguments.output, id_type(arguments.type, encoder.vocabulary), arguments.force, inputs
     )
-    layout = Layout(arguments.text_field, arguments.prompt_field, arguments.lines)
+    layout = Layout(arguments.text_field, arguments.prompt_field, arguments.lines, arguments.rows)
     workers = arguments.workers or len(os.sched_getaffinity(0))
     print(convert(inputs, layout, encoder, output, workers))
 

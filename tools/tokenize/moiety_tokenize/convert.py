@@ -15,7 +15,7 @@ from .encoder import Encoder
 from .errors import InputError
 from .inputs import Job, Layout, read_jobs
 from .outputs import Output
-from .worker import Encoded, Worker, has_prompt
+from .worker import Encoded, Form, Worker, form_of, parsed
 
 JOBS_PER_WORKER = 4
 PR_SET_PDEATHSIG = 1
@@ -47,12 +47,12 @@ def in_order(pool: ProcessPoolExecutor, jobs: Iterable[Job], window: int) -> Ite
         yield running.popleft().result()
 
 
-def starts_with_prompt(job: Job, layout: Layout) -> bool:
+def first_form(job: Job, layout: Layout) -> Form:
     number, record = job.records[0]
     try:
-        return has_prompt(record, layout)
+        return form_of(parsed(record), layout)
     except InputError as error:
-        raise InputError(f"{job.place} {number}: {error}") from error
+        raise InputError(f"{job.name_of(number, record)}: {error}") from error
 
 
 def convert(
@@ -64,17 +64,17 @@ def convert(
     with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         jobs = read_jobs(inputs, layout, bar.update)
         first = next(jobs)
-        with_prompts = starts_with_prompt(first, layout)
-        worker = Worker(encoder, layout, output.id_type, with_prompts)
+        form = first_form(first, layout)
+        worker = Worker(encoder, layout, output.id_type, form, output.prefix.parent)
         # Forked workers share the tokenizer's memory.
         context = multiprocessing.get_context("fork")
         with ProcessPoolExecutor(workers, context, start_worker, (worker,)) as pool:
             results = in_order(pool, chain([first], jobs), JOBS_PER_WORKER * workers)
-            totals = output.write(results, with_prompts)
-    counts = (
-        f"{totals.documents:,} rows, for data.sequence_length={totals.longest - 1} or more"
-        if with_prompts
-        else f"{totals.documents:,} documents, as {output.id_type}"
-    )
-    names = " and ".join(map(str, output.paths(with_prompts)))
+            totals = output.write(results, form)
+    counts = f"{totals.documents:,} rows"
+    if form == Form.DOCUMENTS:
+        counts = f"{totals.documents:,} documents, as {output.id_type}"
+    elif form == Form.ANSWERS:
+        counts += f", for data.sequence_length={totals.longest - 1} or more"
+    names = " and ".join(map(str, output.paths(form)))
     return f"wrote {names}: {totals.tokens:,} tokens in {counts}; vocabulary {encoder.vocabulary}"

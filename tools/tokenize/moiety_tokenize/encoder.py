@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from .errors import InputError
+from .media import PLACEHOLDER
 
 USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
@@ -73,6 +74,16 @@ class Encoder:
         ids = self.ids(text)
         # A chat template spells out the opening itself.
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
+
+    def with_placeholders(self, text: str, before: str | None = None) -> list[int | str]:
+        """Ids between placeholders, which stay strings. With no `before`, `text` is a prompt."""
+        first, *rest = PLACEHOLDER.split(text)
+        tokens: list[int | str] = [
+            *(self.prompt(first) if before is None else self.ids(first, before))
+        ]
+        for placeholder, piece in zip(rest[::2], rest[1::2], strict=True):
+            tokens += [placeholder, *self.ids(piece)]
+        return tokens
 
     def decode(self, ids: list[int], after: list[int]) -> str:
         """The text that `ids` add to those before them, with any space between."""

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from .errors import InputError
+from .media import HEAD_TARGETS, PLACEHOLDERS
 from .pieces import PIECE_CHARACTERS, Piece, pieces_of
+from .shards import Sample, samples_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -24,10 +26,11 @@ else:
 JOB_BYTES = 1 << 18
 PARQUET_ROWS = 128
 JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.\w+)?$", re.IGNORECASE)
+TAR_NAME = re.compile(r"\.(tar(\.\w+)?|tgz)$", re.IGNORECASE)
 ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
-# A line of JSONL, which its worker parses; a row of Parquet; or some plain text.
-Record = bytes | dict[str, Any] | Piece
+# A line of JSONL, which its worker parses; a row of Parquet; some plain text; or a sample.
+Record = bytes | dict[str, Any] | Piece | Sample
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,17 @@ class Layout:
     text_field: str
     prompt_field: str
     lines: bool
+    rows: bool
 
 
 @dataclass(frozen=True)
 class Job:
-    place: str  # such as "a.jsonl, line"
+    path: Path
+    unit: str  # what the file is made of, such as "line"
     records: list[tuple[int, Record]]  # each with its number there
+
+    def name_of(self, number: int, record: Record) -> str:
+        return f"{self.path}, {self.unit} {record.key if isinstance(record, Sample) else number}"
 
 
 def expand(patterns: list[str]) -> list[Path]:
@@ -68,19 +76,21 @@ def row_of(record: bytes | dict[str, Any]) -> dict[str, Any]:
 
 
 def size_of(record: Record) -> int:
+    if isinstance(record, Sample):
+        return sum(map(len, record.members.values())) + 1
     if isinstance(record, dict):
         return sum(len(value) for value in record.values() if isinstance(value, str)) + 1
     return len(record.text if isinstance(record, Piece) else record)
 
 
-def jobs_of(place: str, records: Iterable[tuple[int, Record]]) -> Iterator[Job]:
-    job, size = Job(place, []), 0
+def jobs_of(path: Path, unit: str, records: Iterable[tuple[int, Record]]) -> Iterator[Job]:
+    job, size = Job(path, unit, []), 0
     for numbered in records:
         job.records.append(numbered)
         size += size_of(numbered[1])
         if size >= JOB_BYTES:
             yield job
-            job, size = Job(place, []), 0
+            job, size = Job(path, unit, []), 0
     if job.records:
         yield job
 
@@ -92,9 +102,12 @@ def parquet_rows(file: IO[bytes], layout: Layout) -> Iterator[tuple[int, Record]
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         names = table.schema_arrow.names
-        if layout.text_field not in names:
+        keeps_rows = layout.rows or layout.prompt_field in names
+        if layout.text_field not in names and not keeps_rows:
             raise InputError(f"it has no {layout.text_field!r}. Give --text-field, one of {names}")
-        columns = [name for name in (layout.text_field, layout.prompt_field) if name in names]
+        wanted = [layout.text_field, layout.prompt_field]
+        wanted += [*PLACEHOLDERS, *HEAD_TARGETS] if keeps_rows else []
+        columns = [name for name in names if name in wanted]
         batches = table.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except pyarrow.ArrowException as error:
@@ -134,10 +147,12 @@ def unpacked(file: io.BufferedReader) -> Any:
 
 def jobs_in(path: Path, file: io.BufferedReader, layout: Layout) -> Iterator[Job]:
     if file.peek(4).startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-        return jobs_of(f"{path}, row", parquet_rows(file, layout))
+        return jobs_of(path, "row", parquet_rows(file, layout))
     if JSON_NAME.search(path.name):
-        return jobs_of(f"{path}, line", json_lines(unpacked(file)))
-    return jobs_of(f"{path}, document", text_pieces(unpacked(file), layout.lines))
+        return jobs_of(path, "line", json_lines(unpacked(file)))
+    if TAR_NAME.search(path.name):
+        return jobs_of(path, "sample", enumerate(samples_of(unpacked(file)), 1))
+    return jobs_of(path, "document", text_pieces(unpacked(file), layout.lines))
 
 
 def read_jobs(paths: list[Path], layout: Layout, advance: Callable[[int], object]) -> Iterator[Job]:

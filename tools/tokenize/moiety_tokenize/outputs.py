@@ -13,8 +13,10 @@ from typing import IO
 import numpy as np
 
 from .errors import InputError
-from .worker import Encoded
+from .shards import END_OF_SHARD
+from .worker import Encoded, Form
 
+SUFFIXES = {Form.DOCUMENTS: [".bin", ".idx"], Form.SHARD: [".tar"]}
 MEGATRON_TYPE_CODES = {"uint16": 8, "int32": 4}
 
 
@@ -72,8 +74,8 @@ class Output:
     force: bool
     inputs: list[Path]
 
-    def paths(self, with_prompts: bool) -> list[Path]:
-        suffixes = [".jsonl"] if with_prompts else [".bin", ".idx"]
+    def paths(self, form: Form) -> list[Path]:
+        suffixes = SUFFIXES.get(form, [".jsonl"])
         if self.prefix.is_dir():
             raise InputError(f"{self.prefix} is a folder. Give --output {self.prefix / 'NAME'}")
         stem = self.prefix.with_suffix("") if self.prefix.suffix in suffixes else self.prefix
@@ -85,8 +87,8 @@ class Output:
         if path.exists() and not self.force:
             raise InputError(f"{path} exists. Give another --output, or --force")
 
-    def write(self, results: Iterable[Encoded], with_prompts: bool) -> Totals:
-        paths = self.paths(with_prompts)
+    def write(self, results: Iterable[Encoded], form: Form) -> Totals:
+        paths = self.paths(form)
         for path in paths:
             self._check_free(path)
         self.prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +97,7 @@ class Output:
             scratch = tempfile.TemporaryDirectory(prefix=".tokenizing-", dir=self.prefix.parent)
             folder = Path(stack.enter_context(scratch))
             files = [stack.enter_context((folder / path.name).open("wb")) for path in paths]
-            index = None if with_prompts else MegatronIndex(stack, folder, self.id_type)
+            index = MegatronIndex(stack, folder, self.id_type) if form == Form.DOCUMENTS else None
             for encoded in results:
                 files[0].write(encoded.data)
                 if index:
@@ -105,6 +107,8 @@ class Output:
                 raise InputError("the input has no text")
             if index:
                 index.write(files[1], totals)
+            if form == Form.SHARD:
+                files[0].write(END_OF_SHARD)
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
