@@ -48,6 +48,8 @@ Dataset::Dataset(const Sources& sources, const config::Run& run)
   }
 }
 
+const config::Model& Dataset::model() const { return preparation_->media.model(); }
+
 int64_t Dataset::samples() const {
   int64_t total = 0;
   for (const auto& source : sources_) total += source->samples();

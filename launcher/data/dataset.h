@@ -16,6 +16,7 @@ class Dataset {
   // Opens the files and checks the start of each. Only `run.data().train()` itself is augmented.
   Dataset(const Sources& sources, const config::Run& run);
 
+  const config::Model& model() const;
   int64_t samples() const;
   bool has_text() const;
   // One line for each source. It changes if the source's tokens do, but not if its file moves. Of a

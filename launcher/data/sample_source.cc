@@ -40,17 +40,19 @@ RowFields fields_of(const config::Source& settings, const config::Run& run) {
   return fields;
 }
 
-void check_model_reads_bytes(const config::Source& settings, const config::Model& model) {
+void check_model_reads_bytes(const config::Source& settings, const config::Model& model,
+                             bool has_examples) {
   if (!model.tokenizer().empty()) {
     const config::Source& usual = config::Source::default_instance();
     const auto option = [](const char* name, const std::string& value, const std::string& unset) {
       return value == unset ? "" : concat(" --", name, " '", value, "'");
     };
-    refuse(
-        settings.path(), " is text, but the model has a tokenizer, so it cannot train on bytes. ",
-        "Tokenize it first: moiety-tokenize '", settings.path(), "' --tokenizer '",
-        model.tokenizer(), "'", option("text-field", settings.text_field(), usual.text_field()),
-        option("prompt-field", settings.prompt_field(), usual.prompt_field()), " --output tokens");
+    refuse(settings.path(),
+           " is text, but the model has a tokenizer, so it cannot train on bytes. ",
+           "Tokenize it first: moiety-tokenize '", settings.path(), "' --tokenizer '",
+           model.tokenizer(), "'", option("text-field", settings.text_field(), usual.text_field()),
+           option("prompt-field", settings.prompt_field(), usual.prompt_field()),
+           has_examples ? " --rows" : "", " --output tokens");
   }
   if (model.vocabulary() < kByteVocabulary) {
     refuse(settings.path(), " is text, which needs a vocabulary of at least ", kByteVocabulary,
@@ -75,7 +77,10 @@ std::unique_ptr<SampleSource> open_source(const config::Source& settings, const 
       refuse(settings.path(), " matches files of different kinds: ", paths.front().string(),
              " holds ", first.name(), ", and ", path.string(), " holds ", kind.name());
     }
-    if (kind.is_text) check_model_reads_bytes(settings, run.model());
+    if (kind.is_text) {
+      check_model_reads_bytes(settings, run.model(),
+                              std::holds_alternative<std::unique_ptr<RowFile>>(file));
+    }
     if (auto* answers = std::get_if<JsonRows>(&file)) {
       rows.push_back(std::move(*answers));
     } else if (auto* other = std::get_if<std::unique_ptr<RowFile>>(&file)) {

@@ -9,7 +9,6 @@
 #include <memory>
 
 #include "launcher/media/pnm.h"
-#include "runtime/core/portable.h"
 
 namespace moiety {
 namespace {
@@ -67,12 +66,16 @@ Raster decode_jpeg(std::string_view file, const RasterLimits& limits) {
   if (width == 0) check(status);
   limits.check(width, height);
   int shrink = 1;
-  while (shrink < 8 && std::min(width, height) / (2 * shrink) >= limits.enough_side) shrink *= 2;
+  for (const int factor : {2, 4, 8}) {
+    // A remainder would become a whole pixel, and stretch the image.
+    const bool divides = width % factor == 0 && height % factor == 0;
+    if (divides && std::min(width, height) / factor >= limits.enough_side) shrink = factor;
+  }
 
   const bool inks = space == TJCS_CMYK || space == TJCS_YCCK;
   Raster raster;
-  raster.width = divide_up(width, shrink);
-  raster.height = divide_up(height, shrink);
+  raster.width = width / shrink;
+  raster.height = height / shrink;
   raster.channels = inks ? 4 : space == TJCS_GRAY ? 1 : 3;
   raster.bytes.resize(raster.height * raster.row_bytes());
   const TJPF format = inks ? TJPF_CMYK : space == TJCS_GRAY ? TJPF_GRAY : TJPF_RGB;

@@ -111,6 +111,7 @@ TEST(Images, ShrinkingAveragesAndCroppingKeepsTheCentre) {
   const auto stripes = [](int x, int, int) { return x % 3 == 0 ? 0.9 : 0; };
   EXPECT_THAT(pixels_of(png_file(120, 7, 1, stripes)), Each(FloatNear(0.3, 0.02)));
   EXPECT_THAT(pixels_of(jpeg_file(301, 203, 1, stripes)), Each(FloatNear(0.3, 0.02)));
+  EXPECT_THAT(pixels_of(jpeg_file(312, 208, 1, stripes)), Each(FloatNear(0.3, 0.02)));
   const auto framed = [](int x, int y, int c) { return x < 3 || x > 6 ? 1 : ramp(x - 3, y, c); };
   EXPECT_THAT(pixels_of(png_file(10, 4, 3, framed), {"model.image.resize=CROP"}),
               Pointwise(FloatNear(1e-6), painted(ramp)));
