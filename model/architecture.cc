@@ -69,6 +69,27 @@ void check_tokens(const config::Model& model) {
   check(model.padding_token(), "model.padding_token");
 }
 
+void check_parts(const config::Model& model) {
+  if (model.norm().shared() && model.norm().placement() != config::Norm::SANDWICH) {
+    refuse("model.norm.shared needs model.norm.placement=SANDWICH");
+  }
+  if (model.activation() != config::SILU && moe_layer_count(model) == model.layers() &&
+      model.experts().shared_width() == 0) {
+    refuse(
+        "model.activation is for dense layers and shared experts, and the model has neither. "
+        "Set model.experts.shared_width or model.dense.layers");
+  }
+  const config::OutputHeads& heads = model.heads();
+  if (heads.contrastive_width() > 0 && !takes_media(model)) {
+    refuse("model.heads.contrastive_width needs a model.image.fusion or a model.audio.fusion");
+  }
+  if (!heads.language() && heads.classes() + heads.actions() + heads.contrastive_width() == 0) {
+    refuse(
+        "with model.heads.language=false, the model needs model.heads.classes, "
+        "model.heads.actions or model.heads.contrastive_width");
+  }
+}
+
 }  // namespace
 
 void resolve_architecture(config::Model& model) {
@@ -76,10 +97,16 @@ void resolve_architecture(config::Model& model) {
   resolve_experts(model);
   check_tokens(model);
   resolve_media(model);
+  check_parts(model);
 }
 
 Heads heads_of(const config::Model& model) {
   return {model.attention().heads(), model.attention().kv_heads(), model.attention().head_size()};
+}
+
+Heads cross_heads_of(const config::Model& model) {
+  const config::CrossAttention& cross = model.cross_attention();
+  return {cross.heads(), cross.heads(), cross.head_size()};
 }
 
 int64_t window_of(const config::Model& model, int layer) {

@@ -10,6 +10,7 @@ void resolve_architecture(config::Model& model);
 
 // The rest take a resolved architecture.
 Heads heads_of(const config::Model& model);
+Heads cross_heads_of(const config::Model& model);  // of gated fusion
 int64_t window_of(const config::Model& model, int layer);
 bool is_moe_layer(const config::Model& model, int layer);
 int moe_layer_count(const config::Model& model);

@@ -1,5 +1,6 @@
 #include "model/attention.h"
 
+#include "model/batch.h"
 #include "runtime/ops/linear.h"
 
 namespace moiety {
@@ -19,16 +20,23 @@ SelfAttention::SelfAttention(const config::Model& model, int layer, const Declar
   }
   output_ = &declare.matrix("output", model.width(), heads_.query_width());
   if (settings.output_bias()) output_bias_ = &declare.zeros("output_bias", model.width());
+  if (settings.modality_bias()) {
+    modality_bias_ = &declare.zeros("modality_bias", heads_.queries * kModalities * kModalities);
+  }
 }
 
 Var SelfAttention::forward(const Pass& pass, const Var& x) const {
   const Var qkv =
       ops::norm_and_rotate(pass.tape, ops::linear(pass.tape, x, *qkv_, qkv_bias_), heads_,
                            {pass.positions, pass.angles, query_norm_, key_norm_, epsilon_});
+  const Tensor& kinds = pass.kinds.numbers;
+  const ops::AttentionRule rule{.window = window_,
+                                .bias = {modality_bias_, kModalities, kinds,
+                                         pass.cache == nullptr ? kinds : pass.cache->kinds}};
   const Var mixed = pass.cache == nullptr
-                        ? ops::attention(pass.tape, qkv, heads_, pass.spans, window_)
+                        ? ops::attention(pass.tape, qkv, heads_, pass.spans, rule)
                         : Var(ops::cached_attention(qkv.value, pass.cache->layers[layer_], heads_,
-                                                    pass.spans, window_));
+                                                    pass.spans, rule));
   return ops::linear(pass.tape, mixed, *output_, output_bias_);
 }
 

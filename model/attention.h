@@ -23,6 +23,7 @@ class SelfAttention {
   const Parameter* key_norm_ = nullptr;
   const Parameter* output_ = nullptr;
   const Parameter* output_bias_ = nullptr;
+  const Parameter* modality_bias_ = nullptr;
 };
 
 }  // namespace moiety

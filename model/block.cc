@@ -1,5 +1,6 @@
 #include "model/block.h"
 
+#include "model/media/shape.h"
 #include "runtime/autograd/recompute.h"
 
 namespace moiety {
@@ -8,44 +9,45 @@ namespace {
 std::variant<FeedForward, MoeLayer> feed_forward_of(const config::Model& model, int layer,
                                                     ExpertGroup& group, const Declarer& declare) {
   if (is_moe_layer(model, layer)) return MoeLayer(model, group, declare);
-  return FeedForward(model.width(), model.dense().width(), declare.within("dense"));
+  return FeedForward(model, model.dense().width(), declare.within("dense"));
 }
 
 // One tensor for each strand, which is all that a recomputed block has to keep.
 std::vector<Var> residual_sums(Strands& strands) {
   std::vector<Var> sums;
-  for (Strand& strand : strands) {
-    const auto& [sum, branch] = strand.settled();
-    sums.push_back(branch.defined() ? ops::add(strand.pass.tape, sum, branch) : sum);
-  }
+  for (Strand& strand : strands) sums.push_back(total_of(strand.pass.tape, strand.settled()));
   return sums;
 }
 
-// The same weights, with totals that nobody reads.
-RouterObjective uncounted(RouterObjective objective) {
-  for (Tensor* total :
-       {&objective.router.balance.total, &objective.router.importance.total,
-        &objective.router.z.total, &objective.diversity.total, &objective.router_diversity.total,
-        &objective.chosen, &objective.computed}) {
-    *total = total->like();
-  }
-  return objective;
+std::optional<GatedCrossAttention> cross_attention_of(const config::Model& model, int layer,
+                                                      const Declarer& declare) {
+  if (!has_gated_fusion(model) || layer % model.cross_attention().every() != 0) return std::nullopt;
+  return GatedCrossAttention(model, layer, declare.within("cross_attention"));
 }
 
 }  // namespace
 
 ops::Residual& Strand::settled() {
-  if (visit) residual.branch = visit->output();
+  if (visit) junction->leave(pass, residual, visit->output());
   visit.reset();
   return residual;
 }
 
+BlockFront::BlockFront(const config::Model& model, int layer, const Declarer& declare)
+    : cross_attention(cross_attention_of(model, layer, declare)),
+      attention_junction(model, "attention", 2 * layer, declare),
+      attention(model, layer, declare.within("attention")),
+      feed_forward_junction(model, "feed_forward", 2 * layer + 1, declare) {}
+
+Var BlockFront::forward(const Pass& pass, ops::Residual& residual) const {
+  if (cross_attention) cross_attention->forward(pass, residual);
+  const Var x = attention_junction.enter(pass, residual);
+  attention_junction.leave(pass, residual, attention.forward(pass, x));
+  return feed_forward_junction.enter(pass, residual);
+}
+
 Block::Block(const config::Model& model, int layer, ExpertGroup& group, const Declarer& declare)
-    : epsilon_(static_cast<float>(model.norm_epsilon())),
-      attention_norm_(declare.ones("attention_norm", model.width())),
-      attention_(model, layer, declare.within("attention")),
-      feed_forward_norm_(declare.ones("feed_forward_norm", model.width())),
-      feed_forward_(feed_forward_of(model, layer, group, declare)) {}
+    : front_(model, layer, declare), feed_forward_(feed_forward_of(model, layer, group, declare)) {}
 
 void Block::forward(Strands& strands) const {
   std::vector<SavedRouting> routings(strands.size());
@@ -56,13 +58,14 @@ void Block::forward(Strands& strands, std::vector<SavedRouting>& routings) const
   for (size_t index = 0; index < strands.size(); ++index) {
     Strand& strand = strands[index];
     Tape& tape = strand.pass.tape;
-    Var x = ops::add_and_norm(tape, strand.settled(), attention_norm_, epsilon_);
-    strand.residual.branch = attention_.forward(strand.pass, x);
-    x = ops::add_and_norm(tape, strand.residual, feed_forward_norm_, epsilon_);
+    const Var x = front_.forward(strand.pass, strand.settled());
     if (moe() != nullptr) {
       strand.visit.emplace(*moe(), strand.pass, x, routings[index]);
+      strand.junction = &front_.feed_forward_junction;
     } else {
-      strand.residual.branch = std::get<FeedForward>(feed_forward_).forward(tape, x);
+      front_.feed_forward_junction.leave(
+          strand.pass, strand.residual,
+          std::get<FeedForward>(feed_forward_).forward(strand.pass, x));
       tape.record([&tape] { tape.run_deferred(); });  // no transfer here would call for it
     }
   }
@@ -78,7 +81,7 @@ void Block::forward_recomputed(Strands& strands) const {
   const Section section = [this, passes, routings](Tape& tape, const std::vector<Var>& inputs,
                                                    bool again) {
     const RouterObjective* given = passes.front().objective;
-    const RouterObjective objective = again ? uncounted(*given) : *given;
+    const RouterObjective objective = again ? given->uncounted() : *given;
     Strands inner;
     for (size_t index = 0; index < passes.size(); ++index) {
       inner.emplace_back(passes[index].on(tape, &objective), ops::Residual{inputs[index]});

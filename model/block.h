@@ -4,8 +4,8 @@
 #include <variant>
 
 #include "model/attention.h"
+#include "model/cross_attention.h"
 #include "model/moe_layer.h"
-#include "runtime/ops/norm.h"
 
 namespace moiety {
 
@@ -13,13 +13,27 @@ namespace moiety {
 struct Strand {
   Pass pass;
   ops::Residual residual = {};
-  // The last block's experts, whose outputs may still be on their way back.
+  // The last block's experts, whose outputs may still be on their way back, and where they join.
   std::optional<MoeLayer::Visit> visit = {};
+  const Junction* junction = nullptr;
 
   // Waits for those outputs.
   ops::Residual& settled();
 };
 using Strands = std::deque<Strand>;
+
+// A block but for its feed-forward network, which alone needs to know the ranks.
+struct BlockFront {
+  BlockFront(const config::Model& model, int layer, const Declarer& declare);
+
+  // Returns the feed-forward network's input.
+  Var forward(const Pass& pass, ops::Residual& residual) const;
+
+  std::optional<GatedCrossAttention> cross_attention;
+  Junction attention_junction;
+  SelfAttention attention;
+  Junction feed_forward_junction;
+};
 
 class Block {
  public:
@@ -37,10 +51,7 @@ class Block {
  private:
   void forward(Strands& strands, std::vector<SavedRouting>& routings) const;
 
-  float epsilon_;
-  const Parameter& attention_norm_;
-  SelfAttention attention_;
-  const Parameter& feed_forward_norm_;
+  BlockFront front_;
   std::variant<FeedForward, MoeLayer> feed_forward_;
 };
 

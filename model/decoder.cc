@@ -4,24 +4,65 @@
 #include <bit>
 
 #include "runtime/ops/cross_entropy.h"
+#include "runtime/ops/grouping.h"
+#include "runtime/ops/row_mix.h"
 
 namespace moiety {
+namespace {
 
-Decoder::Decoder(const config::Model& model, ParameterStore& store, ExpertGroup& group)
-    : model_(model), store_(store), group_(group) {
-  const Declarer declare(store, static_cast<float>(model.init_deviation()));
-  embedding_ = &declare.matrix("embedding", model.vocabulary(), model.width());
+Declarer declarer_for(const config::Model& model, ParameterStore& store) {
+  return {store, static_cast<float>(model.init_deviation())};
+}
+
+void move_to(Tape& tape, Strands& strands) {
+  Strands moved;
+  for (Strand& strand : strands) {
+    moved.emplace_back(strand.pass.on(tape, strand.pass.objective), strand.settled());
+  }
+  strands.swap(moved);
+}
+
+void show_stream(const std::string& site, Strands& strands) {
+  for (Strand& strand : strands) {
+    const Pass& pass = strand.pass;
+    pass.observer->activations(site, total_of(pass.tape, strand.settled()).value, pass.modalities);
+  }
+}
+
+void show_gates(Observer& observer, const ParameterStore& store) {
+  for (const Parameter& parameter : store.all()) {
+    for (const char* ending : {".cross_attention.gate", ".scale", ".beta", ".mixture"}) {
+      if (parameter.name.ends_with(ending)) observer.gate(parameter);
+    }
+  }
+}
+
+}  // namespace
+
+Decoder::Decoder(const config::Model& model, ParameterStore& store, ExpertGroup& group,
+                 uint64_t seed)
+    : model_(model),
+      store_(store),
+      group_(group),
+      seed_(seed),
+      inputs_(model_, &store, declarer_for(model, store)) {
+  const Declarer declare = declarer_for(model, store);
+  declared_.push_back(declare.count());
   for (int layer = 0; layer < model.layers(); ++layer) {
     blocks_.emplace_back(model, layer, group, declare.within(concat("layers.", layer)));
-    declared_.push_back(store.all().size());
+    declared_.push_back(declare.count());
   }
-  for (size_t index = embedding_->index + 1; index < declared_.front(); ++index) {
+  for (auto index = static_cast<int64_t>(inputs_.embedding().index) + 1; index < declared_[1];
+       ++index) {
     store.all()[index].late = true;
   }
-  final_norm_ = &declare.ones("final_norm", model.width());
-  head_ = model.tie_embeddings() ? embedding_
-                                 : &declare.matrix("head", model.vocabulary(), model.width());
-  declared_.push_back(store.all().size());
+  final_norm_.emplace(model, "final_norm", declare);
+  if (model.heads().language()) {
+    head_ = model.tie_embeddings() ? &inputs_.embedding()
+                                   : &declare.matrix("head", model.vocabulary(), model.width());
+  }
+  heads_.emplace(model, declare.within("heads"));
+  declared_.push_back(declare.count());
 }
 
 Pass Decoder::begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::vector<Span> spans) {
@@ -42,63 +83,105 @@ Pass Decoder::begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::v
           Tensor::from_host(device, positions), angles_};
 }
 
-void Decoder::add_strand(Strands& strands, Pass pass, const std::vector<int32_t>& tokens) const {
-  store_.request(embedding_->index + 1, declared_.front());
-  const Var x = ops::embed(pass.tape, Tensor::from_host(store_.device(), tokens), *embedding_,
-                           model_.has_padding_token() ? model_.padding_token() : -1);
+bool Decoder::recomputes(const Pass& pass) const {
+  return pass.objective != nullptr && group_.tactics().recompute == Tactics::Recompute::kBlocks;
+}
+
+void Decoder::add_strand(Strands& strands, Pass pass, const Batch& batch,
+                         const std::vector<Range>& documents) const {
+  store_.request(declared_[0], declared_[1]);
+  const Var x = inputs_.forward(pass, batch, documents,
+                                pass.objective != nullptr ? std::optional(seed_) : std::nullopt,
+                                recomputes(pass));
   strands.emplace_back(std::move(pass), ops::Residual{x});
 }
 
-void Decoder::run_blocks(Strands& strands) const {
-  Tape& tape = strands.front().pass.tape;
-  const bool recomputes = strands.front().pass.objective != nullptr &&
-                          group_.tactics().recompute == Tactics::Recompute::kBlocks;
+Strands Decoder::through_blocks(Tape& tape, const std::vector<Batch>& parts,
+                                const Objective& objective) {
+  Strands strands;
+  for (const Batch& part : parts) {
+    const std::vector<Range> documents = part.documents();
+    std::vector<Span> spans;
+    for (const Range rows : documents) spans.push_back({rows, rows});
+    Pass pass = begin_pass(store_.any_learns({0, declared_[0]}) ? tape : idle_, part.lengths,
+                           std::move(spans));
+    pass.objective = objective.routers;
+    pass.observer = objective.observer;
+    add_strand(strands, std::move(pass), part, documents);
+  }
+  run_blocks(tape, strands);
+  return strands;
+}
+
+// The strands stay off the tape until they meet a parameter that learns.
+void Decoder::run_blocks(Tape& tape, Strands& strands) const {
+  const auto is_idle = [&] { return &strands.front().pass.tape != &tape; };
+  const bool observed = strands.front().pass.observer != nullptr;
   const bool hides = group_.communicator().overlaps() && group_.layout().ranks() > 1;
+  // Holding the weight gradients of a whole encoder would double its memory.
+  const bool holds = hides && !takes_media(model_) && model_.heads().contrastive_width() == 0;
   tape.set_deferring(hides && !group_.alone());
   group_.residency().prefetch_first();
+  if (observed) show_stream("embedding", strands);
   for (size_t layer = 0; layer < blocks_.size(); ++layer) {
-    store_.request(declared_[layer], declared_[layer + 1]);
-    recomputes ? blocks_[layer].forward_recomputed(strands) : blocks_[layer].forward(strands);
-    if (layer == 0 && hides) tape.hold_earlier_weight_gradients();
+    store_.request(declared_[layer + 1], declared_[layer + 2]);
+    if (is_idle() && store_.any_learns({0, declared_[layer + 1]})) move_to(tape, strands);
+    recomputes(strands.front().pass) ? blocks_[layer].forward_recomputed(strands)
+                                     : blocks_[layer].forward(strands);
+    if (layer == 0 && holds) tape.hold_earlier_weight_gradients();
+    if (observed) show_stream(concat("layers.", layer), strands);
   }
   store_.request(declared_.back(), declared_.back());
+  if (is_idle()) move_to(tape, strands);
 }
 
 Var Decoder::final_states(Strand& strand) const {
-  return ops::add_and_norm(strand.pass.tape, strand.settled(), *final_norm_,
-                           static_cast<float>(model_.norm_epsilon()));
+  return final_norm_->forward(strand.pass.tape, strand.settled(), strand.pass.kinds);
 }
 
 Tensor Decoder::logits_after(const Tensor& states, const std::vector<int32_t>& rows) const {
-  Device& device = store_.device();
-  const Tensor taken = ops::take_rows(states, Tensor::from_host(device, rows));
-  Tensor logits(device, DType::kF32, {taken.rows(), model_.vocabulary()});
-  device.compute().gemm(ops::map_of(*head_).apply(taken.rows(), taken.matrix(), logits.matrix()));
-  return logits;
+  if (head_ == nullptr) refuse("the model predicts no tokens: model.heads.language is false");
+  return ops::fp32_outputs(ops::take_rows(states, Tensor::from_host(store_.device(), rows)),
+                           *head_);
 }
 
-Tensor Decoder::add_losses(Tape& tape, const Batch& batch, const LossTerm& language,
-                           const RouterObjective* objective) {
-  const std::vector<Batch> parts =
-      objective != nullptr && group_.tactics().halves ? batch.halves() : std::vector{batch};
-  Strands strands;
-  for (const Batch& part : parts) {
-    std::vector<Span> spans;
-    for (const Range rows : part.documents()) spans.push_back({rows, rows});
-    add_strand(strands, begin_pass(tape, part.lengths, std::move(spans)).on(tape, objective),
-               part.tokens);
+void Decoder::add_language_loss(Tape& tape, Var states, const Batch& batch, const LossTerm& term,
+                                bool hides_transfer) const {
+  std::vector<int32_t> targets = batch.targets;
+  std::vector<float> weights = batch.weights;
+  if (takes_media(model_)) {  // then most rows have no target, and need no logits
+    ops::RowMix scored;
+    targets.clear();
+    weights.clear();
+    for (int64_t row = 0; row < std::ssize(batch.targets); ++row) {
+      if (batch.targets[row] == kernels::kNone) continue;
+      scored.add_copies({row, row + 1});
+      targets.push_back(batch.targets[row]);
+      if (!batch.weights.empty()) weights.push_back(batch.weights[row]);
+    }
+    states = ops::mix_rows(tape, states, std::move(scored));
   }
-  run_blocks(strands);
+  Device& device = store_.device();
+  ops::head_cross_entropy(tape, states, *head_, Tensor::from_host(device, targets), term,
+                          hides_transfer ? states.value.rows() / 2 : 0,
+                          weights.empty() ? Tensor() : Tensor::from_host(device, weights));
+}
+
+Tensor Decoder::add_losses(Tape& tape, const Batch& batch, const Objective& objective) {
+  const bool trains = objective.routers != nullptr;
+  const std::vector<Batch> parts =
+      trains && group_.tactics().halves ? batch.halves() : std::vector{batch};
+  Strands strands = through_blocks(tape, parts, objective);
+  if (objective.observer != nullptr) show_gates(*objective.observer, store_);
   Var states;
   for (size_t index = 0; index < parts.size(); ++index) {
     states = final_states(strands[index]);
+    heads_->add_losses(tape, states, parts[index], objective);
+    if (head_ == nullptr || !objective.language.total.defined()) continue;
     // The first half's head hides the second's last transfer forward, and its first one backward.
-    const int64_t postponed = index + 1 < parts.size() ? states.value.rows() / 2 : 0;
-    ops::head_cross_entropy(tape, states, *head_,
-                            Tensor::from_host(store_.device(), parts[index].targets), language,
-                            postponed);
+    add_language_loss(tape, states, parts[index], objective.language, index + 1 < parts.size());
   }
-  return objective == nullptr ? states.value : Tensor();
+  return trains ? Tensor() : states.value;
 }
 
 std::vector<int32_t> Decoder::likeliest_tokens(const Tensor& states,
@@ -117,39 +200,9 @@ std::vector<int32_t> Decoder::likeliest_tokens(const Tensor& states,
   return tokens;
 }
 
-KvCache Decoder::make_cache(int64_t sequences, int64_t capacity) const {
-  KvCache cache{{}, capacity, std::vector<int64_t>(sequences)};
-  for (int layer = 0; layer < model_.layers(); ++layer) {
-    cache.layers.emplace_back(store_.device(), store_.precision(),
-                              Shape{sequences * capacity, 2 * heads_of(model_).key_width()});
-  }
-  return cache;
-}
-
-Tensor Decoder::next_logits(const std::vector<std::vector<int32_t>>& tokens, KvCache& cache) {
-  std::vector<int32_t> packed;
-  std::vector<int32_t> last_rows;
-  std::vector<int64_t> lengths;
-  std::vector<Span> spans;
-  for (int64_t sequence = 0; sequence < std::ssize(tokens); ++sequence) {
-    const std::vector<int32_t>& fed = tokens[sequence];
-    if (fed.empty()) continue;
-    int64_t& length = cache.lengths.at(sequence);
-    length += std::ssize(fed);
-    require(length <= cache.capacity, "generation: the cache is full");
-    spans.push_back({{std::ssize(packed), std::ssize(packed) + std::ssize(fed)},
-                     {sequence * cache.capacity, sequence * cache.capacity + length}});
-    lengths.push_back(std::ssize(fed));
-    packed.insert(packed.end(), fed.begin(), fed.end());
-    last_rows.push_back(static_cast<int32_t>(packed.size() - 1));
-  }
+Tensor Decoder::encoder_features(const MediaItem& item) const {
   Tape tape(false);
-  Pass pass = begin_pass(tape, lengths, std::move(spans));
-  pass.cache = &cache;
-  Strands strands;
-  add_strand(strands, std::move(pass), packed);
-  run_blocks(strands);
-  return logits_after(final_states(strands.front()).value, last_rows);
+  return inputs_.tower(item.modality).encode({tape, store_}, {&item}).values.value;
 }
 
 void Decoder::update_selection_bias(std::span<const double> chosen) const {

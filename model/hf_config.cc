@@ -169,6 +169,8 @@ void amend(config::Model& model, const config::Model& amendments) {
   if (amendments.attention().full_layers_size() > 0) model.mutable_attention()->clear_full_layers();
   if (amendments.dense().layers_size() > 0) model.mutable_dense()->clear_layers();
   if (amendments.stop_tokens_size() > 0) model.clear_stop_tokens();
+  if (amendments.image().mean_size() > 0) model.mutable_image()->clear_mean();
+  if (amendments.image().deviation_size() > 0) model.mutable_image()->clear_deviation();
   model.MergeFrom(amendments);
 }
 

@@ -143,6 +143,22 @@ std::vector<std::string> obstacles_to(const HfFamily& family, const config::Mode
   return obstacles;
 }
 
+// The settings of parts that are in none of the families.
+std::vector<std::string> parts_without_family(const config::Model& model) {
+  config::Model parts;
+  *parts.mutable_norm() = model.norm();
+  parts.set_activation(model.activation());
+  parts.mutable_attention()->set_modality_bias(model.attention().modality_bias());
+  parts.mutable_image()->set_fusion(model.image().fusion());
+  parts.mutable_audio()->set_fusion(model.audio().fusion());
+  *parts.mutable_heads() = model.heads();
+  parts.mutable_heads()->clear_pooling();
+  parts.mutable_heads()->clear_contrastive_temperature();
+  std::vector<std::string> settings;
+  list_differences(parts, config::Model(), "model.", settings);
+  return settings;
+}
+
 std::string caveat_of(const HfFamily& family, const config::Model& model) {
   if (!default_settings(family).contains("moe_norm_min") || model.router().renormalize()) return "";
   return concat("the export is ", family.name,
@@ -179,6 +195,9 @@ std::string write_hf_config(const config::Model& model, const HfFamily& family,
 }
 
 ExportChoice choose_export_family(const config::Model& model) {
+  if (const std::vector<std::string> parts = parts_without_family(model); !parts.empty()) {
+    return {nullptr, "no Hugging Face family can hold " + absl::StrJoin(parts, " or ")};
+  }
   std::vector<const HfFamily*> candidates;
   for (const HfFamily& family : hf_families()) {
     if (family.has_experts != (moe_layer_count(model) > 0)) continue;

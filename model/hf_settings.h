@@ -40,7 +40,6 @@ class HfSettings {
 
   [[noreturn]] void refuse_value(const char* key) const;
 
- private:
   // The library would silently truncate a fraction, or wrap a large number.
   template <class T>
   static bool holds(const nlohmann::json& value) {
@@ -59,6 +58,7 @@ class HfSettings {
     }
   }
 
+ private:
   std::string name_;
   nlohmann::json values_;
   const HfFamily* family_;

@@ -167,23 +167,4 @@ std::vector<HfTensor> hf_tensors(const config::Model& model, const HfFamily& fam
   return TensorLister(model, family).take();
 }
 
-ParameterCounts count_parameters(const config::Model& model) {
-  // Listing every expert of a large model would take too long for planning, so list one.
-  config::Model listed = model;
-  const int64_t others = std::max(0, model.experts().count() - 1);
-  listed.mutable_experts()->set_count(std::min(1, model.experts().count()));
-  const int64_t router_rows = others * moe_layer_count(model) * model.width();
-  ParameterCounts counts{router_rows, router_rows, router_rows};
-  // Families differ in names alone, so any will do.
-  for (const HfTensor& tensor : hf_tensors(listed, hf_families().front())) {
-    if (tensor.key.empty() || !tensor.trained) continue;
-    const int64_t size = element_count(tensor.shape);
-    const int64_t active = tensor.expert < 0 ? size : size * model.router().top_k();
-    counts.total += tensor.expert < 0 ? size : size * (others + 1);
-    counts.active += active;
-    if (tensor.shape.size() > 1) counts.active_in_matrices += active;
-  }
-  return counts;
-}
-
 }  // namespace moiety

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "model/hf_family.h"
+#include "model/parameter_counts.h"
 #include "runtime/core/tensor.h"
 
 namespace moiety {
@@ -42,14 +43,5 @@ struct HfTensor {
 // All tensors of a resolved architecture, layer by layer. A selection bias that the family cannot
 // store is left out.
 std::vector<HfTensor> hf_tensors(const config::Model& model, const HfFamily& family);
-
-struct ParameterCounts {
-  int64_t total = 0;
-  int64_t active = 0;  // for one token: the total less the experts that it does not choose
-  int64_t active_in_matrices = 0;
-};
-
-// The trained parameters of a resolved architecture. Tied embeddings count once.
-ParameterCounts count_parameters(const config::Model& model);
 
 }  // namespace moiety

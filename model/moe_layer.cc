@@ -9,7 +9,7 @@ MoeLayer::MoeLayer(const config::Model& model, ExpertGroup& group, const Declare
   index_ = group.add_layer(up, experts.matrix("down", model.width(), model.experts().width()));
   const Declarer shared = declare.within("shared");
   if (model.experts().shared_width() > 0) {
-    shared_.emplace(model.width(), model.experts().shared_width(), shared);
+    shared_.emplace(model, model.experts().shared_width(), shared);
   }
   if (model.experts().shared_gate()) shared_gate_ = &shared.matrix("gate", 1, model.width());
 }
@@ -28,7 +28,7 @@ MoeLayer::Visit::Visit(const MoeLayer& layer, const Pass& pass, const Var& x, Sa
   if (pass.objective != nullptr && !again && saved.plan) {
     layer.group_.add_slot_rows(layer.index_, saved.plan->slot_rows);
   }
-  shared_ = layer.shared_output(pass.tape, x);
+  shared_ = layer.shared_output(pass, x);
 }
 
 Var MoeLayer::Visit::output() {
@@ -46,12 +46,12 @@ Var MoeLayer::forward(const Pass& pass, const Var& x) const {
   return visit.output();
 }
 
-Var MoeLayer::shared_output(Tape& tape, const Var& x) const {
+Var MoeLayer::shared_output(const Pass& pass, const Var& x) const {
   if (!shared_) return {};
-  const Var output = shared_->forward(tape, x);
+  const Var output = shared_->forward(pass, x);
   return shared_gate_ == nullptr
              ? output
-             : ops::gate_rows(tape, output, ops::linear(tape, x, *shared_gate_));
+             : ops::gate_rows(pass.tape, output, ops::linear(pass.tape, x, *shared_gate_));
 }
 
 }  // namespace moiety

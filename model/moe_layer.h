@@ -35,7 +35,7 @@ class MoeLayer {
   const Router& router() const { return router_; }
 
  private:
-  Var shared_output(Tape& tape, const Var& x) const;
+  Var shared_output(const Pass& pass, const Var& x) const;
 
   ExpertGroup& group_;
   Router router_;

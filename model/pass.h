@@ -3,24 +3,34 @@
 
 #include <vector>
 
+#include "model/objective.h"
 #include "runtime/ops/rotary.h"
-#include "runtime/ops/router_losses.h"
 
 namespace moiety {
-
-// What MoE layers add to the objective and to the step's statistics. A term whose weight is 0 may
-// be skipped. Scales are for one sequence in one layer.
-struct RouterObjective {
-  ops::RouterLossTerms router;
-  LossTerm diversity, router_diversity;
-  Tensor chosen, computed;  // fp64 [MoE layers, experts]: the load before and after dropping
-};
 
 // The keys and values of the tokens so far, for generation.
 struct KvCache {
   std::vector<Tensor> layers;  // each [sequences · capacity, 2 · key width]
   int64_t capacity = 0;
   std::vector<int64_t> lengths;
+  Tensor kinds = {};  // as in RowKinds, for each row of a layer
+  // For gated fusion: the features of the media so far, the rows that each sequence has of them,
+  // and each layer's keys and values of those, once it has made them.
+  Tensor features = {};
+  std::vector<Range> seen = {};
+  std::vector<Tensor> cross_layers = {};
+};
+
+// The rows' modalities in other forms. Each is undefined unless the model reads it.
+struct RowKinds {
+  Tensor numbers;  // fp32
+  Tensor one_hot;  // [rows, kModalities]
+};
+
+// What gated fusion attends to.
+struct MediaContext {
+  Var features;
+  std::vector<Span> spans;
 };
 
 struct Pass {
@@ -30,11 +40,16 @@ struct Pass {
   Tensor positions;
   Tensor angles;
   const RouterObjective* objective = nullptr;  // only in training
-  const KvCache* cache = nullptr;              // only in generation
+  KvCache* cache = nullptr;                    // only in generation
+  Observer* observer = nullptr;                // only for diagnostics
   Tensor modalities = {};  // int32, one for each row; undefined if the model takes only text
+  RowKinds kinds = {};
+  Tensor dropout_keys = {};  // undefined if nothing is dropped
+  MediaContext context = {};
 
   Pass on(Tape& other, const RouterObjective* terms) const {
-    return {other, sequences, spans, positions, angles, terms, cache, modalities};
+    return {other, sequences, spans,      positions, angles,       terms,
+            cache, observer,  modalities, kinds,     dropout_keys, context};
   }
 };
 

@@ -4,6 +4,7 @@
 #include "launcher/config/parse.h"
 #include "launcher/hf/tokenizer_files.h"
 #include "model/hf_config.h"
+#include "model/media/hf_encoder.h"
 #include "runtime/core/error.h"
 #include "runtime/io/file.h"
 
@@ -28,12 +29,23 @@ std::vector<std::string> import_config(const fs::path& path, config::Run& run) {
                  ") times top_k, since Hugging Face's loss is top_k times ours")};
 }
 
+// Empty if `output` holds no run yet.
+config::Run run_in_output(const config::Run& run) {
+  const fs::path path = RunFolder(run.output()).config();
+  config::Run stored;
+  if (!run.output().empty() && fs::exists(path)) parse_file(path, stored);
+  return stored;
+}
+
+[[noreturn]] void refuse_folder(const std::string& field, const fs::path& folder) {
+  refuse(field, ": ", folder.string(), " is not a folder with a config.json",
+         fs::exists(folder) ? ""
+                            : ". To get a model from the Hub: hf download NAME --local-dir FOLDER");
+}
+
 // Takes what the folder said from the run in `output`, if that started from it.
 bool recall_pretrained(config::Run& run) {
-  const fs::path path = RunFolder(run.output()).config();
-  if (run.output().empty() || !fs::exists(path)) return false;
-  config::Run stored;
-  parse_file(path, stored);
+  config::Run stored = run_in_output(run);
   if (stored.model().pretrained() != run.model().pretrained()) return false;
   amend(*stored.mutable_model(), run.model());
   *run.mutable_model() = stored.model();
@@ -45,10 +57,7 @@ std::vector<std::string> import_pretrained(config::Run& run) {
   const fs::path folder = run.model().pretrained();
   if (!fs::exists(folder / "config.json")) {
     if (recall_pretrained(run)) return {};
-    refuse("model.pretrained: ", folder.string(), " is not a folder with a config.json",
-           fs::exists(folder)
-               ? ""
-               : ". To get a model from the Hub: hf download NAME --local-dir FOLDER");
+    refuse_folder("model.pretrained", folder);
   }
   const bool has_own_stop_tokens = run.model().stop_tokens_size() > 0;
   std::vector<std::string> notices = import_config(folder / "config.json", run);
@@ -62,6 +71,40 @@ std::vector<std::string> import_pretrained(config::Run& run) {
     model.set_tokenizer(folder);
   }
   return notices;
+}
+
+// Only the settings of one modality.
+config::Model medium_of(const config::Model& model, Modality modality) {
+  config::Model part;
+  modality == Modality::kImage ? part.mutable_image()->CopyFrom(model.image())
+                               : part.mutable_audio()->CopyFrom(model.audio());
+  return part;
+}
+
+void import_encoder(config::Run& run, Modality modality) {
+  config::Model& model = *run.mutable_model();
+  const MediaShape shape(model, modality);
+  if (!shape.enabled() || shape.encoder().pretrained().empty()) return;
+  const fs::path folder = absolute_folder(shape.encoder().pretrained());
+  (shape.is_image() ? model.mutable_image()->mutable_encoder()
+                    : model.mutable_audio()->mutable_encoder())
+      ->set_pretrained(folder);
+  if (shape.encoder().has_family()) return;
+  config::Model imported;
+  if (fs::exists(folder / "config.json")) {
+    imported = read_hf_encoder(folder);
+    if (imported.has_image() != shape.is_image()) {
+      refuse("model.", name_of(modality), ".encoder.pretrained: ", folder.string(),
+             " holds an encoder of ", shape.is_image() ? "audio" : "images");
+    }
+  } else {
+    imported = medium_of(run_in_output(run).model(), modality);
+    if (MediaShape(imported, modality).encoder().pretrained() != folder) {
+      refuse_folder(concat("model.", name_of(modality), ".encoder.pretrained"), folder);
+    }
+  }
+  amend(imported, model);
+  model = imported;
 }
 
 void resolve_tokenizer(config::Run& run) {
@@ -95,6 +138,7 @@ std::vector<std::string> import_model(config::Run& run) {
     const fs::path path = run.model().hf_config();
     notices = import_config(fs::is_directory(path) ? path / "config.json" : path, run);
   }
+  for (const Modality modality : kMedia) import_encoder(run, modality);
   resolve_tokenizer(run);
   return notices;
 }

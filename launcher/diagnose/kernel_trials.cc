@@ -124,7 +124,7 @@ void try_attention(Trial& trial, int64_t first, int64_t window) {
   const Range one{0, first};
   const Range other{first, trial.rows};
   trial.finish(ops::attention(trial.tape, trial.input("qkv", trial.heads.width()), trial.heads,
-                              {{one, one}, {other, other}}, window));
+                              {{one, one}, {other, other}}, {window}));
 }
 
 void try_norm(Trial& trial) {

@@ -13,7 +13,7 @@ struct LocalModel {
         micro_batch(allotment.micro_batch),
         group(link, allotment.layout, allotment.tactics),
         store(link.device(), precision),
-        decoder(run.model(), store, group) {}
+        decoder(run.model(), store, group, run.seed()) {}
 
   const World& world() const { return communicator.world(); }
 

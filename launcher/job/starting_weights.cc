@@ -1,16 +1,18 @@
 #include "launcher/job/starting_weights.h"
 
+#include "launcher/hf/encoder_weights.h"
 #include "launcher/hf/pretrained.h"
 
 namespace moiety {
 
 void fill_starting_weights(const config::Run& run, const std::vector<Slice>& slices) {
-  if (run.model().pretrained().empty()) {
-    for (const Slice& slice : slices) initialize(slice, run.seed());
-    return;
+  std::optional<PretrainedWeights> decoder;
+  if (!run.model().pretrained().empty()) decoder.emplace(run.model());
+  const EncoderWeights encoders(run.model());
+  for (const Slice& slice : slices) {
+    if (encoders.fill(slice)) continue;
+    decoder ? decoder->fill(slice, run.seed()) : initialize(slice, run.seed());
   }
-  PretrainedWeights weights(run.model());
-  for (const Slice& slice : slices) weights.fill(slice, run.seed());
 }
 
 }  // namespace moiety

@@ -38,7 +38,7 @@ ValidationSums score_source(LocalModel& model, const Dataset& data, size_t sourc
     world.together("reading validation data",
                    [&] { batch = data.sequential_batch(samples, source); });
     Tape tape(false);
-    const Tensor states = model.decoder.add_losses(tape, batch, language, nullptr);
+    const Tensor states = model.decoder.add_losses(tape, batch, {language});
     sums[kTargets] += static_cast<double>(batch.target_count());
     sums[kAnswers] += static_cast<double>(batch.answers.size());
     sums[kRightAnswers] += static_cast<double>(count_right_answers(model.decoder, states, batch));

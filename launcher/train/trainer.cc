@@ -51,7 +51,8 @@ StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
     Tape tape;
     {
       const Interval named(compute, "forward");
-      model_.decoder.add_losses(tape, batch, totals.language(), &objective);
+      model_.decoder.add_losses(tape, batch,
+                                {.language = totals.language(), .routers = &objective});
     }
     const Interval named(compute, "backward");
     tape.backward([&](const Parameter& parameter) {

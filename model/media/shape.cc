@@ -16,10 +16,7 @@ bool is_turned_on(const auto& medium, const std::string& field) {
   return medium.fusion() != config::OFF;
 }
 
-void resolve_encoder(config::Fusion fusion, config::Encoder& encoder, const std::string& field) {
-  if (fusion == config::NATIVE && !encoder.pretrained().empty()) {
-    refuse(field, ".pretrained is set, but NATIVE fusion has no encoder");
-  }
+void resolve_encoder(config::Encoder& encoder, const std::string& field) {
   if (!encoder.has_head_size()) {
     if (encoder.width() % encoder.heads() != 0) {
       refuse(field, ".heads (", encoder.heads(), ") must divide ", field, ".width (",
@@ -30,8 +27,20 @@ void resolve_encoder(config::Fusion fusion, config::Encoder& encoder, const std:
   if (!encoder.has_inner_width()) encoder.set_inner_width(4 * encoder.width());
 }
 
-void check_connector(const MediaShape& shape, const std::string& field) {
+void check_tower(const MediaShape& shape, const std::string& field) {
   const config::Model& model = shape.model();
+  const std::string& family = shape.encoder().family();
+  if (!family.empty() &&
+      (shape.is_image() ? family != "vit" && family != "clip" : family != "whisper")) {
+    refuse(field, ".encoder must be of the family ", shape.is_image() ? "vit or clip" : "whisper",
+           ", not ", family);
+  }
+  if (!family.empty() && shape.encoder().stem() == shape.is_image()) {
+    refuse(field, ".encoder.stem cannot be changed in an encoder of the family ", family);
+  }
+  if (!family.empty() && shape.fusion() == config::NATIVE) {
+    refuse(field, ".encoder is a pretrained one, but NATIVE fusion has no encoder");
+  }
   if (shape.connector().marker_token() >= model.vocabulary()) {
     refuse(field, ".connector.marker_token is ", shape.connector().marker_token(),
            ", but the ids are 0 to ", model.vocabulary() - 1);
@@ -75,13 +84,13 @@ void resolve_image(config::Image& image) {
   }
   resolve_per_channel(*image.mutable_mean(), image.channels(), "model.image.mean");
   resolve_per_channel(*image.mutable_deviation(), image.channels(), "model.image.deviation");
-  resolve_encoder(image.fusion(), *image.mutable_encoder(), "model.image.encoder");
+  resolve_encoder(*image.mutable_encoder(), "model.image.encoder");
 }
 
 void resolve_audio(config::Audio& audio) {
   if (audio.window() % 2 != 0) refuse("model.audio.window must be even, not ", audio.window());
   if (!audio.has_pad()) audio.set_pad(audio.encoder().family() == "whisper");
-  resolve_encoder(audio.fusion(), *audio.mutable_encoder(), "model.audio.encoder");
+  resolve_encoder(*audio.mutable_encoder(), "model.audio.encoder");
 }
 
 }  // namespace
@@ -121,7 +130,7 @@ void resolve_media(config::Model& model) {
   if (is_turned_on(model.audio(), "model.audio")) resolve_audio(*model.mutable_audio());
   for (const Modality modality : kMedia) {
     const MediaShape shape(model, modality);
-    if (shape.enabled()) check_connector(shape, concat("model.", name_of(modality)));
+    if (shape.enabled()) check_tower(shape, concat("model.", name_of(modality)));
   }
   if (!has_gated_fusion(model)) return;
   config::CrossAttention& cross = *model.mutable_cross_attention();

@@ -5,6 +5,7 @@
 
 #include "model/architecture.pb.h"
 #include "model/batch.h"
+#include "runtime/core/attention_shape.h"
 
 namespace moiety {
 
@@ -30,6 +31,12 @@ class MediaShape {
   const config::Connector& connector() const {
     return is_image() ? model_->image().connector() : model_->audio().connector();
   }
+
+  // Of a feature, before the projector.
+  int64_t width() const { return fusion() == config::NATIVE ? patch_width() : encoder().width(); }
+  Heads heads() const { return {encoder().heads(), encoder().heads(), encoder().head_size()}; }
+  // Published vision transformers put one before an image's patches.
+  int64_t class_tokens() const { return is_image() && !encoder().family().empty() ? 1 : 0; }
 
   // The values of one patch.
   int64_t patch_width() const;

@@ -15,7 +15,7 @@ struct Heads {
   int64_t width() const { return query_width() + 2 * key_width(); }
 };
 
-// Rows that attend causally. The last query stands at the last key.
+// Some queries, and the keys that they attend to.
 struct Span {
   Range queries;
   Range keys;

@@ -1,6 +1,7 @@
 // The definitions of the kernels in list.h, for back ends.
 #pragma once
 
+#include "runtime/kernels/activation.h"
 #include "runtime/kernels/cross_entropy.h"
 #include "runtime/kernels/dispatch.h"
 #include "runtime/kernels/diversity.h"
@@ -8,12 +9,14 @@
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/gating.h"
 #include "runtime/kernels/groups.h"
+#include "runtime/kernels/layer_norm.h"
 #include "runtime/kernels/list.h"
 #include "runtime/kernels/load.h"
 #include "runtime/kernels/norm.h"
 #include "runtime/kernels/rotary.h"
 #include "runtime/kernels/router_losses.h"
 #include "runtime/kernels/routing.h"
+#include "runtime/kernels/scaling.h"
 #include "runtime/kernels/softmax.h"
 #include "runtime/kernels/sums.h"
 #include "runtime/kernels/update.h"

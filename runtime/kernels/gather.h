@@ -77,6 +77,26 @@ struct SumGathered {
   }
 };
 
+// out[r] = the sum of weights[i] · in[sources[i]], for i from starts[r] up to starts[r + 1].
+struct MixRows {
+  Matrix in, out;
+  const int32_t* starts;
+  const int32_t* sources;
+  const float* weights;
+  int64_t width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const Range terms{starts[row], starts[row + 1]};
+    team.each(width, [&](auto at) {
+      auto total = at.fill(0);
+      for (int64_t i = terms.begin; i < terms.end; ++i) {
+        total = total + at.load(team.row(in, sources[i])) * weights[i];
+      }
+      at.store(team.row(out, row), total);
+    });
+  }
+};
+
 // out[key] += each row with that key, in fp32. The team of a key's first row adds them all.
 struct AddRowsByKey {
   Matrix in, out;

@@ -38,7 +38,7 @@ struct RmsNorm {
   int64_t width;
   float epsilon;
 
-  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+  MOIETY_SHARED const auto* input(const auto& team, int64_t row) const {
     const auto* x = team.row(in, row);
     if (branch.present()) {
       auto* total = team.row(sum, row);
@@ -46,6 +46,11 @@ struct RmsNorm {
                 [&](auto at) { at.store(total, at.load(x) + at.load(team.row(branch, row))); });
       x = total;
     }
+    return x;
+  }
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const auto* x = input(team, row);
     const float scale = inverse_rms(team, width, x, epsilon);
     team.each(width,
               [&](auto at) { at.store(team.row(out, row), at.load(x) * scale * at.load(weight)); });

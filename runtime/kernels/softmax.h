@@ -75,4 +75,54 @@ struct MaskedSoftmaxBackward {
   }
 };
 
+// Where a block's scores find their bias, in a table [heads, kinds of query, kinds of key]. The
+// pointers start at the block's first head, query and key.
+struct ScoreKinds {
+  const float* of_queries;
+  const float* of_keys;
+  int64_t count;
+
+  MOIETY_SHARED int64_t entry(const ScoreBlock& block, int64_t row) const {
+    const auto kind = static_cast<int64_t>(of_queries[row % block.queries]);
+    return (row / block.queries * block.head_step * count + kind) * count;
+  }
+};
+
+// Comes before the softmax, in both directions.
+struct AddScoreBias {
+  ScoreBlock block;
+  ScoreKinds kinds;
+  const float* table;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const float* biases = table + kinds.entry(block, row);
+    float* scores = block.scores.fp32_row(row);
+    const float unscale = 1.0F / block.scale;
+    team.each(block.keys, [&](auto at) {
+      auto bias = at.fill(0);
+      for (int64_t kind = 0; kind < kinds.count; ++kind) {
+        bias = where_equal(at.load(kinds.of_keys), static_cast<float>(kind), biases[kind], bias);
+      }
+      at.store(scores, at.load(scores) + bias * unscale);
+    });
+  }
+};
+
+// `parts` is fp32, with a table for each query, and starts as zeros.
+struct ScoreBiasBackward {
+  ScoreBlock block;
+  ScoreKinds kinds;
+  Matrix dscores, parts;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    float* dbiases = parts.fp32_row(row % block.queries) + kinds.entry(block, row);
+    for (int64_t kind = 0; kind < kinds.count; ++kind) {
+      team.set(dbiases + kind, team.sum(block.keys, [&](auto at) {
+        return where_equal(at.load(kinds.of_keys), static_cast<float>(kind),
+                           at.load(team.row(dscores, row)), 0.0F);
+      }) / block.scale);
+    }
+  }
+};
+
 }  // namespace moiety::kernels

@@ -1,6 +1,7 @@
 #include "runtime/ops/elementwise.h"
 
 #include "runtime/kernels/gating.h"
+#include "runtime/kernels/scaling.h"
 #include "runtime/ops/arithmetic.h"
 
 namespace moiety::ops {
@@ -62,6 +63,67 @@ Var gate_rows(Tape& tape, const Var& x, const Var& logits) {
     logits.grad->add(dlogits);
   });
   return out;
+}
+
+Var scale(Tape& tape, const Var& x, const Parameter& factor) {
+  Var out(x.value.like());
+  Stream& stream = x.value.device().compute();
+  stream.launch(x.value.grid(), kernels::ScaleRows{x.value.matrix(), out.value.matrix(),
+                                                   factor.value.data<float>(), x.value.width()});
+  tape.use(factor);
+  tape.record([&stream, &factor, input = factor.learns() ? x.value : Tensor(), dx = x.grad,
+               dout = out.grad] {
+    const Tensor dy = dout->take();
+    const Tensor scaled = dy.like();
+    const Tensor products(dy.device(), DType::kF32, {dy.rows(), 1});
+    stream.launch(dy.grid(),
+                  kernels::ScaleRows{dy.matrix(), scaled.matrix(), factor.value.data<float>(),
+                                     dy.width(), input.matrix(), products.data<float>()});
+    if (factor.learns()) add_column_sums(factor.grad, products);
+    dx->add(scaled);
+  });
+  return out;
+}
+
+Tensor dropout_keys(Device& device, const std::vector<uint64_t>& keys) {
+  Tensor words(device, DType::kI32, {std::ssize(keys), 2});
+  device.compute().upload(words.raw(), keys.data(), words.bytes());
+  return words;
+}
+
+Var dropout(Tape& tape, const Var& x, double rate, const Tensor& keys, uint64_t site) {
+  require(keys.size() == 2 * x.value.rows(), "dropout: each row needs a key");
+  constexpr double kLevels = 65536;
+  const auto dropped = static_cast<uint32_t>(rate * kLevels);
+  const auto apply = [keys, site, dropped](const Tensor& in) {
+    Tensor result = in.like();
+    in.device().compute().launch(
+        in.grid(),
+        kernels::Dropout{in.matrix(), result.matrix(), keys.data<int32_t>(), site, in.width(),
+                         dropped, static_cast<float>(kLevels / (kLevels - dropped))});
+    return result;
+  };
+  Var out(apply(x.value));
+  tape.record([apply, dx = x.grad, dout = out.grad] { dx->add(apply(dout->take())); });
+  return out;
+}
+
+void squared_error(Tape& tape, const Var& guesses, const Tensor& targets, const Tensor& weights,
+                   const LossTerm& term) {
+  const Tensor& x = guesses.value;
+  require(x.dtype() == DType::kF32 && targets.size() == x.size() && weights.size() == x.rows(),
+          "squared_error: the shapes do not agree");
+  const Tensor dx = x.like();
+  const Tensor losses = x.like({x.rows()});
+  x.device().compute().launch(x.grid(), kernels::SquaredError{x.matrix(),
+                                                              {targets.data<float>(), x.width()},
+                                                              dx.matrix(),
+                                                              weights.data<float>(),
+                                                              losses.data<float>(),
+                                                              x.width(),
+                                                              term.gradient_scale()});
+  add_sum_to_total(term.total, losses, term.scale);
+  tape.record([dx, grad = guesses.grad] { grad->add(dx); });
 }
 
 }  // namespace moiety::ops

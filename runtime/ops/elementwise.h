@@ -14,4 +14,16 @@ Var swiglu(Tape& tape, const Var& x);
 // Each row times the sigmoid of its one logit.
 Var gate_rows(Tape& tape, const Var& x, const Var& logits);
 
+// x times a parameter of one value.
+Var scale(Tape& tape, const Var& x, const Parameter& factor);
+
+// Zeroes about `rate` of the elements and scales up the rest. Which are zeroed depends on a row's
+// key and on `site` alone.
+Tensor dropout_keys(Device& device, const std::vector<uint64_t>& keys);
+Var dropout(Tape& tape, const Var& x, double rate, const Tensor& keys, uint64_t site);
+
+// Adds to the term each row's mean squared error times its weight. All three are fp32.
+void squared_error(Tape& tape, const Var& guesses, const Tensor& targets, const Tensor& weights,
+                   const LossTerm& term);
+
 }  // namespace moiety::ops

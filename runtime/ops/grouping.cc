@@ -71,6 +71,7 @@ Tensor take_rows(const Tensor& table, const Tensor& indices) {
 
 Var embed(Tape& tape, const Tensor& ids, const Parameter& table, int32_t padding) {
   Var out(take_rows(table.value, ids));
+  if (!table.learns()) return out;
   tape.use(table);
   tape.record([&table, ids, padding, dout = out.grad] {
     const Tensor dy = dout->take();

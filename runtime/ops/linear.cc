@@ -3,6 +3,7 @@
 #include "runtime/kernels/elementwise.h"
 #include "runtime/ops/arithmetic.h"
 #include "runtime/ops/elementwise.h"
+#include "runtime/ops/learning.h"
 
 namespace moiety::ops {
 namespace {
@@ -50,17 +51,26 @@ Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* b
                   kernels::AddBias{out.value.matrix(), bias->value.data<float>(), map.outputs});
     tape.use(*bias);
   }
-  tape.record([&tape, &stream, &weight, bias, map, rows, x, dout = out.grad] {
+  tape.record([&tape, &stream, &weight, bias, map, rows,
+               input = weight.learns() ? x.value : Tensor(), grad = x.grad, dout = out.grad] {
     const Tensor dy = dout->take();
-    const Tensor dx = x.value.like();
-    stream.gemm(map.input_gradient(rows, dy.matrix(), dx.matrix()));
-    tape.add_weight_gradient({&weight}, [&stream, &weight, map, dy, input = x.value] {
-      stream.gemm(
-          map.add_weight_gradient(dy.rows(), dy.matrix(), input.matrix(), weight.grad.matrix()));
-    });
-    if (bias != nullptr) add_column_sums(bias->grad, dy);
-    x.grad->add(dx);
+    const Tensor dx = grad ? dy.like({rows, map.inputs}) : Tensor();
+    if (grad) stream.gemm(map.input_gradient(rows, dy.matrix(), dx.matrix()));
+    if (weight.learns()) {
+      tape.add_weight_gradient({&weight}, [&stream, &weight, map, dy, input] {
+        stream.gemm(
+            map.add_weight_gradient(dy.rows(), dy.matrix(), input.matrix(), weight.grad.matrix()));
+      });
+    }
+    if (learns(bias)) add_column_sums(bias->grad, dy);
+    if (grad) grad->add(dx);
   });
+  return out;
+}
+
+Tensor fp32_outputs(const Tensor& x, const Parameter& weight) {
+  Tensor out(x.device(), DType::kF32, {x.rows(), weight.shape.at(0)});
+  x.device().compute().gemm(map_of(weight).apply(x.rows(), x.matrix(), out.matrix()));
   return out;
 }
 
@@ -88,7 +98,7 @@ Var fp32_linear(Tape& tape, const Var& x, const Parameter& weight) {
     const Bf16Terms dy(dout->take(), 2);
     const Tensor dx = x.value.like();
     stream.gemm(map.input_gradient(rows, dy[0], dx.matrix()));
-    for (const int64_t term : {1, 0}) {
+    for (int64_t term = 1; term >= 0 && weight.learns(); --term) {
       stream.gemm(map.add_weight_gradient(rows, dy[term], x.value.matrix(), weight.grad.matrix()));
     }
     x.grad->add(dx);

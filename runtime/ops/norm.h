@@ -10,7 +10,16 @@ struct Residual {
   Var branch = {};  // may be undefined
 };
 
-// Adds the branch to `residual` and returns the RMSNorm of the new sum, in one pass.
-Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float epsilon);
+// Adds the branch to `residual` and returns the RMSNorm of the new sum, in one pass. With a bias,
+// it is LayerNorm.
+Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float epsilon,
+                 const Parameter* bias = nullptr);
+
+// Each `positions` rows are one item, whose columns are normalised in `groups` groups.
+Var group_norm(Tape& tape, const Var& x, int64_t positions, int64_t groups, const Parameter& weight,
+               const Parameter& bias, float epsilon);
+
+// Each row divided by its length.
+Var unit_length(Tape& tape, const Var& x);
 
 }  // namespace moiety::ops

@@ -6,6 +6,7 @@
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/rotary.h"
 #include "runtime/ops/arithmetic.h"
+#include "runtime/ops/learning.h"
 
 namespace moiety::ops {
 namespace {
@@ -43,7 +44,7 @@ void rotate_back(const Side& side, const Tensor& input, const Tensor& gradient) 
       kernels::NormAndRotateBackward{normed ? input.matrix().from(0, side.column) : Matrix{},
                                      gradient.matrix().from(0, side.column), parts.matrix(),
                                      side.groups, count});
-  if (normed) add_column_sums(side.norm->grad, parts);
+  if (learns(side.norm)) add_column_sums(side.norm->grad, parts);
 }
 
 }  // namespace

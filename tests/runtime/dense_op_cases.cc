@@ -181,13 +181,14 @@ OpCase attention_case(const char* name, const Lengths& lengths, Heads heads, int
     rows = {rows.end, rows.end + length};
     spans.push_back({rows, rows});
   }
-  return {
-      concat("attention_", name),
-      {{kActivation, {rows.end, heads.width()}}},
-      [=](OpInputs& in) { return Vars{ops::attention(in.tape, in.vars[0], heads, spans, window)}; },
-      [=](const ReferenceInputs& in) {
-        return Expected{{reference::attention(in.rows(0), heads, lengths, window)}};
-      }};
+  return {concat("attention_", name),
+          {{kActivation, {rows.end, heads.width()}}},
+          [=](OpInputs& in) {
+            return Vars{ops::attention(in.tape, in.vars[0], heads, spans, {window})};
+          },
+          [=](const ReferenceInputs& in) {
+            return Expected{{reference::attention(in.rows(0), heads, lengths, window)}};
+          }};
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ struct Walk {
   const config::Model& model;
   const Weights& weights;
   const Batch& batch;
-  ModelResult result = {{}, Row(kTerms), {}};
+  ModelResult result = {{}, Row(kZ + 1), {}};
 
   Row vector(const std::string& key) const {
     return weights.contains(key) ? weights.at(key) : Row();

@@ -1,0 +1,30 @@
+// Hugging Face's ViT, CLIP vision tower and Whisper encoder, as ours.
+#pragma once
+
+#include <filesystem>
+#include <map>
+
+#include "model/media/shape.h"
+#include "runtime/core/tensor.h"
+
+namespace moiety {
+
+// From the folder's config.json and preprocessor_config.json. The result has settings for either
+// images or audio, and no fusion. What moiety does not implement is refused by name.
+config::Model read_hf_encoder(const std::filesystem::path& folder);
+
+// Some consecutive elements of one of our parameters.
+struct HfEncoderTensor {
+  std::string name;  // empty if the family lacks it, and zeros will do
+  Shape shape;
+  // Of a convolution's kernel: there the channels come before the taps, and here after.
+  int64_t channels = 0;
+  bool may_be_longer = false;  // whether the file may have more rows
+};
+
+// For each of our parameters, the tensors that lie end to end in it. Their names lack the prefix of
+// the model that the encoder is a part of.
+using HfEncoderTensors = std::map<std::string, std::vector<HfEncoderTensor>>;
+HfEncoderTensors hf_encoder_tensors(const MediaShape& shape);
+
+}  // namespace moiety

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "model/affine.h"
+#include "model/media/windows.h"
+
+namespace moiety {
+
+// One layer of the stem of an encoder.
+struct StemLayer {
+  Window window;
+  int64_t inputs, outputs;  // channels
+  bool normed = false, activated = false;
+};
+
+// One projection of each patch, or convolutions that come to as many rows.
+std::vector<StemLayer> stem_layers(const MediaShape& shape);
+
+// From items to one row of the encoder's width for each patch.
+class Stem {
+ public:
+  Stem(const MediaShape& shape, const Declarer& declare);
+
+  Features forward(Tape& tape, const ParameterStore& store, const MediaItems& items) const;
+
+ private:
+  struct Convolution {
+    StemLayer layer;
+    Affine affine;
+    const Parameter* norm = nullptr;
+    const Parameter* norm_bias = nullptr;
+  };
+
+  MediaShape shape_;
+  std::vector<Convolution> convolutions_;
+};
+
+}  // namespace moiety
