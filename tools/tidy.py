@@ -10,6 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
+LIBRARIES = BUILD / "tidy" / "libraries.pch"
+# Parsing these takes most of a unit's time, so that is done once.
+LIBRARY_HEADERS = """algorithm chrono cmath deque filesystem fstream functional future iostream map
+    numeric optional random set span unordered_set variant absl/strings/str_format.h
+    absl/strings/str_join.h absl/strings/str_split.h gmock/gmock.h nlohmann/json.hpp
+    google/protobuf/descriptor.pb.h google/protobuf/text_format.h"""
+
+
+def precompile_libraries() -> None:
+    header = LIBRARIES.with_suffix(".h")
+    header.parent.mkdir(exist_ok=True)
+    header.write_text("".join(f"#include <{name}>\n" for name in LIBRARY_HEADERS.split()))
+    options = ["-std=c++20", "-xc++-header", "-fpch-instantiate-templates", "-D__clang_analyzer__"]
+    subprocess.run(["clang++-22", *options, header, "-o", LIBRARIES], check=True)
 
 
 def clang_flags(unit: Path, command: str) -> list[str]:
@@ -17,11 +31,11 @@ def clang_flags(unit: Path, command: str) -> list[str]:
     kept = ("-I", "-D", "-isystem", "-m", "-fopenmp")
     flags = ["-std=c++20", *(word for word in words if word.startswith(kept))]
     if unit.suffix != ".cu":
-        return flags
+        fits = not any(flag.startswith(("-m", "-fopenmp")) for flag in flags)
+        return [*flags, "-include-pch", str(LIBRARIES)] if fits else flags
     toolkit = Path(next(word for word in words if word.endswith("nvcc"))).resolve().parent.parent
     # Clang still includes this header, which CUDA 13 dropped.
-    stubs = BUILD / "tidy"
-    stubs.mkdir(exist_ok=True)
+    stubs = LIBRARIES.parent
     (stubs / "texture_fetch_functions.h").touch()
     return [
         *flags,
@@ -38,7 +52,7 @@ def sources_of(unit: Path) -> set[Path]:
 
 
 def check(unit: Path, command: str) -> bool:
-    tidy = ["clang-tidy-19", "--quiet", f"--config-file={BUILD.parent}/.clang-tidy", str(unit)]
+    tidy = ["clang-tidy-22", "--quiet", f"--config-file={BUILD.parent}/.clang-tidy", str(unit)]
     result = subprocess.run(
         [*tidy, "--", *clang_flags(unit, command)], capture_output=True, text=True
     )
@@ -54,11 +68,12 @@ def main() -> int:
     # Fuzz targets have a build of their own.
     for path in (BUILD.parent / "tests" / "fuzz").glob("*.cc"):
         commands[path] = commands[BUILD.parent / "launcher" / "main.cc"]
-    # Clang 19 cannot compile CUTLASS with CUDA 13, and takes minutes over cuDNN's frontend.
+    # Clang cannot compile CUTLASS with CUDA 13, and takes minutes over cuDNN's frontend.
     for name in ("hopper_gemm.cu", "cudnn_attention.cc"):
         commands.pop(BUILD.parent / "runtime" / "cuda" / name, None)
     folders = {path.parent for path in wanted}
     units = [unit for unit in commands if any(path.parent in folders for path in sources_of(unit))]
+    precompile_libraries()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(lambda unit: check(unit, commands[unit]), units))
     return 0 if all(passed) else 1

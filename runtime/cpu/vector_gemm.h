@@ -16,6 +16,7 @@ inline constexpr int64_t kBlockSize = kBlockDepth * 32 * kLanes;  // of b, in el
 // A transposed a is packed this many rows at a time, which are whole cache lines of it.
 inline constexpr int64_t kStripRows = 8 * kTileRows;
 inline constexpr int64_t kStripTiles = kStripRows / kTileRows;
+inline constexpr int64_t kOverreach = kPackedStep - kTileRows;  // what packing reads beyond them
 // Packed panels and tiles lie one more cache line apart than they are long, or those that are
 // written together would compete for the same cache sets.
 inline constexpr int64_t kGap = 16;
@@ -131,7 +132,7 @@ class Multiplication {
     const int64_t width = product_.m;
     const Range depth = depth_;
     float* out = strip_;
-    if (rows.begin + kStripRows + kPackedStep - kTileRows <= width) {
+    if (rows.begin + kStripRows + kOverreach <= width) {
       for (int64_t step = depth.begin; step < depth.end; ++step, out += kPackedStep) {
         const T* values = a[step] + rows.begin;
         for (int64_t tile = 0; tile < kStripTiles; ++tile) {
@@ -208,7 +209,7 @@ class Multiplication {
         const Range steps = depth_.part(index, kStripTiles);
         errands.count = errands.length > 0 ? steps.size() : 0;
         for (int64_t i = 0; i < errands.count; ++i) {
-          errands.starts[i] = a_[steps.begin + i] + strip.end;
+          errands.starts[i] = a_[steps.begin + i] + strip.end + kOverreach;
         }
         multiply_rows<true>(tile, rows, errands);
       }

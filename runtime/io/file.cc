@@ -14,6 +14,8 @@
 namespace moiety {
 namespace {
 
+constexpr int64_t kWriteBackBytes = 16 << 20;
+
 std::string last_error() { return std::generic_category().message(errno); }
 
 int open_to_read(const std::filesystem::path& path, int flags = 0) {
@@ -77,6 +79,10 @@ void OutputFile::write_at(int64_t offset, std::string_view bytes) {
     if (written < 0) fail("cannot write ", path_.string(), ": ", last_error());
     bytes.remove_prefix(written);
     end_ += written;
+  }
+  // The disk would otherwise stand idle until `sync`, which also reports any failure of this.
+  if (end_ / kWriteBackBytes != offset / kWriteBackBytes) {
+    sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
   }
 }
 

@@ -67,6 +67,17 @@ void decode_floats(FloatFormat format, std::string_view bytes, std::span<float> 
   }
 }
 
+bool all_finite(std::span<const float> values) {
+  const char* bytes = reinterpret_cast<const char*>(values.data());
+  const size_t count = values.size();
+  uint32_t found = 0;
+#pragma omp simd reduction(| : found)
+  for (size_t i = 0; i < count; ++i) {
+    found |= (load_unaligned<uint32_t>(bytes, i) & kInfinityBits) == kInfinityBits ? 1U : 0U;
+  }
+  return found == 0;
+}
+
 bool encode_floats(FloatFormat format, std::string_view fp32_bytes, std::span<char> bytes) {
   if (format == FloatFormat::kF32) {
     return encode_each<uint32_t>(fp32_bytes, bytes.data(), kInfinityBits,

@@ -14,6 +14,8 @@ constexpr int64_t bytes_of_one(FloatFormat format) { return format == FloatForma
 // `bytes` need not be aligned, and hold as many numbers as `values`.
 void decode_floats(FloatFormat format, std::string_view bytes, std::span<float> values);
 
+bool all_finite(std::span<const float> values);
+
 // Rounds to nearest, ties to even. False if a value is not finite afterwards.
 bool encode_floats(FloatFormat format, std::string_view fp32_bytes, std::span<char> bytes);
 

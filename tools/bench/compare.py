@@ -29,6 +29,11 @@ class Workload:
     length: int
     steps: int
 
+    def arguments(self) -> list[str]:
+        """For a peer's script."""
+        sizes = [f"--batch={self.batch}", f"--length={self.length}", f"--steps={self.steps}"]
+        return [str(self.config), str(self.tokens), f"--warm-steps={WARM_STEPS}", *sizes]
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -58,10 +63,7 @@ def make_workload(name: str, batch: int, length: int, steps: int, folder: Path) 
     return Workload(config, folder / "tokens.npy", batch, length, steps)
 
 
-def time_moiety(
-    work: Workload, extra: Sequence[str] = (), launcher: Sequence[str] = ()
-) -> Measurement:
-    output = work.tokens.parent / "run"
+def moiety_command(work: Workload, output: Path) -> list[str]:
     settings = {
         "output": output,
         "device": "CPU",
@@ -74,17 +76,26 @@ def time_moiety(
         "optimizer.schedule": "CONSTANT",
         "loss.balance": 0.01,
     }
-    overrides = [f"{key}={value}" for key, value in settings.items()]
-    _, peak = run([*launcher, str(MOIETY), "train", os.devnull, *overrides, *extra], {})
+    return [
+        str(MOIETY),
+        "train",
+        os.devnull,
+        *(f"{key}={value}" for key, value in settings.items()),
+    ]
+
+
+def time_moiety(
+    work: Workload, extra: Sequence[str] = (), launcher: Sequence[str] = ()
+) -> Measurement:
+    output = work.tokens.parent / "run"
+    _, peak = run([*launcher, *moiety_command(work, output), *extra], {})
     lines = (output / "metrics.jsonl").read_text().splitlines()[WARM_STEPS:]
     shutil.rmtree(output)
     return Measurement(statistics.median(json.loads(line)["tokens_per_s"] for line in lines), peak)
 
 
 def time_script(work: Workload, script: Sequence[str]) -> Measurement:
-    command = [*script, str(work.config), str(work.tokens), f"--warm-steps={WARM_STEPS}"]
-    command += [f"--batch={work.batch}", f"--length={work.length}", f"--steps={work.steps}"]
-    output, peak = run(command, PEER_ENVIRONMENT)
+    output, peak = run([*script, *work.arguments()], PEER_ENVIRONMENT)
     return Measurement(json.loads(output)["tokens_per_s"], peak)
 
 

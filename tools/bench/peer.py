@@ -6,6 +6,7 @@ A step is what moiety's is: forward, backward, clipping and AdamW, with the bala
 import argparse
 import gc
 import json
+import resource
 import statistics
 import time
 from pathlib import Path
@@ -94,7 +95,11 @@ def measure(options: argparse.Namespace, batch: int) -> dict[str, Any]:
     return {"tokens_per_s": steps[0].numel() / step_s, **figures}
 
 
-def main() -> None:
+def peak_resident() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, help="a config.json")
     parser.add_argument("tokens", type=Path, nargs="?", help="a .npy file of ids; default: random")
@@ -107,7 +112,11 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
-    options = parser.parse_args()
+    return parser.parse_args(arguments)
+
+
+def main() -> None:
+    options = parse_options()
 
     # A micro-batch that does not fit on the GPU is halved. The step stays the same.
     batch = options.batch
