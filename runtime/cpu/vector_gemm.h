@@ -227,7 +227,7 @@ class Multiplication {
     const int64_t rest = columns_.size() % kPanelWidth;
     const int64_t distance = panel_size();
     const int64_t errands_each = divide_up(errands.count, larger(whole_panels, 1));
-    const int64_t ahead = rows.end < product_.m ? rows.size() * stride : 0;
+
     int64_t errand = 0;
     tile.panel = block_;
     tile.c = product_.c.matrix.fp32_row(rows.begin) + columns_.begin;
@@ -235,8 +235,11 @@ class Multiplication {
       for (const int64_t end = smaller(errand + errands_each, errands.count); errand < end;) {
         prefetch(errands.starts[errand++], errands.length);
       }
+      const float* next =
+          tile.c +
+          (panel + 1 < whole_panels ? kPanelWidth : rows.size() * stride - panel * kPanelWidth);
 #pragma GCC unroll 6
-      for (int i = 0; i < kTileRows; ++i) prefetch(tile.c + ahead + i * stride, kPanelWidth);
+      for (int i = 0; i < kTileRows; ++i) prefetch(next + i * stride, kPanelWidth);
       multiply(tile);
       tile.panel += distance;
       tile.c += kPanelWidth;
