@@ -8,14 +8,15 @@ dependencies:
   - cxx-compiler
   - cmake >=3.25
   - ninja
-  - openmpi
+  - openmpi 5.*
   - libabseil
-  - libprotobuf
-  - onednn
-  - libhwy
+  - libprotobuf 7.35.*
+  - onednn 3.*
+  - libhwy 1.*
   - nlohmann_json
   - xxhash
   - zlib
+  - libdeflate
   - libjpeg-turbo
   - libsndfile
   - libarchive

@@ -2,6 +2,10 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 set(shared ${CMAKE_INSTALL_DATADIR}/moiety)
+file(RELATIVE_PATH shared_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/moiety)
+file(RELATIVE_PATH manual_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DOCDIR})
+target_compile_definitions(moiety PRIVATE
+  MOIETY_SHARED_FILES="${shared_from_bin}" MOIETY_MANUAL="${manual_from_bin}")
 
 install(TARGETS moiety)
 install(FILES README.md CONTRIBUTING.md TYPE DOC)
@@ -12,7 +16,6 @@ configure_file(cmake/InstallExample.cmake.in InstallExample.cmake @ONLY)
 install(SCRIPT ${PROJECT_BINARY_DIR}/InstallExample.cmake)
 
 # The tokenize tool, as its sources and a script that gets their libraries on first use.
-file(RELATIVE_PATH shared_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/moiety)
 configure_file(cmake/moiety-tokenize.in installed/moiety-tokenize @ONLY)
 install(PROGRAMS ${PROJECT_BINARY_DIR}/installed/moiety-tokenize TYPE BIN)
 install(DIRECTORY tools/tokenize/moiety_tokenize DESTINATION ${shared}/tokenize

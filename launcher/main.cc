@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
@@ -11,13 +12,24 @@
 namespace moiety {
 namespace {
 
+// Empty in a build folder.
+std::string installed_files() {
+  std::error_code unknown;
+  const auto programs = std::filesystem::read_symlink("/proc/self/exe", unknown).parent_path();
+  const auto example = programs / MOIETY_SHARED_FILES / "examples/quickstart.txtpb";
+  if (!std::filesystem::exists(example, unknown)) return "";
+  return concat("\nThe manual is in ", (programs / MOIETY_MANUAL).lexically_normal().string(),
+                ". To try a small model:\n  moiety train ", example.lexically_normal(), "\n");
+}
+
 std::string overview(const std::vector<Command>& commands) {
   std::string text =
       "moiety trains Mixture-of-Experts models. Run it alone, or under mpirun or srun.\n\n";
   for (const Command& command : commands) {
     absl::StrAppendFormat(&text, "  %s\n      %s\n", usage_of(command), command.summary);
   }
-  return text + "\nmoiety COMMAND --help says more, and moiety --version prints the version.\n";
+  return text + "\nmoiety COMMAND --help says more, and moiety --version prints the version.\n" +
+         installed_files();
 }
 
 // Any exception but an AgreedFailure ends here, on whichever thread it was thrown.

@@ -66,10 +66,7 @@ void bench(World& world, const Arguments& arguments) {
   world.together("writing the results", [&] {
     if (!writes) return;
     result.files[arguments.operand(0) + ".json"] = result.figures.dump(1) + "\n";
-    for (const auto& [name, contents] : result.files) {
-      std::filesystem::remove(folder / name);
-      OutputFile(folder / name, OutputFile::Mode::kCreateNew).append(contents);
-    }
+    for (const auto& [name, contents] : result.files) write_atomically(folder / name, contents);
   });
 }
 

@@ -47,6 +47,12 @@ Arguments::Arguments(std::vector<std::string> words, size_t operands,
   complete_ = operands_.size() == operands;
 }
 
+std::vector<std::string> Arguments::plain_words() const {
+  std::vector<std::string> words = operands_;
+  words.insert(words.end(), overrides_.begin(), overrides_.end());
+  return words;
+}
+
 std::vector<std::string> Arguments::all(const std::string& option) const {
   return has(option) ? options_.at(option) : std::vector<std::string>();
 }
@@ -79,7 +85,7 @@ int64_t Arguments::integer(const std::string& option, int64_t otherwise, int64_t
 std::string usage_of(const Command& command) {
   std::string usage = concat("moiety ", command.name);
   for (const char* operand : command.operands) usage += concat(" ", operand);
-  return usage + (command.options.empty() ? "" : " [options]") + " [key=value ...]";
+  return usage + (command.options.empty() ? "" : " [options]") + " " + command.further_words;
 }
 
 std::string help_for(const Command& command) {

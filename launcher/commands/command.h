@@ -21,6 +21,8 @@ class Arguments {
 
   const std::string& operand(size_t index) const { return operands_.at(index); }
   const std::vector<std::string>& overrides() const { return overrides_; }
+  // Both together, for a command that takes any number of operands.
+  std::vector<std::string> plain_words() const;
   bool has(const std::string& option) const { return options_.contains(option); }
   bool complete() const { return complete_; }
 
@@ -45,6 +47,7 @@ struct Command {
   const char* details;
   std::vector<Option> options;
   void (*run)(World& world, const Arguments& arguments);
+  const char* further_words = "[key=value ...]";
 };
 
 std::string usage_of(const Command& command);

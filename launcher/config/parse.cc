@@ -22,16 +22,17 @@ using google::protobuf::Message;
 using google::protobuf::TextFormat;
 
 struct FirstError final : google::protobuf::io::ErrorCollector {
-  std::string text;
-
+  void keep(int line, const auto& message) {
+    if (text.empty()) text = concat("line ", line + 1, ": ", message);
+  }
 #if GOOGLE_PROTOBUF_VERSION >= 4022000
-  void RecordError(int line, int /*column*/, absl::string_view message) override{
+  void RecordError(int line, int /*column*/, absl::string_view what) override { keep(line, what); }
 #else
-  void AddError(int line, int /*column*/, const std::string& message) override {
+  void AddError(int line, int /*column*/, const std::string& what) override { keep(line, what); }
 #endif
-      if (text.empty()) text = concat("line ", line + 1, ": ", message);
-}
-};  // namespace
+
+  std::string text;
+};
 
 // The names of a message's fields, or of an enum's values.
 std::string names(int count, const auto& entry) {
@@ -151,7 +152,7 @@ class Override {
   size_t next_ = 0;
 };
 
-}  // namespace moiety
+}  // namespace
 
 void parse_file(const std::filesystem::path& path, Message& message) {
   // Protobuf ends a comment only at LF, so with CR line ends one would hide the rest of the file.
@@ -179,7 +180,7 @@ std::string to_text(const Message& message) {
   printer.SetUseUtf8StringEscaping(true);
   printer.SetUseShortRepeatedPrimitives(true);
   std::string text;
-  printer.PrintToString(message, &text);
+  require(printer.PrintToString(message, &text), "a message could not be printed");
   return text;
 }
 

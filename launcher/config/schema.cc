@@ -18,7 +18,9 @@ using google::protobuf::TextFormat;
 // `index` is -1 for a field that is not repeated.
 std::string value_text(const Message& message, const FieldDescriptor& field, int index) {
   std::string text;
-  TextFormat::PrintFieldValueToString(message, &field, index, &text);
+  TextFormat::Printer printer;
+  printer.SetUseUtf8StringEscaping(true);
+  printer.PrintFieldValueToString(message, &field, index, &text);
   return text;
 }
 
@@ -39,7 +41,7 @@ void check_value(const std::string& path, const FieldDescriptor& field, const st
   check(config::below, "below", std::less<>());
 }
 
-void check_fields(const Message& message, const std::string& prefix) {
+void add_settings(const Message& message, const std::string& prefix, std::vector<Setting>& all) {
   const auto* reflection = message.GetReflection();
   std::vector<const FieldDescriptor*> fields;
   reflection->ListFields(message, &fields);
@@ -48,11 +50,11 @@ void check_fields(const Message& message, const std::string& prefix) {
     for (int i = 0; i < (repeated ? reflection->FieldSize(message, field) : 1); ++i) {
       const std::string path = concat(prefix, field->name(), repeated ? concat("[", i, "]") : "");
       if (field->message_type() == nullptr) {
-        check_value(path, *field, value_text(message, *field, repeated ? i : -1));
+        all.push_back({path, field, value_text(message, *field, repeated ? i : -1)});
       } else {
-        check_fields(repeated ? reflection->GetRepeatedMessage(message, field, i)
+        add_settings(repeated ? reflection->GetRepeatedMessage(message, field, i)
                               : reflection->GetMessage(message, field),
-                     path + ".");
+                     path + ".", all);
       }
     }
   }
@@ -60,7 +62,15 @@ void check_fields(const Message& message, const std::string& prefix) {
 
 }  // namespace
 
-void check_limits(const Message& message) { check_fields(message, ""); }
+std::vector<Setting> settings_in(const Message& message) {
+  std::vector<Setting> all;
+  add_settings(message, "", all);
+  return all;
+}
+
+void check_limits(const Message& message) {
+  for (const Setting& each : settings_in(message)) check_value(each.path, *each.field, each.text);
+}
 
 void fill_defaults(Message& message) {
   const auto* reflection = message.GetReflection();
@@ -73,7 +83,9 @@ void fill_defaults(Message& message) {
     } else if (field->message_type() != nullptr) {
       fill_defaults(*reflection->MutableMessage(&message, field));
     } else if (field->has_default_value()) {
-      TextFormat::ParseFieldValueFromString(value_text(message, *field, -1), field, &message);
+      require(
+          TextFormat::ParseFieldValueFromString(value_text(message, *field, -1), field, &message),
+          "the default of ", field->name(), " does not read back");
     }
   }
 }

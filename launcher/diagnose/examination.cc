@@ -11,26 +11,17 @@
 #include "launcher/diagnose/machine.h"
 #include "launcher/diagnose/random_tensor.h"
 #include "launcher/job/resources.h"
+#include "launcher/plan/probes.h"
 
 namespace moiety {
 namespace {
 
 // The best of a few, since only a lasting loss of speed is a fault.
-double gemm_flops(Device& device, DType precision) {
+double best_gemm_flops(Device& device, DType precision) {
   const int64_t size = device.tiling().small_tasks ? 384 : 8192;
-  const Tensor a = random_tensor(device, precision, {size, size}, "a");
-  const Tensor b = random_tensor(device, precision, {size, size}, "b");
-  const Tensor c = a.like();
-  Stream& stream = device.compute();
-  double best = 0;
-  for (int round = 0; round < 20; ++round) {
-    const EventPtr start = stream.record();
-    stream.gemm({size, size, size, plain(a.matrix()), transposed(b.matrix()), plain(c.matrix())});
-    const EventPtr end = stream.record();
-    end->synchronize();
-    best = std::max(best, static_cast<double>(2 * size * size * size) / end->seconds_since(*start));
-  }
-  return best;
+  return gemm_flops(random_tensor(device, precision, {size, size}, "a"),
+                    random_tensor(device, precision, {size, size}, "b"),
+                    {.rounds = 20, .place = 0});
 }
 
 // A rank's best link of each kind, which one slow partner does not lower.
@@ -67,7 +58,7 @@ Record examine_rank(Communicator& link, DType precision) {
     if (wrong.empty()) wrong = at_start;
   });
   own["kernels"] = wrong.empty() ? "right" : "WRONG";
-  world.together("timing a GEMM", [&] { own["gemm_flops"] = gemm_flops(device, precision); });
+  world.together("timing a GEMM", [&] { own["gemm_flops"] = best_gemm_flops(device, precision); });
   for (const int sender : garbled_senders(link)) {
     wrong.push_back(concat("a message from rank ", sender, " arrived changed"));
   }

@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "launcher/job/resources.h"
 #include "parallel/mpi_communicator.h"
@@ -36,8 +37,8 @@ Backend start_cuda(const World& world, const config::Run& run) {
   });
   auto communicator = std::make_unique<NcclCommunicator>(
       world, *device, run.parallel().overlap() ? run.gpu().nccl_multiprocessors() : 0);
-  const int64_t budget = device->memory_bytes() / 100 * kGpuMemoryPercent / sharers;
-  return {std::move(device), std::move(communicator), DType::kBF16, budget};
+  const int64_t budget = memory_budget_of(run, true, device->memory_bytes() / sharers);
+  return {std::move(device), std::move(communicator), precision_of(run, true), budget};
 }
 #else
 struct Availability {
@@ -47,8 +48,10 @@ struct Availability {
 Availability find_gpus() { return {}; }
 #endif
 
-Backend start_cpu(const World& world, const config::Parallel& parallel) {
-  // oneDNN allocates buffers in every GEMM. By default, each large one would be mapped anew.
+Backend start_cpu(const World& world, const config::Run& run) {
+  const config::Parallel& parallel = run.parallel();
+  // oneDNN's bf16 GEMM allocates buffers each time. By default, each large one would be mapped
+  // anew.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
   const int share = thread_share(world);
@@ -58,8 +61,8 @@ Backend start_cpu(const World& world, const config::Parallel& parallel) {
         cpu::Options{.threads = parallel.has_threads() ? parallel.threads() : share});
   });
   auto communicator = std::make_unique<MpiCommunicator>(world, *device);
-  const int64_t budget = device->memory_bytes() / 100 * kCpuMemoryPercent / world.local_size();
-  return {std::move(device), std::move(communicator), DType::kF32, budget, true};
+  const int64_t budget = memory_budget_of(run, false, device->memory_bytes() / world.local_size());
+  return {std::move(device), std::move(communicator), precision_of(run, false), budget, true};
 }
 
 bool uses_gpus(const World& world, config::Run::Device wanted) {
@@ -79,6 +82,19 @@ bool uses_gpus(const World& world, config::Run::Device wanted) {
 
 }  // namespace
 
+DType precision_of(const config::Run& run, bool gpu) {
+  const bool bf16 =
+      run.precision() == config::Precision::AUTO ? gpu : run.precision() == config::Precision::BF16;
+  return bf16 ? DType::kBF16 : DType::kF32;
+}
+
+int64_t memory_budget_of(const config::Run& run, bool gpu, int64_t memory_bytes) {
+  if (run.memory().has_budget_gib()) return std::llround(run.memory().budget_gib() * (1 << 30));
+  // The rest is for libraries, the system and gaps between blocks.
+  constexpr int kGpuPercent = 88, kCpuPercent = 80;
+  return memory_bytes / 100 * (gpu ? kGpuPercent : kCpuPercent);
+}
+
 Backend start_backend(World& world, const config::Run& run) {
   world.set_timeout_s(run.parallel().timeout_s());
   Backend backend = [&] {
@@ -86,11 +102,8 @@ Backend start_backend(World& world, const config::Run& run) {
 #ifdef MOIETY_WITH_CUDA
     if (gpus) return start_cuda(world, run);
 #endif
-    return start_cpu(world, run.parallel());
+    return start_cpu(world, run);
   }();
-  if (run.precision() != config::Precision::AUTO) {
-    backend.precision = run.precision() == config::Precision::BF16 ? DType::kBF16 : DType::kF32;
-  }
   backend.communicator->set_overlap(run.parallel().overlap());
   return backend;
 }

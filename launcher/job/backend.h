@@ -7,9 +7,9 @@
 
 namespace moiety {
 
-// What a rank plans to use. The rest is for libraries, the system and gaps between blocks.
-inline constexpr int kGpuMemoryPercent = 88;
-inline constexpr int kCpuMemoryPercent = 80;
+// How the settings apply to a rank, real or planned. `memory_bytes` is its share of its device's.
+DType precision_of(const config::Run& run, bool gpu);
+int64_t memory_budget_of(const config::Run& run, bool gpu, int64_t memory_bytes);
 
 // A rank's device, and its link to the others.
 struct Backend {

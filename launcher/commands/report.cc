@@ -1,0 +1,56 @@
+#include <iostream>
+
+#include "launcher/commands/command.h"
+#include "launcher/report/page.h"
+#include "launcher/report/run_digest.h"
+#include "runtime/core/error.h"
+#include "runtime/io/file.h"
+
+namespace moiety {
+namespace {
+
+void write_report(const Arguments& arguments) {
+  namespace fs = std::filesystem;
+  StepRange steps;
+  steps.first = arguments.integer("from", steps.first, 0, steps.last);
+  steps.last = arguments.integer("to", steps.last, steps.first, steps.last);
+  const fs::path output = arguments.text("output", fs::path(arguments.operand(0)) / "report.html");
+  // A slip of the hand must not replace a log or a configuration.
+  if (output.extension() != ".html" && output.extension() != ".htm") {
+    refuse("--output needs a name that ends in .html, not ", output.string());
+  }
+
+  PageData runs = PageData::array();
+  for (const std::string& folder : arguments.plain_words()) {
+    runs.push_back(digest_run(folder, steps));
+    for (const PageData& note : runs.back()["notes"]) {
+      std::cerr << "note: " << note.get<std::string>() << "\n";
+    }
+  }
+  if (output.has_parent_path()) make_folder(output.parent_path());
+  write_atomically(output, report_page(runs));
+  std::cout << "wrote " << output.string() << std::endl;
+}
+
+void run_report(World& world, const Arguments& arguments) {
+  world.together("writing the report", [&] {
+    if (world.leads()) write_report(arguments);
+  });
+}
+
+}  // namespace
+
+Command report_command() {
+  return {"report",
+          {"RUN"},
+          "Write one HTML page that plots a run, or compares several.",
+          "The page needs no network. A run may still be training. docs/report.md describes the\n"
+          "charts.",
+          {{"output", "FILE", "where to write it (report.html in the first RUN)"},
+           {"from", "STEP", "leave out earlier steps, to see the rest in more detail"},
+           {"to", "STEP", "leave out later steps"}},
+          run_report,
+          "[RUN ...]"};
+}
+
+}  // namespace moiety
