@@ -23,7 +23,12 @@ function groupCard(run, name, group) {
 }
 
 function gradientFlowCard(run, group) {
-  const parts = [...group.values()];
+  // Parts come in the model's order, unless some began to learn later than others.
+  const rows = [...group.keys()];
+  if (new Set(rows.map((row) => group.get(row).steps[0])).size > 1) {
+    rows.sort(new Intl.Collator("en", { numeric: true }).compare);
+  }
+  const parts = rows.map((row) => group.get(row));
   const steps = [...new Set(parts.flatMap((part) => part.steps))].sort((a, b) => a - b);
   const norms = parts.map((part) => new Map(part.steps.map((step, at) => [step, part.means[at]])));
   const [least, most] = extent(parts.map((part) => part.means.filter((norm) => norm > 0)));
@@ -37,12 +42,12 @@ function gradientFlowCard(run, group) {
     const x = timeAxis();
     const stepAt = (at) => steps[nearestPlace(steps, x.toStep(run, at))];
     return heatMap(width, {
-      x, shading, rows: [...group.keys()],
+      x, shading, rows,
       columnAt(at) {
         const step = stepAt(at);
         return x.toStep(run, at) > run.lastStep ? undefined : (row) => norms[row].get(step);
       },
-      title: (at, row) => `${[...group.keys()][row]}, step ${FORMATS.whole(stepAt(at))}`,
+      title: (at, row) => `${rows[row]}, step ${FORMATS.whole(stepAt(at))}`,
     });
   });
 }
@@ -131,7 +136,7 @@ function diagnosticCards(run) {
     ...grid([
       flow && gradientFlowCard(run, flow),
       snapshotCard(run, "attention", "Cross-attention", "A row for each query, a column for each feature", attentionChart),
-      snapshotCard(run, "histograms", "Activations", "A layer's output, in bins that double", histogramChart),
+      snapshotCard(run, "histograms", "Activations", "A layer's output. Bins double away from 0, so a bell has two humps", histogramChart),
       snapshotCard(run, "loadByModality", "Expert use by modality", "A column for each expert", modalityLoadChart),
     ], "wide"),
     ...grid([...groups].sort(([a], [b]) => order(a) - order(b)).map(([name, group]) => groupCard(run, name, group))),

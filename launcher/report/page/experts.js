@@ -8,9 +8,9 @@ function expertLoadCards(run) {
     const level = cells[column * layers * experts + cell];
     return level === 0 ? 0 : 2 ** ((level - 128) / 32);
   };
-  const stepsOf = (column) => {
-    const first = column > 0 ? ends[column - 1] + 1 : run.firstStep;
-    return (first < ends[column] ? `steps ${FORMATS.whole(first)} to ` : "step ") + FORMATS.whole(ends[column]);
+  const stepsOf = (column, lastColumn = column) => {
+    const [first, last] = [column > 0 ? ends[column - 1] + 1 : run.firstStep, ends[lastColumn]];
+    return (first < last ? `steps ${FORMATS.whole(first)} to ` : "step ") + FORMATS.whole(last);
   };
   const nameOfCell = (cell) => `MoE layer ${Math.floor(cell / experts)}, expert ${cell % experts}`;
 
@@ -18,13 +18,14 @@ function expertLoadCards(run) {
   const stacks = layers > 1 && layers * experts <= 256;
   const names = numbersTo(layers).map((number) => `MoE layer ${number}`);
   const layer = chooser("Layer", stacks ? ["All layers", ...names] : names);
+  const height = heightFor(stacks ? layers * experts : Math.max(layers, experts));
   const overTime = (width) => {
     const x = timeAxis();
     const chosen = layer.selectedIndex - (stacks ? 1 : 0);
     const first = Math.max(0, chosen) * experts;
     const columnOf = (at) => placeOf(ends, x.toStep(run, at));
     return heatMap(width, {
-      x,
+      x, height,
       rows: chosen >= 0 ? numbersTo(experts)
         : numbersTo(layers * experts).map((cell) => `${Math.floor(cell / experts)}:${cell % experts}`),
       columnAt(at) {
@@ -38,18 +39,22 @@ function expertLoadCards(run) {
 
   const atTheEnd = (width) => {
     const x = timeAxis();
-    const column = placeOf(ends, x.toStep(run, x.high));
+    const [start, last] = [x.low, x.high].map((at) => placeOf(ends, x.toStep(run, at)));
+    const first = last - Math.floor((last - start) / 10);
+    const meanLoad = (cell) =>
+      numbersTo(last - first + 1).reduce((sum, index) => sum + loadOf(first + index, cell), 0) / (last - first + 1);
+    const loads = numbersTo(layers * experts).map(meanLoad);
     return heatMap(width, {
-      x: bandScale(numbersTo(experts)),
+      x: bandScale(numbersTo(experts)), height,
       rows: numbersTo(layers).map((number) => `layer ${number}`),
-      columnAt: (expert) => (row) => loadOf(column, row * experts + expert),
+      columnAt: (expert) => (row) => loads[row * experts + expert],
       shading: LOAD_SHADING,
-      title: (expert, row) => `${nameOfCell(row * experts + expert)}, ${stepsOf(column)}`,
+      title: (expert, row) => `${nameOfCell(row * experts + expert)}, ${stepsOf(first, last)}`,
     });
   };
 
   return grid([
     card("Expert load over time", "A row for each expert" + (stacks ? ", as layer:expert" : ""), overTime, [layer]),
-    card("Expert load at the end", "Of the steps in view. A column for each expert", atTheEnd),
+    card("Expert load at the end", "Over the last tenth of the steps in view. A column for each expert", atTheEnd),
   ], "wide");
 }

@@ -1,10 +1,12 @@
 // Grids of colours. A shading is {name, ramp, share, text, ends}: `share` takes a value to 0..1, and
 // `ends` labels the key. It may give some values a `color` off the ramp, with an `extra` key.
 
+const heightFor = (rows) => Math.max(188, Math.min(340, 32 + 14 * rows));
+
 // `columnAt(x)` gives a function from a row's number to its value. Either result may be undefined.
 // The first row is on top.
-function heatMap(width, { x, rows, columnAt, shading, title }) {
-  const paint = (across, height) => {
+function heatMap(width, { x, rows, columnAt, shading, title, height = heightFor(rows.length) }) {
+  const paint = (across, down) => {
     const canvas = html("canvas", { width: across, height: rows.length });
     const image = new ImageData(across, rows.length);
     for (let pixel = 0; pixel < across; ++pixel) {
@@ -18,7 +20,7 @@ function heatMap(width, { x, rows, columnAt, shading, title }) {
       }
     }
     canvas.getContext("2d").putImageData(image, 0, 0);
-    return [svg("image", { href: canvas.toDataURL(), width: across, height, preserveAspectRatio: "none" })];
+    return [svg("image", { href: canvas.toDataURL(), width: across, height: down, preserveAspectRatio: "none" })];
   };
   const upwards = bandScale(rows);
   const y = { ...upwards, share: (row) => 1 - upwards.share(row), value: (share) => upwards.value(1 - share) };
@@ -26,7 +28,6 @@ function heatMap(width, { x, rows, columnAt, shading, title }) {
     const value = columnAt(at)?.(row);
     return value === undefined ? null : { title: title(at, row), rows: [[shading.name, shading.text(value)]] };
   };
-  const height = Math.max(188, Math.min(340, 32 + 14 * rows.length));
   return [framed(width, { x, y, height, rowHeight: 13, grid: false, paint, describe }), shadingKey(shading)];
 }
 

@@ -21,8 +21,15 @@ function pointsInView(line, x, smooths) {
   };
 }
 
+// Without the highest and lowest hundredth, such as a slow first step.
+function usual(values) {
+  const outliers = Math.floor(values.length / 100);
+  return Float64Array.from(values).sort().subarray(outliers, values.length - outliers);
+}
+
 function valueScale(lines, { format, zero, spikes, marks, logs, counts }) {
-  const lists = lines.flatMap((line) => (spikes || marks ? [line.lows, line.highs] : [line.means]));
+  const lists = lines.flatMap((line) =>
+    (spikes || marks ? [line.lows, line.highs] : [usual(line.lows), usual(line.highs), line.smooth]));
   const [least, most] = extent(lists.map((list) => list.filter((value) => value > 0)));
   if (logs && view.logarithmic && least < most) return logScale(least / 1.03, most * 1.03, format);
   const [low, high] = extent(zero || marks ? [...lists, [0]] : lists);
@@ -44,7 +51,7 @@ function strokesOf(line, pointOf, marks, height) {
   ];
   if (!line.rough) return { behind: [], front };
   const outline = [...points(line.lows), ...points(line.highs).reverse()].join("L");
-  return { behind: [path(`M${outline}Z`, { style: `fill: ${line.color}`, opacity: 0.18 })], front };
+  return { behind: [path(`M${outline}Z`, { class: "band", style: `fill: ${line.color}` })], front };
 }
 
 function describeLines(lines, x, format, at) {
