@@ -59,5 +59,7 @@ add_test(NAME vector_code_is_private
 add_test(NAME kills
          COMMAND ${PROJECT_SOURCE_DIR}/tools/kill_trial.py --kills 4 --program $<TARGET_FILE:moiety>)
 add_test(NAME slurm COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cluster/slurm_test.sh $<TARGET_FILE:moiety>)
-set_tests_properties(kills slurm PROPERTIES
+add_test(NAME install
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR})
+set_tests_properties(install kills slurm PROPERTIES
   ENVIRONMENT "${environment}" TIMEOUT 600 SKIP_RETURN_CODE 77)
