@@ -1,6 +1,8 @@
 #include "launcher/config/parse.h"
 
+#include <nlohmann/json.hpp>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -56,6 +58,52 @@ std::string expected_by(const FieldDescriptor& field) {
     default:
       return "a whole number in its range";
   }
+}
+
+// A shell leaves the tilde of data.train.path=~/a.txt alone, and in a file nothing expands it.
+// Taken as it is, output: "~/runs" would make a folder called "~".
+void expand_home(Message& message) {
+  const char* home = std::getenv("HOME");
+  const auto* reflection = message.GetReflection();
+  std::vector<const FieldDescriptor*> fields;
+  if (home != nullptr) reflection->ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (field->message_type() != nullptr && field->is_repeated()) {
+      for (int i = 0; i < reflection->FieldSize(message, field); ++i) {
+        expand_home(*reflection->MutableRepeatedMessage(&message, field, i));
+      }
+    } else if (field->message_type() != nullptr) {
+      expand_home(*reflection->MutableMessage(&message, field));
+    } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING && !field->is_repeated()) {
+      const std::string text = reflection->GetString(message, field);
+      if (text.starts_with("~/")) reflection->SetString(&message, field, home + text.substr(1));
+    }
+  }
+}
+
+void parse_json(const std::string& name, const std::string& text, Message& message) {
+  google::protobuf::util::JsonParseOptions options;
+  options.case_insensitive_enum_parsing = true;  // as in overrides
+  const auto status = google::protobuf::util::JsonStringToMessage(text, &message, options);
+  if (status.ok()) return;
+  try {
+    std::ignore = nlohmann::json::parse(text);  // unlike protobuf, it says in which line
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view what = error.what();
+    refuse(name, " is not JSON:", what.substr(what.find(']') + 1));
+  }
+  refuse(name, ": ", status.message());
+}
+
+void parse_text(const std::string& name, const std::string& text, Message& message) {
+  FirstError error;
+  TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  if (parser.ParseFromString(text, &message)) return;
+  refuse(name, ", ", error.text,
+         name.ends_with(".txtpb")
+             ? ""
+             : " (Settings are in protobuf's text format, or JSON if the name ends in .json.)");
 }
 
 class Override {
@@ -158,21 +206,14 @@ void parse_file(const std::filesystem::path& path, Message& message) {
   // Protobuf ends a comment only at LF, so with CR line ends one would hide the rest of the file.
   const std::string text =
       absl::StrReplaceAll(read_small_file(path), {{"\r\n", "\n"}, {"\r", "\n"}});
-  if (absl::AsciiStrToLower(path.extension().string()) == ".json") {
-    google::protobuf::util::JsonParseOptions options;
-    options.case_insensitive_enum_parsing = true;  // as in overrides
-    const auto status = google::protobuf::util::JsonStringToMessage(text, &message, options);
-    if (!status.ok()) refuse(path.string(), ": ", status.message());
-    return;
-  }
-  FirstError error;
-  TextFormat::Parser parser;
-  parser.RecordErrorsTo(&error);
-  if (!parser.ParseFromString(text, &message)) refuse(path.string(), ", ", error.text);
+  const bool is_json = absl::AsciiStrToLower(path.extension().string()) == ".json";
+  (is_json ? parse_json : parse_text)(path.string(), text, message);
+  expand_home(message);
 }
 
 void apply_override(const std::string& assignment, Message& message) {
   Override(assignment).apply_to(message);
+  expand_home(message);
 }
 
 std::string to_text(const Message& message) {

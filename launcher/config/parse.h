@@ -1,4 +1,4 @@
-// From text to a message. Every error names the field.
+// From text to a message. Every error names the field. A leading "~/" becomes the home folder.
 #pragma once
 
 #include <filesystem>

@@ -34,6 +34,21 @@ TEST(Config, AMisspeltFieldIsNamed) {
               is_refused_with("no field \"stpes\""));
 }
 
+TEST(Config, ASyntaxErrorSaysWhereAndWhatWasExpected) {
+  EXPECT_THAT([] { read("a.json", "{\n\"seed\": 1,\n// no\n}"); }, is_refused_with("line 3"));
+  EXPECT_THAT([] { read("a.yaml", "output: runs/a"); }, is_refused_with("protobuf's text format"));
+}
+
+TEST(Config, ALeadingTildeIsTheHomeFolder) {
+  const char* home = std::getenv("HOME");
+  if (home == nullptr) GTEST_SKIP() << "there is no home folder";
+  const config::Run run =
+      read("a.txtpb", "output: '~/runs'", {"data.train.path=~/a", "data.validation.path=~a"});
+  EXPECT_EQ(run.output(), concat(home, "/runs"));
+  EXPECT_EQ(run.data().train(0).path(), concat(home, "/a"));
+  EXPECT_EQ(run.data().validation(0).path(), "~a");
+}
+
 TEST(Config, OverridesAddressRepeatedFields) {
   const config::Run run =
       read("a.txtpb", R"(data { train { path: "a" weight: 2 } train { path: "b" } })",

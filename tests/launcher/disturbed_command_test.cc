@@ -1,3 +1,5 @@
+#include <mpi.h>
+
 #include <csignal>
 
 #include "tests/support/jobs.h"
@@ -91,7 +93,11 @@ TEST_F(CommandFailure, ADeadRankIsNamedWithTheCollective) {
   // With its usual second of grace, which the other tests take away.
   const Outcome outcome = signal_rank(1, SIGKILL, {"OMPI_MCA_odls_base_sigkill_timeout=1"});
   EXPECT_NE(outcome.status, 0);
+#if OMPI_MAJOR_VERSION >= 5  // which gives no grace, and so only mpirun itself can name the rank
+  EXPECT_THAT(outcome.err, HasSubstr("rank 1 with PID"));
+#else
   EXPECT_THAT(outcome.err, testing::ContainsRegex("waiting in [a-z' ]+: rank 1 on [^ ]+ did not"));
+#endif
 }
 
 TEST_F(CommandFailure, ARankThatIsStuckOnAFileIsNamed) {

@@ -2,7 +2,7 @@
 # Trains under Slurm, and requeues itself until the run is finished.
 #   sbatch [options] tools/slurm/train.sbatch CONFIG OUTPUT [key=value ...]
 # Ask for one task for each GPU, such as --nodes=2 --ntasks-per-node=8 --gpus-per-node=8.
-#   MOIETY           the program (default: build/moiety, from where sbatch was called)
+#   MOIETY           the program (default: build/moiety where sbatch was called, or else on the PATH)
 #   MOIETY_LAUNCHER  srun (the default) or mpirun
 #SBATCH --job-name=moiety
 #SBATCH --requeue
@@ -15,6 +15,7 @@ if [[ $# -lt 2 ]]; then
   exit 2
 fi
 output=$2
+[[ -n ${MOIETY:-} || -e build/moiety ]] || MOIETY=moiety
 train=("${MOIETY:-build/moiety}" train "$1" "${@:3}" "output=$output")
 
 case ${MOIETY_LAUNCHER:-srun} in
