@@ -17,16 +17,15 @@ struct ScoreBlock {
     return log_sums + row % queries * query_step + row / queries * head_step;
   }
 
-  // A function that loads a row's scaled scores, with minus infinity for hidden keys.
-  MOIETY_SHARED auto masked(int64_t row) const {
-    const float* values = scores.fp32_row(row);
-    const auto last = static_cast<float>(diagonal + row % queries);
-    const auto first = static_cast<float>(larger(0, diagonal + row % queries - window + 1));
-    return [values, first, last, factor = scale](auto at) {
-      const auto key = at.columns();
-      const auto past = where_less(last, key, -kInfinity, at.load(values) * factor);
-      return where_less(key, first, -kInfinity, past);
-    };
+  // Sets the scores of a row's hidden keys to minus infinity. There are few, so this costs less
+  // than a test in each pass. Returns a function that loads the row's scaled scores.
+  MOIETY_SHARED auto masked(const auto& team, int64_t row) const {
+    float* values = scores.fp32_row(row);
+    const int64_t end = diagonal + row % queries + 1;
+    team.each_index(end - window, [&](int64_t key) { values[key] = -kInfinity; });
+    team.each_index(keys - end, [&](int64_t key) { values[end + key] = -kInfinity; });
+    team.sync();
+    return [values, factor = scale](auto at) { return at.load(values) * factor; };
   }
 };
 
@@ -36,7 +35,7 @@ struct MaskedSoftmax {
   Matrix weights;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
-    const auto score = block.masked(row);
+    const auto score = block.masked(team, row);
     float* terms = block.scores.fp32_row(row);
     const float top = team.max(block.keys, score);
     const float total = team.sum(block.keys, [&](auto at) {
@@ -58,7 +57,7 @@ struct MaskedSoftmaxBackward {
   Matrix weights, dscores;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
-    const auto score = block.masked(row);
+    const auto score = block.masked(team, row);
     const float log_sum = *block.log_sum(row);
     float* rebuilt = block.scores.fp32_row(row);
     const float* incoming = dweights.fp32_row(row);

@@ -59,7 +59,11 @@ struct Problem {
       }
       ++families.back().end;
     }
-    block_queries = smaller(block_queries, queries.device().tiling().attention_queries);
+    // A core packs the keys anew for each block, so with many keys, higher blocks repay their
+    // larger masked corner.
+    const Tiling& tiling = queries.device().tiling();
+    const int64_t height = tiling.small_tasks ? smaller(1 + smaller(longest, window) / 2048, 3) : 1;
+    block_queries = smaller(block_queries, height * tiling.attention_queries);
   }
 
   int64_t group() const { return heads.queries / heads.keys; }
@@ -82,7 +86,7 @@ struct Problem {
 
   Scratch square_scratch(Device& device, DType dtype) const {
     const int64_t keys = smaller(longest, window + block_queries + kAlignedColumns);
-    return {device, dtype, batch * block_queries, round_up(keys, kAlignedColumns)};
+    return {device, dtype, batch * block_queries, padded_width(keys)};
   }
 
   void each_block(int64_t task, const auto& visit) const {
@@ -119,9 +123,9 @@ struct Problem {
     return {keys(block).matrix.from(0, heads.key_width()), turned, heads.size};
   }
 
-  // Scratch space as one tight [queries, keys] matrix for each head.
+  // Scratch space as one [queries, keys] matrix for each head.
   static Operand square(Matrix scratch, const Block& block, bool turned = false) {
-    scratch.stride = round_up(block.keys.size(), kAlignedColumns);
+    scratch.stride = padded_width(block.keys.size());
     return {scratch, turned, block.queries.size() * scratch.stride};
   }
 
