@@ -1,6 +1,22 @@
 #include "model/footprint.h"
 
+#include "model/media/cost.h"
+
 namespace moiety {
+namespace {
+
+// Rows of the model's width that a block keeps beyond those of a plain one.
+double extra_rows(const config::Model& model) {
+  // An output norm keeps its input.
+  double rows = model.norm().placement() == config::Norm::SANDWICH ? 2 : 0;
+  if (has_gated_fusion(model)) {
+    const auto heads = static_cast<double>(cross_heads_of(model).query_width());
+    rows += (3 + 2 * heads / model.width()) / model.cross_attention().every();
+  }
+  return rows;
+}
+
+}  // namespace
 
 double groups_reached(const config::Model& model, int64_t groups) {
   const double experts = model.experts().count();
@@ -22,7 +38,8 @@ ActivationBytes activation_bytes(const config::Model& model, const ActivationUse
   const double moe_layers = moe_layer_count(model);
   const Heads heads = heads_of(model);
   const double qkv = stored * static_cast<double>(heads.width());
-  const double attention = 4 * row + stored * static_cast<double>(heads.query_width()) +
+  const double attention = (4 + extra_rows(model)) * row +
+                           stored * static_cast<double>(heads.query_width()) +
                            qkv * (model.attention().qk_norm() == config::Attention::NONE ? 1 : 2);
   const double dense = 3 * stored * model.dense().width();
 
@@ -43,15 +60,18 @@ ActivationBytes activation_bytes(const config::Model& model, const ActivationUse
       (k * row * (use.keeps_expert_outputs ? 2 : 1) + (travels ? activations : 0)) /
           (turns * (travels ? use.tactics.chunks : 1)) +
       2 * arrived;
-  const double passing =
-      2 * row + std::max({moe_layers > 0 ? passing_at_experts : 0, 2 * qkv, dense});
+  const MediaCost media = media_cost(model);
+  const double spread = stored / static_cast<double>(use.length);
+  const double passing = 2 * row + std::max({moe_layers > 0 ? passing_at_experts : 0, 2 * qkv,
+                                             dense, spread * media.passing});
   if (use.tactics.recompute == Recompute::kBlocks) {
-    return {(layers + 2) * row + moe_layers * kWord * 4 * k,
+    return {(layers + 2) * row + moe_layers * kWord * 4 * k + spread * media.kept_recomputing,
             passing + attention + std::max(moe_layers > 0 ? moe : 0, dense),
             at_experts + passing_at_experts};
   }
-  return {2 * row + layers * attention + moe_layers * moe + (layers - moe_layers) * dense, passing,
-          moe_layers * at_experts + passing_at_experts};
+  return {2 * row + layers * attention + moe_layers * moe + (layers - moe_layers) * dense +
+              spread * media.kept,
+          passing, moe_layers * at_experts + passing_at_experts};
 }
 
 }  // namespace moiety

@@ -19,6 +19,7 @@ struct ActivationUse {
   bool keeps_expert_outputs;  // for the diversity loss
   int64_t peers;              // ranks in a set
   Tactics tactics;
+  int64_t length;  // of a sample, over whose tokens the cost of its media is spread
 };
 
 // Bytes for each token of a training pass, with the load spread evenly over the ranks.

@@ -39,7 +39,9 @@ ParameterCounts count_parameters(const config::Model& model) {
   for (const auto& [name, shape] : replicated_parameters(model)) {
     counts.total += element_count(shape);
     counts.active += element_count(shape);
-    if (shape.size() > 1) counts.active_in_matrices += element_count(shape);
+    const bool per_sample = name.starts_with("image.") || name.starts_with("audio.") ||
+                            name.starts_with("heads.") || name.ends_with(".key_value");
+    if (shape.size() > 1 && !per_sample) counts.active_in_matrices += element_count(shape);
   }
   return counts;
 }

@@ -15,7 +15,8 @@ std::map<std::string, Shape> replicated_parameters(const config::Model& model);
 struct ParameterCounts {
   int64_t total = 0;
   int64_t active = 0;  // for one token: the total less the experts that it does not choose
-  int64_t active_in_matrices = 0;
+  int64_t active_in_matrices =
+      0;  // that each token passes, so not those for media or for pooled states
 };
 
 // The trained parameters. Tied embeddings count once.

@@ -119,7 +119,8 @@ class Allotter {
 
   ActivationBytes activations() const {
     const bool compares = run_.loss().diversity() != 0 && model_.router().top_k() > 1;
-    return activation_bytes(model_, {ranks_.precision, compares, most_peers(), result_.tactics});
+    return activation_bytes(model_,
+                            {ranks_.precision, compares, most_peers(), result_.tactics, length_});
   }
 
   void add_state(MemoryUse& use) const {
