@@ -112,7 +112,9 @@ struct ActivateBackward {
     if (dbeta_parts.present()) {
       team.set(dbeta_parts.fp32_row(row), blend.swish * team.sum(width, [&](auto at) {
         const auto input = at.load(x);
-        const auto open = sigmoid(input * blend.beta);
+        // The sigmoid's slope is even, and on the negative side nothing cancels.
+        const auto scaled = input * blend.beta;
+        const auto open = sigmoid(where_less(scaled, 0.0F, scaled, 0.0F - scaled));
         return dvalue(at) * input * input * open * (1.0F - open);
       }));
     }

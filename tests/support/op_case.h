@@ -63,4 +63,7 @@ OpResult run_op(const OpCase& op, Device& device, DType precision);
 // Compares outputs and losses with the reference, and gradients with its finite differences.
 void check_op(const OpCase& op, Device& device, DType precision);
 
+// Makes a test of each case, for every device and both precisions. Returns true.
+bool register_op_cases(const std::vector<OpCase>& cases);
+
 }  // namespace moiety::test
