@@ -1,0 +1,92 @@
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "launcher/checkpoint/run_folder.h"
+#include "launcher/commands/command.h"
+#include "launcher/config/parse.h"
+#include "launcher/config/resolve.h"
+#include "launcher/job/starting_weights.h"
+#include "launcher/job/stored_run.h"
+#include "launcher/media/reader.h"
+#include "runtime/ops/arithmetic.h"
+
+namespace moiety {
+namespace {
+
+using Encode = std::function<Tensor(const MediaItem&)>;
+
+void print_features(const config::Run& run, Modality modality, const Arguments& arguments,
+                    const Encode& encode) {
+  // Numbers print with the digits that fp32 has.
+  using Json = nlohmann::basic_json<nlohmann::ordered_map, std::vector, std::string, bool, int64_t,
+                                    uint64_t, float>;
+  const MediaReader reader(run.model(), run.data().media());
+  for (const std::string& path : arguments.all(name_of(modality))) {
+    const Tensor features = encode(reader.read_file(modality, path));
+    const std::vector<float> values = ops::converted(features, DType::kF32).to_host<float>();
+    Json line{{name_of(modality), path}, {"features", Json::array()}};
+    for (auto row = values.begin(); row != values.end(); row += features.width()) {
+      line["features"].push_back(std::vector(row, row + features.width()));
+    }
+    std::cout << line.dump(-1, ' ', false, Json::error_handler_t::replace) << std::endl;
+  }
+}
+
+void features_of_published_encoder(World& world, Modality modality, const Arguments& arguments) {
+  config::Run run;
+  world.together("reading the encoder", [&] {
+    config::Model& model = *run.mutable_model();
+    apply_override(concat("model.", name_of(modality), ".fusion=EARLY"), run);
+    (modality == Modality::kImage ? model.mutable_image()->mutable_encoder()
+                                  : model.mutable_audio()->mutable_encoder())
+        ->set_pretrained(arguments.operand(0));
+    for (const std::string& assignment : arguments.overrides()) apply_override(assignment, run);
+    resolve(run);
+  });
+  const Backend backend = start_backend(world, run);
+  world.together("encoding", [&] {
+    if (!world.leads()) return;
+    ParameterStore store(*backend.device, backend.precision);
+    const Tower tower({run.model(), modality}, Declarer(store, 0).within(name_of(modality)));
+    store.allocate(false);
+    fill_starting_weights(run, store.value_slices());
+    print_features(run, modality, arguments, [&](const MediaItem& item) {
+      Tape tape(false);
+      return tower.encode({tape, store}, {&item}).values.value;
+    });
+  });
+}
+
+void features(World& world, const Arguments& arguments) {
+  const std::filesystem::path folder = arguments.operand(0);
+  bool is_published = false;
+  world.together("reading the command", [&] {
+    if (arguments.has("image") == arguments.has("audio")) refuse("give either --image or --audio");
+    is_published = !exists(RunFolder(folder).config()) && exists(folder / "config.json");
+  });
+  const Modality modality = arguments.has("image") ? Modality::kImage : Modality::kAudio;
+  if (is_published) return features_of_published_encoder(world, modality, arguments);
+  const StoredRun stored(world, folder, arguments.overrides());
+  world.together("encoding", [&] {
+    if (!world.leads()) return;
+    print_features(stored.run, modality, arguments, [&](const MediaItem& item) {
+      return stored.model->decoder.encoder_features(item);
+    });
+  });
+}
+
+}  // namespace
+
+Command features_command() {
+  return {
+      "features",
+      {"MODEL"},
+      "Print what an encoder makes of images or clips, as one line of JSON for each.",
+      "MODEL is a run's output folder, or a Hugging Face folder of ViT, CLIP or Whisper. A line's\n"
+      "\"features\" has a row for each position, as transformers' last_hidden_state does.",
+      {{"image", "FILE", "an image; may be repeated"},
+       {"audio", "FILE", "a clip; may be repeated"}},
+      features};
+}
+
+}  // namespace moiety
