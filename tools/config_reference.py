@@ -26,7 +26,7 @@ def rows(messages: dict[str, str], name: str, prefix: str) -> Iterator[tuple[str
     """The dotted path and the table row of each setting."""
     for comment, label, kind, field, options in FIELD.findall(messages[name]):
         path = prefix + field + ("[]" if label == "repeated" else "")
-        if kind in messages:
+        if kind in messages and f"enum {kind} " not in messages[name]:
             yield from rows(messages, kind, path + ".")
             continue
         default = re.search(r"default = ([^,\]]+)", options)
