@@ -2,10 +2,11 @@
 
 function addControls() {
   const [whole, along, smoothing, logarithmic] =
-    ["whole", "along", "smoothing", "logarithmic"].map((id) => document.getElementById(id));
-  const chosen = () => ({ along: along.value, smoothing: smoothing.valueAsNumber, logarithmic: logarithmic.checked });
-  whole.onclick = () => show({ zoom: null });
-  along.oninput = () => show({ ...chosen(), zoom: null });
+      ['whole', 'along', 'smoothing', 'logarithmic'].map((id) => document.getElementById(id));
+  const chosen = () =>
+      ({along: along.value, smoothing: smoothing.valueAsNumber, logarithmic: logarithmic.checked});
+  whole.onclick = () => show({zoom: null});
+  along.oninput = () => show({...chosen(), zoom: null});
   smoothing.oninput = logarithmic.oninput = () => show(chosen());
   Object.assign(view, chosen());
 
@@ -19,25 +20,27 @@ function addControls() {
       drawCards();
     });
   };
-  document.addEventListener("view", drawSoon);
-  addEventListener("resize", drawSoon);
-  matchMedia("print").onchange = drawCards;
+  document.addEventListener('view', drawSoon);
+  addEventListener('resize', drawSoon);
+  matchMedia('print').onchange = drawCards;
 }
 
-const heading = RUNS.length > 3 ? `${RUNS.length} runs` : RUNS.map((run) => run.name).join("  ·  ");
-document.title = heading + " – moiety";
-document.querySelector("h1").append(heading);
-document.getElementById("summary").append(summaryTable());
-document.getElementById("notes").append(...RUNS.flatMap((run) => run.notes).map((note) => html("li", {}, note)));
-document.querySelector("footer").append(
-  "Drag across a chart to zoom all of them, and double-click to see every step again. " +
-  `What lies faintly behind a line is its range before smoothing. Made by moiety ${DATA.version}.`);
+const heading = RUNS.length > 3 ? `${RUNS.length} runs` : RUNS.map((run) => run.name).join('  ·  ');
+document.title = heading + ' – moiety';
+document.querySelector('h1').append(heading);
+document.getElementById('summary').append(summaryTable());
+document.getElementById('notes').append(
+    ...RUNS.flatMap((run) => run.notes).map((note) => html('li', {}, note)));
+document.querySelector('footer').append(
+    'Drag across a chart to zoom all of them, and double-click to see every step again. ' +
+    `What lies faintly behind a line is its range before smoothing. Made by moiety ${
+        DATA.version}.`);
 
-addSection("Losses", grid(metricCards(CHARTS.Losses)));
-addSection("Speed", grid(metricCards(CHARTS.Speed)));
-addSection("Experts", [...grid(metricCards(CHARTS.Experts)), ...forEachRun(expertLoadCards)]);
-addSection("Diagnostics", forEachRun(diagnosticCards));
-addSection("Other", grid(metricCards(otherCharts())));
-addSection("Settings", settingsTables());
+addSection('Losses', metricCharts(CHARTS.Losses));
+addSection('Speed', metricCharts(CHARTS.Speed));
+addSection('Experts', [...metricCharts(CHARTS.Experts), ...forEachRun(expertLoadCards)]);
+addSection('Diagnostics', forEachRun(diagnosticCards));
+addSection('Other', metricCharts(otherCharts()));
+addSection('Settings', settingsTables());
 addControls();
 drawCards();

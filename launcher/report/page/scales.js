@@ -15,8 +15,8 @@ function linearScale(low, high, format = FORMATS.plain, leastStep = 0) {
       const step = power * [1, 2, 5, 10].find((factor) => factor * power >= 0.8 * rough);
       const first = Math.ceil(low / step - 1e-9);
       const length = Math.floor(high / step + 1e-9) - first + 1;
-      return Array.from({ length }, (_, index) => (first + index) * step)
-        .map((value) => [value, format(value, 7)]);
+      return Array.from({length}, (_, index) => (first + index) * step)
+          .map((value) => [value, format(value, 7)]);
     },
   };
 }
@@ -30,10 +30,12 @@ function logScale(low, high, format = FORMATS.plain) {
       if (high < 6 * low) return linearScale(low, high, format).ticks(count);
       const decades = Math.log10(high / low);
       const values = [];
-      for (let power = Math.floor(Math.log10(low)); 10 ** power <= high; power += Math.ceil(decades / count)) {
+      for (let power = Math.floor(Math.log10(low)); 10 ** power <= high;
+           power += Math.ceil(decades / count)) {
         values.push(...(decades < 2.5 ? [1, 2, 5] : [1]).map((factor) => factor * 10 ** power));
       }
-      return values.filter((value) => low <= value && value <= high).map((value) => [value, format(value, 3)]);
+      return values.filter((value) => low <= value && value <= high)
+          .map((value) => [value, format(value, 3)]);
     },
   };
 }
@@ -41,12 +43,13 @@ function logScale(low, high, format = FORMATS.plain) {
 // Equal bands, whose values are their numbers.
 function bandScale(labels) {
   return {
+    bands: labels.length,
     share: (band) => (band + 0.5) / labels.length,
     value: (share) => Math.min(labels.length - 1, Math.floor(share * labels.length)),
     ticks(count) {
       const every = 2 ** Math.max(0, Math.ceil(Math.log2(labels.length / count)));
       return labels.map((label, band) => [band, shortened(String(label), 26)])
-        .filter(([band]) => band % every === 0);
+          .filter(([band]) => band % every === 0);
     },
   };
 }
@@ -56,8 +59,10 @@ function placeOf(numbers, value) {
   let [low, high] = [0, numbers.length - 1];
   while (low < high) {
     const middle = (low + high) >> 1;
-    if (numbers[middle] < value) low = middle + 1;
-    else high = middle;
+    if (numbers[middle] < value)
+      low = middle + 1;
+    else
+      high = middle;
   }
   return low;
 }
@@ -85,15 +90,18 @@ function extent(lists) {
   return [low, high];
 }
 
-const COLORS = ["#2f6fde", "#e8710a", "#14997a", "#d23f77", "#8a5cd6", "#b8960c", "#2aa7c9", "#7d8797"];
-const DASHES = ["none", "6 3", "2 2", "9 3 2 3"];
+const COLORS =
+    ['#2f6fde', '#e8710a', '#14997a', '#d23f77', '#8a5cd6', '#b8960c', '#2aa7c9', '#7d8797'];
+const DASHES = ['none', '6 3', '2 2', '9 3 2 3'];
 
 // A function from 0..1 to [red, green, blue], through these colours.
 function ramp(...stops) {
   const shares = stops.map((_, index) => index / (stops.length - 1));
   const channels = [16, 8, 0].map((shift) => stops.map((stop) => (stop >> shift) & 255));
-  const table = Array.from({ length: 256 }, (_, level) =>
-    channels.map((channel) => Math.round(interpolate(shares, channel, level / 255))));
+  const table = Array.from(
+      {length: 256},
+      (_, level) =>
+          channels.map((channel) => Math.round(interpolate(shares, channel, level / 255))));
   return (share) => table[Math.round(255 * Math.min(1, Math.max(0, share)))];
 }
 const RAMPS = {
