@@ -5,16 +5,19 @@
 
 #include "model/footprint.h"
 #include "model/hf_tensors.h"
+#include "model/media/cost.h"
 
 namespace moiety {
 namespace {
 
 double real(int64_t value) { return static_cast<double>(value); }
 
-double matrix_flops(const config::Model& model) {
+double matrix_flops(const config::Run& run) {
+  const config::Model& model = run.model();
   const int64_t looked_up =
       model.tie_embeddings() ? 0 : int64_t{model.vocabulary()} * model.width();
-  return 6 * real(count_parameters(model).active_in_matrices - looked_up);
+  return 6 * real(count_parameters(model).active_in_matrices - looked_up) +
+         3 * media_cost(model).flops / run.data().sequence_length();
 }
 
 // The scores that one token has, over all layers and heads.
@@ -91,7 +94,7 @@ class Predictor {
     const double head = 6.0 * model_.vocabulary() * model_.width();
     // Backward computes the scores again: seven products where the count has six.
     const double attention = 14 * scores_per_token(run_) * model_.attention().head_size();
-    double blocks = matrix_flops(model_) - head + attention;
+    double blocks = matrix_flops(run_) - head + attention;
     if (recomputes_blocks()) blocks *= 4.0 / 3;
     if (tactics_.recompute == Tactics::Recompute::kExperts) {
       blocks += layers_ * model_.router().top_k() * real(expert_size(model_)) * 4 / 3;
@@ -166,8 +169,7 @@ class Predictor {
 }  // namespace
 
 double flops_per_token(const config::Run& run) {
-  return matrix_flops(run.model()) +
-         12 * scores_per_token(run) * run.model().attention().head_size();
+  return matrix_flops(run) + 12 * scores_per_token(run) * run.model().attention().head_size();
 }
 
 Prediction predict(const config::Run& run, const config::Hardware& hardware, int ranks) {
