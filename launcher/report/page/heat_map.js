@@ -67,7 +67,10 @@ const LOAD_SHADING = {
   ramp: RAMPS.balance,
   share: (load) => 0.5 + Math.log2(load) / 4,
   color: (load) => (load === 0 ? [16, 16, 20] : undefined),
-  text: (load) => (load === 0 ? 'no rows' : significant(load, load < 1 ? 2 : 3) + '×'),
+  text(load) {
+    if (load === 0) return 'no rows';
+    return load < 0.07 ? '<0.07×' : significant(load, load < 1 ? 2 : 3) + '×';
+  },
   ends: ['¼ of even', '4 times'],
   extra: {color: '#101014', label: 'no rows'},
 };
