@@ -1,6 +1,7 @@
 #include "model/architecture.h"
 
 #include "absl/algorithm/container.h"
+#include "model/expert_sets.h"
 #include "model/media/shape.h"
 #include "runtime/core/error.h"
 
@@ -52,6 +53,7 @@ void resolve_experts(config::Model& model) {
     if (router.has_bias_rate()) refuse("model.router.bias_rate needs model.router.selection_bias");
     router.set_bias_rate(0);
   }
+  check_expert_sets(model);
   check_layers(model, model.dense().layers(), "model.dense.layers");
   if (!model.dense().has_width() && moe_layer_count(model) < model.layers()) {
     model.mutable_dense()->set_width(experts.width() * router.top_k());

@@ -20,9 +20,10 @@ MoeLayer::Visit::Visit(const MoeLayer& layer, const Pass& pass, const Var& x, Sa
   const bool again = saved.choices.defined();
   if (!again) saved.choices = choices.experts;
   gates_ = choices.gates;
+  if (pass.objective != nullptr) diversity_ = pass.objective->diversity;
+  if (pass.observer != nullptr) diversity_ = pass.observer->similarity(layer.index_);
   // The diversity loss compares a token's experts, so their outputs must come back unsummed.
-  compares_outputs_ = pass.objective != nullptr && pass.objective->diversity.weight != 0 &&
-                      choices.experts.width() > 1;
+  compares_outputs_ = diversity_.weight != 0 && choices.experts.width() > 1;
   dispatch_.emplace(pass.tape, layer.group_, layer.index_, x, compares_outputs_ ? Var() : gates_,
                     saved);
   if (pass.objective != nullptr && !again && saved.plan) {
@@ -34,7 +35,7 @@ MoeLayer::Visit::Visit(const MoeLayer& layer, const Pass& pass, const Var& x, Sa
 Var MoeLayer::Visit::output() {
   const Var routed = compares_outputs_
                          ? ops::mix_with_diversity(pass_.tape, dispatch_->unmixed_outputs(), gates_,
-                                                   pass_.sequences, pass_.objective->diversity)
+                                                   pass_.sequences, diversity_)
                          : dispatch_->mixed_outputs();
   return shared_.defined() ? ops::add(pass_.tape, routed, shared_) : routed;
 }

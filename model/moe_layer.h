@@ -24,6 +24,7 @@ class MoeLayer {
    private:
     const Pass& pass_;
     Var gates_;
+    LossTerm diversity_{.total = {}, .weight = 0};
     bool compares_outputs_;
     std::optional<Dispatch> dispatch_;
     Var shared_;

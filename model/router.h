@@ -22,7 +22,8 @@ class Router {
   // In training, also adds the router's losses and load to the objective.
   Choices forward(const Pass& pass, const Var& x) const;
 
-  // Moves the selection bias against a step's global load, as counted before dropping.
+  // Moves the selection bias against a step's global load inside each set of experts, as counted
+  // before dropping.
   void update_bias(std::span<const double> chosen) const;
 
  private:
@@ -30,6 +31,7 @@ class Router {
 
   config::Router settings_;
   int index_;
+  std::vector<Range> by_modality_, sets_;
   Parameter& weight_;
   Parameter* bias_ = nullptr;
 };

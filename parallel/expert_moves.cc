@@ -9,7 +9,7 @@
 namespace moiety {
 namespace {
 
-using MovedTensors = std::array<Tensor, 3>;  // weights, means and variances
+using MovedTensors = std::array<Tensor, 3>;  // weights and, unless frozen, means and variances
 
 // Empty if the rank is not a holder.
 Range owned_stretch(const Parameter& parameter, const std::vector<int>& holders, int rank) {
@@ -25,7 +25,9 @@ void each_overlap(const Parameter& parameter, Range own, const MovedTensors& ten
     const Range both{larger(own.begin, theirs.begin) - own.begin,
                      smaller(own.end, theirs.end) - own.begin};
     if (both.size() <= 0) continue;
-    for (const Tensor& tensor : tensors) post(peer, tensor.elements(both));
+    for (const Tensor& tensor : tensors) {
+      if (tensor.defined()) post(peer, tensor.elements(both));
+    }
   }
 }
 
@@ -56,8 +58,8 @@ int64_t ShardedOptimizer::move_layer(int layer, const Placement& placement) {
     for (const Parameter* parameter : {group_.weights(layer).up, group_.weights(layer).down}) {
       if (const Range old = owned_stretch(*parameter, before[expert], rank); old.size() > 0) {
         const Shard shard = shard_of(*parameter, expert, old, rank);
-        const AdamWTensors state = tensors_of(shard);
-        leaving.push_back({state.weights, state.means, state.variances});
+        const State& state = states_.at(key_of(shard));
+        leaving.push_back({weights_of(shard), state.means, state.variances});
         states_.erase(key_of(shard));
         each_overlap(*parameter, old, leaving.back(), after[expert],
                      [&](int peer, const Tensor& part) { exchange.send(peer, part); });
@@ -68,7 +70,9 @@ int64_t ShardedOptimizer::move_layer(int layer, const Placement& placement) {
         const auto fresh = [&] {
           return Tensor(store_.device(), DType::kF32, {own.size()}, memory);
         };
-        arriving.push_back({parameter, expert, own, {fresh(), fresh(), fresh()}});
+        arriving.push_back({parameter, expert, own,
+                            parameter->learns() ? MovedTensors{fresh(), fresh(), fresh()}
+                                                : MovedTensors{fresh()}});
         each_overlap(*parameter, own, arriving.back().tensors, before[expert],
                      [&](int peer, const Tensor& part) { exchange.receive(peer, part); });
       }
@@ -96,7 +100,7 @@ int64_t ShardedOptimizer::move_experts(const std::vector<Placement>& placements)
   if (moved == 0) return 0;
   deal_shards();
   follow_values();
-  gatherer_->expire();
+  gatherer_->expire(true);
   return moved;
 }
 

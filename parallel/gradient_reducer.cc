@@ -22,7 +22,8 @@ GradientReducer::GradientReducer(Communicator& communicator, const std::vector<B
     order_.push_back(&bucket);
     int64_t size = 0;
     for (const Shard& shard : bucket.shards) {
-      if (owns(shard) && shard.replicated()) size += element_count(inbox_shape(shard));
+      if (owns(shard) && shard.replicated() && shard.learns())
+        size += element_count(inbox_shape(shard));
     }
     largest = larger(largest, size);
   }
@@ -34,7 +35,9 @@ GradientReducer::GradientReducer(Communicator& communicator, const std::vector<B
 
 void GradientReducer::gradient_ready(const Parameter& parameter) {
   ready_.insert(&parameter);
-  const auto is_ready = [&](const Parameter* each) { return ready_.contains(each); };
+  const auto is_ready = [&](const Parameter* each) {
+    return !each->learns() || ready_.contains(each);
+  };
   while (sent_ < order_.size() && std::ranges::all_of(order_[sent_]->parameters, is_ready)) {
     reduce(*order_[sent_++]);
   }
@@ -53,7 +56,7 @@ void GradientReducer::reduce(const Bucket& bucket) {
   std::vector<Tensor> given_away;
   int64_t used = 0;
   for (const Shard& shard : bucket.shards) {
-    if (!shard.replicated()) continue;
+    if (!shard.replicated() || !shard.learns()) continue;
     const Tensor gradient = shard.gradient();
     exchange.send(shard.owner, gradient);
     if (!owns(shard)) {

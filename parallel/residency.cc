@@ -25,17 +25,40 @@ void Residency::allocate(DType precision, bool with_gradients) {
     for (size_t which = 0; which < 2; ++which) {
       Parameter& parameter = *layers_[layer][which];
       if (layer < stages_.size()) {
-        parameter.allocate(device_, precision, with_gradients);
+        parameter.allocate(device_, precision);
       } else {
         parameter.value = layers_[layer % 2][which]->value;
-        parameter.grad = layers_[layer % 2][which]->grad;
       }
       const Shape flat{element_count(parameter.shape)};
       for (int64_t slot = 0; slot < slots(); ++slot) {
         const Memory memory = resident[layer * slots() + slot] ? Memory::kDevice : Memory::kHost;
-        parameter.homes.push_back(
-            {Tensor(device_, precision, flat, memory),
-             with_gradients ? Tensor::zeros(device_, DType::kF32, flat, memory) : Tensor()});
+        parameter.homes.push_back({Tensor(device_, precision, flat, memory), {}});
+      }
+    }
+  }
+  if (with_gradients) follow_freezing();
+}
+
+void Residency::follow_freezing() {
+  if (!offloads()) return;
+  for (const auto& layer : layers_) {
+    for (Parameter* parameter : layer) {
+      parameter->grad = {};
+      if (parameter->learns()) continue;
+      for (Home& home : parameter->homes) home.grad = {};
+    }
+  }
+  std::array<std::array<Tensor, 2>, 2> staged;
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    for (size_t which = 0; which < 2; ++which) {
+      Parameter& parameter = *layers_[layer][which];
+      if (!parameter.learns()) continue;
+      Tensor& stage = staged.at(layer % 2).at(which);
+      if (!stage.defined()) stage = Tensor::zeros(device_, DType::kF32, parameter.value.shape());
+      parameter.grad = stage;
+      for (Home& home : parameter.homes) {
+        if (home.grad.defined()) continue;
+        home.grad = Tensor::zeros(device_, DType::kF32, home.value.shape(), home.value.memory());
       }
     }
   }
@@ -44,6 +67,7 @@ void Residency::allocate(DType precision, bool with_gradients) {
 void Residency::copy_slots(int layer, Tensor Parameter::* staged, Tensor Home::* home,
                            bool homeward) {
   for (const Parameter* parameter : layers_[layer]) {
+    if (!(parameter->*staged).defined()) continue;
     for (int64_t slot = 0; slot < slots(); ++slot) {
       if (parameter->experts[slot] < 0) continue;
       std::byte* in_stage = (parameter->*staged).slice({slot, slot + 1}).raw();

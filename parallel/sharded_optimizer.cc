@@ -6,17 +6,18 @@
 #include "runtime/optim/host_update.h"
 
 namespace moiety {
+namespace {
+
+Memory memory_for_state(const Shard& shard) {
+  return shard.learns() ? shard.value().memory() : Memory::kHost;
+}
+
+}  // namespace
 
 ShardedOptimizer::ShardedOptimizer(ParameterStore& store, ExpertGroup& group)
     : store_(store), group_(group), communicator_(group.communicator()) {
   deal_shards();
-  for (const Shard* shard : owned_) {
-    const Tensor value = shard->value();
-    const auto zeros = [&] {
-      return Tensor::zeros(value.device(), DType::kF32, value.shape(), value.memory());
-    };
-    states_[key_of(*shard)] = {value.dtype() == DType::kF32 ? Tensor() : zeros(), zeros(), zeros()};
-  }
+  fit_states();
   store.set_supplier([this](size_t now, size_t next) {
     gatherer_->start(next);
     // The copy stream reads a layer's experts before the pass gets there.
@@ -42,46 +43,86 @@ void ShardedOptimizer::deal_shards() {
   }
 }
 
+void ShardedOptimizer::fit_states() {
+  for (const Shard* shard : owned_) {
+    State& state = states_[key_of(*shard)];
+    if (!shard->learns()) state.means = state.variances = {};
+  }
+  follow_values();
+  for (const Shard* shard : owned_) {
+    State& state = states_.at(key_of(*shard));
+    const Tensor value = shard->value();
+    const auto fill = [&](Tensor& tensor) {
+      if (tensor.defined()) return;
+      tensor = Tensor::zeros(value.device(), DType::kF32, value.shape(), memory_for_state(*shard));
+    };
+    if (value.dtype() != DType::kF32) fill(state.master);
+    if (!shard->learns()) continue;
+    fill(state.means);
+    fill(state.variances);
+  }
+}
+
+void ShardedOptimizer::follow_freezing() {
+  group_.residency().finish();
+  group_.residency().follow_freezing();
+  store_.follow_freezing();
+  fit_states();
+  reducer_.emplace(communicator_, buckets_);
+}
+
+Tensor ShardedOptimizer::weights_of(const Shard& shard) const {
+  const Tensor& master = states_.at(key_of(shard)).master;
+  return master.defined() ? master : shard.value();
+}
+
 AdamWTensors ShardedOptimizer::tensors_of(const Shard& shard) const {
   const State& state = states_.at(key_of(shard));
-  const bool has_master = state.master.defined();
-  return {has_master ? state.master : shard.value(), shard.gradient(), state.means, state.variances,
-          has_master ? shard.value() : Tensor()};
+  return {weights_of(shard), shard.learns() ? shard.gradient() : Tensor(), state.means,
+          state.variances, state.master.defined() ? shard.value() : Tensor()};
 }
 
-void ShardedOptimizer::add_squared_norm(const Tensor& total) const {
-  std::vector<Tensor> gradients;
-  for (const Shard* shard : owned_) gradients.push_back(shard->gradient());
-  ops::add_squares_to_total(total, gradients);
-}
-
-void ShardedOptimizer::update(const AdamWStep& step) {
-  gatherer_->expire();
-  std::vector<AdamWTensors> on_host;
+void ShardedOptimizer::add_squared_norms(
+    const Tensor& totals, const std::function<size_t(const Parameter&)>& total_of) const {
+  std::map<int64_t, std::vector<Tensor>> gradients;
   for (const Shard* shard : owned_) {
+    if (!shard->learns()) continue;
+    gradients[static_cast<int64_t>(total_of(*shard->parameter))].push_back(shard->gradient());
+  }
+  for (const auto& [index, tensors] : gradients) {
+    ops::add_squares_to_total(totals.slice({index, index + 1}), tensors);
+  }
+}
+
+void ShardedOptimizer::update(const std::function<AdamWStep(const Parameter&)>& step_of) {
+  gatherer_->expire(false);
+  std::vector<AdamWUpdate> on_host;
+  for (const Shard* shard : owned_) {
+    if (!shard->learns()) continue;
     // The first parameter is needed at once, so it travels under the updates of the others.
     if (shard->parameter->index > 0) gatherer_->start(1);
-    AdamWTensors tensors = tensors_of(*shard);
-    if (tensors.weights.memory() == Memory::kHost) {
-      on_host.push_back(std::move(tensors));
-      continue;
+    AdamWUpdate update{tensors_of(*shard), step_of(*shard->parameter)};
+    if (shard->parameter->shape.size() == 1) update.step.weight_decay = 0;
+    if (update.tensors.weights.memory() == Memory::kHost) {
+      on_host.push_back(std::move(update));
+    } else {
+      adamw_update(update.tensors, update.step);
     }
-    AdamWStep own_step = step;
-    if (shard->parameter->shape.size() == 1) own_step.weight_decay = 0;
-    adamw_update(tensors, own_step);
   }
-  adamw_update_from_host(on_host, step);
+  adamw_update_from_host(on_host);
   gatherer_->wait(1);
 }
 
 void ShardedOptimizer::discard_gradients() const {
-  for (const Shard* shard : owned_) shard->gradient().clear();
+  for (const Shard* shard : owned_) {
+    if (shard->learns()) shard->gradient().clear();
+  }
 }
 
 void ShardedOptimizer::follow_values() {
   for (const Memory memory : {Memory::kHost, Memory::kDevice}) {
     for (const Shard* shard : owned_) {
-      if (shard->value().memory() != memory) continue;
+      if (memory_for_state(*shard) != memory) continue;
       State& state = states_.at(key_of(*shard));
       state = {state.master.moved_to(memory), state.means.moved_to(memory),
                state.variances.moved_to(memory)};
@@ -94,6 +135,7 @@ std::vector<Slice> ShardedOptimizer::slices(StatePart part) const {
                                 &AdamWTensors::variances, &AdamWTensors::gradients};
   std::vector<Slice> result;
   for (const Shard* shard : owned_) {
+    if (!shard->learns() && part != StatePart::kWeights) continue;
     result.push_back(slice_of(*shard->parameter, shard->elements,
                               tensors_of(*shard).*kMembers.at(static_cast<size_t>(part))));
   }

@@ -11,7 +11,8 @@ namespace moiety {
 enum class StatePart : uint8_t { kWeights, kMeans, kVariances, kGradients };
 
 // AdamW, with master weights and moments kept only for the shards that this rank owns. They live
-// where the shard's value does: on the device or on the host.
+// where the shard's value does: on the device or on the host. A frozen shard has no moments, and
+// its master, which keeps the bits that bf16 lacks, waits on the host.
 class ShardedOptimizer {
  public:
   // Master weights are undefined until their slices are filled. Moments start at zero.
@@ -22,12 +23,21 @@ class ShardedOptimizer {
 
   GradientReducer& reducer() { return *reducer_; }
 
-  // Adds this rank's part of the squared gradient norm to an fp64 total, after the reduction.
-  void add_squared_norm(const Tensor& total) const;
+  // After parameters have been frozen or thawed, which must wait until every value has been asked
+  // for. Gradients and moments of the first are released, and those of the second start at zero.
+  void follow_freezing();
+
+  // After the reduction: adds this rank's part of each parameter's squared gradient norm to the
+  // fp64 total that `total_of` picks.
+  void add_squared_norms(const Tensor& totals,
+                         const std::function<size_t(const Parameter&)>& total_of) const;
 
   // Updates the owned shards. Their other holders get the new values as the next pass asks the
   // store for them. Parameters of one dimension do not decay.
-  void update(const AdamWStep& step);
+  void update(const std::function<AdamWStep(const Parameter&)>& step_of);
+  void update(const AdamWStep& step) {
+    update([&](const Parameter&) { return step; });
+  }
   // In place of `update`, for a step that is skipped.
   void discard_gradients() const;
 
@@ -38,7 +48,7 @@ class ShardedOptimizer {
   void follow_values();
 
   // fp32. Over all ranks, the slices hold each element once. Only the weights include parameters
-  // that are not trained.
+  // that do not learn.
   std::vector<Slice> slices(StatePart part) const;
 
  private:
@@ -51,6 +61,8 @@ class ShardedOptimizer {
 
   static Key key_of(const Shard& shard);
   void deal_shards();
+  void fit_states();
+  Tensor weights_of(const Shard& shard) const;
   AdamWTensors tensors_of(const Shard& shard) const;
   int64_t move_layer(int layer, const Placement& placement);
 

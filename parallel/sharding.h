@@ -1,5 +1,6 @@
 // Who updates what. Every trained element has one owner among the ranks that hold it: the owner
-// sums its gradient, keeps its optimizer state and sends the new value to the others.
+// sums its gradient, keeps its optimizer state and sends the new value to the others. Freezing
+// changes no owner, so that a stage moves no state.
 #pragma once
 
 #include <memory>
@@ -17,6 +18,7 @@ struct Shard {
   std::shared_ptr<const std::vector<int>> holders;  // in order, this rank among them
 
   bool replicated() const { return holders->size() > 1; }
+  bool learns() const { return parameter->learns(); }
   Tensor value() const { return parameter->value_of(elements); }
   Tensor gradient() const { return parameter->gradient_of(elements); }
 };

@@ -9,6 +9,7 @@ void WeightGatherer::start(size_t count) {
     if (bucket.parameters.front()->index >= count) return;
     Exchange exchange{"the gathering of weights"};
     for (const Shard& shard : bucket.shards) {
+      if (!shard.learns() && !(after_move_ && shard.parameter->of_experts())) continue;
       if (shard.owner != rank) {
         exchange.receive(shard.owner, shard.value());
         continue;

@@ -13,8 +13,11 @@ class WeightGatherer {
   WeightGatherer(Communicator& communicator, const std::vector<Bucket>& buckets)
       : communicator_(communicator), buckets_(buckets), started_(buckets.size()) {}
 
-  // The owners have new values.
-  void expire() { started_ = 0; }
+  // The owners have new values of what learns or, after a move, of frozen experts too.
+  void expire(bool after_move) {
+    started_ = 0;
+    after_move_ = after_move;
+  }
 
   // These two cover the first `count` parameters.
   void start(size_t count);
@@ -24,6 +27,7 @@ class WeightGatherer {
   Communicator& communicator_;
   const std::vector<Bucket>& buckets_;
   size_t started_;
+  bool after_move_ = false;
   std::deque<std::pair<size_t, EventPtr>> under_way_;  // by the index of a first parameter
 };
 

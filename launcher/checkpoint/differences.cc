@@ -24,6 +24,14 @@ std::string differing_fields(const config::Run& stored, const config::Run& wante
   return lines;
 }
 
+void clear_training_settings(auto& medium) {
+  medium.mutable_encoder()->clear_pretrained();
+  medium.mutable_encoder()->clear_dropout();
+  medium.mutable_encoder()->clear_zero_last_layer();
+  // Whether there is a scale counts, but not where it started.
+  if (medium.connector().has_scale()) medium.mutable_connector()->set_scale(1);
+}
+
 // Everything in the model counts, but where it came from and how it is trained or sampled.
 config::Run architecture_part(const config::Run& run) {
   config::Run part;
@@ -40,6 +48,11 @@ config::Run architecture_part(const config::Run& run) {
   model.clear_context_length();
   model.mutable_router()->clear_bias_rate();
   model.mutable_router()->clear_capacity_factor();
+  model.clear_dropout();
+  model.mutable_cross_attention()->clear_initial_gate();
+  model.mutable_heads()->clear_contrastive_temperature();
+  clear_training_settings(*model.mutable_image());
+  clear_training_settings(*model.mutable_audio());
   return part;
 }
 

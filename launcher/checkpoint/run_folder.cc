@@ -61,7 +61,9 @@ void RunFolder::set_status(const char* status) const {
 }
 
 void RunFolder::publish(const fs::path& partial, int64_t step) const {
-  if (fs::exists(metrics())) sync_path(metrics());
+  for (const fs::path& log : {metrics(), diagnostics()}) {
+    if (fs::exists(log)) sync_path(log);
+  }
   sync_path(partial);
   fs::rename(partial, checkpoint(step));
   sync_path(shelf());

@@ -15,6 +15,7 @@ class RunFolder {
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path config() const { return path_ / "config.txtpb"; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
+  std::filesystem::path diagnostics() const { return path_ / "diagnostics.jsonl"; }
   std::filesystem::path lock() const { return path_ / "lock"; }
   std::filesystem::path checkpoint(int64_t step) const;
   // Each job has names of its own, since a killed job's ranks may still be writing.

@@ -3,9 +3,9 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "launcher/checkpoint/checksums.h"
+#include "runtime/io/float_formats.h"
 
 namespace moiety {
 
@@ -29,7 +29,7 @@ class StateWriter::PartFile {
     constexpr size_t kCachedValues = 1 << 17;  // three passes, for one trip to memory
     for (size_t first = 0; first < values.size(); first += kCachedValues) {
       const auto part = values.subspan(first, std::min(kCachedValues, values.size() - first));
-      if (!std::ranges::all_of(part, [](float value) { return std::isfinite(value); })) {
+      if (!all_finite(part)) {
         fail(key_at(offset), " in ", checksums_.name(),
              " is not finite. Try a lower optimizer.learning_rate");
       }
@@ -62,10 +62,11 @@ class StateWriter::PartFile {
   OutputFile file_;
 };
 
-StateWriter::StateWriter(const LocalModel& model) : rank_(model.world().rank()) {
+// Anew for each save, since a stage changes which parameters have moments.
+void StateWriter::lay_out() {
   for (size_t part = 0; part < kSavedParts.size(); ++part) {
     Layout& layout = layouts_[part];
-    layout.tensors = stored_tensors_of(model, kSavedParts[part]);
+    layout.tensors = stored_tensors_of(model_, kSavedParts[part]);
     layout.header = lay_out_safetensors(layout.tensors);
     layout.bytes = std::ssize(layout.header);
     for (const auto& [key, tensor] : layout.tensors) layout.bytes += tensor.bytes.size();
@@ -73,7 +74,8 @@ StateWriter::StateWriter(const LocalModel& model) : rank_(model.world().rank()) 
 }
 
 StateWriter::Written StateWriter::write(const ShardedOptimizer& optimizer,
-                                        const std::filesystem::path& folder) const {
+                                        const std::filesystem::path& folder) {
+  lay_out();
   make_folder(folder);
   Written written;
   for (size_t part = 0; part < kSavedParts.size(); ++part) {
@@ -88,6 +90,7 @@ StateWriter::Written StateWriter::write(const ShardedOptimizer& optimizer,
 
 std::function<StateWriter::Written()> StateWriter::copy(const ShardedOptimizer& optimizer,
                                                         const std::filesystem::path& folder) {
+  lay_out();
   std::array<std::vector<Slice>, kSavedParts.size()> slices;
   int64_t bytes = 0;
   for (size_t part = 0; part < kSavedParts.size(); ++part) {

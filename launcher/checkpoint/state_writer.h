@@ -17,10 +17,10 @@ class StateWriter {
     int64_t bytes = 0;
   };
 
-  explicit StateWriter(const LocalModel& model);
+  explicit StateWriter(const LocalModel& model) : model_(model), rank_(model.world().rank()) {}
 
   // Both refuse to write a value that is not finite, and sync the files.
-  Written write(const ShardedOptimizer& optimizer, const std::filesystem::path& folder) const;
+  Written write(const ShardedOptimizer& optimizer, const std::filesystem::path& folder);
   // Copies the state to host memory, and returns the writing of that copy, for any thread. It must
   // have ended before the next call.
   std::function<Written()> copy(const ShardedOptimizer& optimizer,
@@ -37,8 +37,10 @@ class StateWriter {
   };
   class PartFile;
 
+  void lay_out();
   void reserve(int64_t bytes);
 
+  const LocalModel& model_;
   int rank_;
   std::array<Layout, kSavedParts.size()> layouts_;
   // Kept between saves, since fresh pages cost more than the copy does.

@@ -6,6 +6,7 @@
 #include "launcher/config/resolve.h"
 #include "launcher/diagnose/known_answers.h"
 #include "launcher/job/backend.h"
+#include "launcher/job/learning.h"
 #include "launcher/job/memory.h"
 #include "launcher/train/training_loop.h"
 #include "model/hf_tensors.h"
@@ -20,6 +21,9 @@ TrainingInputs read_inputs(const Arguments& arguments) {
   std::vector<std::string> notices = resolve(run);
   if (run.output().empty()) refuse("output is not set: name a folder for the run");
   if (run.data().train().empty()) refuse("data.train is not set: give data.train.path");
+  if (run.train().early_stopping().patience() > 0 && run.data().validation().empty()) {
+    refuse("train.early_stopping needs validation data: give data.validation.path");
+  }
   auto training = std::make_unique<Dataset>(run.data().train(), run);
   auto validation = std::make_unique<Dataset>(run.data().validation(), run);
   if (runs_alone_in_larger_job()) {
@@ -38,8 +42,8 @@ void make_room_for_saving(TrainingInputs& inputs, const Backend& backend, Resour
       !run.checkpoint().background()) {
     return;
   }
-  const int64_t copy = divide_up(count_parameters(run.model()).total * 3 * size_of(DType::kF32),
-                                 std::ssize(resources.hosts));
+  const int64_t values = count_parameters(run.model()).total + 2 * most_learning_parameters(run);
+  const int64_t copy = divide_up(values * size_of(DType::kF32), std::ssize(resources.hosts));
   if (allot(run, resources, true).memory.state() <=
       static_cast<double>(resources.budget - 2 * copy)) {
     resources.budget -= copy;
@@ -71,6 +75,11 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
   if (tactics.resident_share < 1) {
     std::cout << "note: " << 100 * tactics.resident_share
               << "% of the experts stay on the device (memory.resident_share)\n";
+  }
+  if (const int64_t learning = most_learning_parameters(inputs.run);
+      learning < count_parameters(inputs.run.model()).total) {
+    std::cout << "note: " << (inputs.run.train().stages_size() > 1 ? "at most " : "") << learning
+              << " of the parameters learn, and the rest are frozen\n";
   }
   for (const std::string& notice : inputs.notices) std::cout << "note: " << notice << "\n";
   std::cout.flush();

@@ -2,6 +2,7 @@
 
 #include "launcher/config/model_source.h"
 #include "launcher/config/parse.h"
+#include "launcher/config/recipe.h"
 #include "launcher/config/schema.h"
 #include "model/architecture.h"
 #include "model/hf_config.h"
@@ -23,6 +24,14 @@ void check_router_learns(const config::Run& run, Notices& notices) {
     refuse(cause, "gets no gradient from the data", remedy);
   }
   notices.push_back(concat(cause, "learns from its own losses alone", remedy, " to change that"));
+}
+
+void note_balance_scope(const config::Run& run, Notices& notices) {
+  const config::Loss::Scope scope = run.loss().balance_scope();
+  if (scope == config::Loss::SEQUENCE) return;
+  notices.push_back(concat("with loss.balance_scope=", config::Loss::Scope_Name(scope),
+                           ", the step depends on how the batch is split into micro-batches",
+                           scope == config::Loss::MICRO_BATCH ? " and over ranks" : ""));
 }
 
 void check_upcycling(const config::Model& model, Notices& notices) {
@@ -85,6 +94,8 @@ std::vector<std::string> resolve(config::Run& run) {
     run.mutable_data()->mutable_augment()->mutable_text()->set_synonyms(
         std::filesystem::absolute(list).string());
   }
+  for (std::string& notice : resolve_recipe(run)) notices.push_back(std::move(notice));
+  note_balance_scope(run, notices);
   resolve_schedule(run);
   fill_defaults(run);
   check_limits(run);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
+#include "launcher/job/learning.h"
 #include "model/footprint.h"
 #include "model/hf_tensors.h"
 
@@ -26,6 +27,7 @@ class Allotter {
         budget_(static_cast<double>(ranks.budget)),
         length_(run.data().sequence_length()),
         parameters_(static_cast<double>(count_parameters(model_).total)),
+        learning_(learning_in_stages(run)),
         result_{layout_with(0), {}, 1, {}} {}
 
   Allotment allot() {
@@ -123,11 +125,12 @@ class Allotter {
                             {ranks_.precision, compares, most_peers(), result_.tactics, length_});
   }
 
-  void add_state(MemoryUse& use) const {
+  MemoryUse state_with(const Learning& learning) const {
     const Layout& layout = result_.layout;
     const auto stored = static_cast<double>(size_of(ranks_.precision));
     const double gradient = training_ ? kFp32Bytes : 0;
-    const double optimizer = gradient * (ranks_.precision == DType::kF32 ? 2 : 3);
+    const double master = ranks_.precision == DType::kF32 ? 0 : gradient;
+    const double optimizer = 2 * gradient + master;
     const double layers = moe_layer_count(model_);
     const auto slot = static_cast<double>(expert_size(model_));
     const double replicated = parameters_ - layers * layout.experts() * slot;
@@ -136,20 +139,30 @@ class Allotter {
                          static_cast<double>(divide_up(layout.experts(), layout.set(0).size()));
     const double share = result_.tactics.resident_share;
     const double staged = share < 1 ? std::min(2.0, layers) * in_layer : 0;
-    const double held = replicated + share * layers * in_layer + staged;
-    use.weights = stored * held;
-    use.gradients = gradient * held;
-    use.optimizer = optimizer * (replicated / layout.ranks() + share * owned);
-    use.on_host = (1 - share) * ((stored + gradient) * layers * in_layer + optimizer * owned);
+    const double resident = share * layers * in_layer;
+    const double learns = replicated - learning.frozen_replicated;
+    const double experts = learning.share_of_experts;
+    MemoryUse use;
+    use.weights = stored * (replicated + resident + staged);
+    use.gradients = gradient * (learns + experts * resident + (experts > 0 ? staged : 0));
+    use.optimizer = optimizer * (learns / layout.ranks() + experts * share * owned);
+    use.on_host = (1 - share) * ((stored + experts * gradient) * layers * in_layer +
+                                 experts * optimizer * owned) +
+                  master * (learning.frozen_replicated / layout.ranks() + (1 - experts) * owned);
     if (layout.ranks() > 1) {
-      const double bucket = std::max(replicated / 16, layout.sets() > 1 ? in_layer * 2 / 3 : 0);
+      const bool reduces_experts = layout.sets() > 1 && experts > 0;
+      const double bucket =
+          std::max(std::min(replicated / 16, learns), reduces_experts ? in_layer * 2 / 3 : 0);
       use.buffers = gradient * std::min<double>(bucket, 1 << 24);
     }
+    return use;
   }
 
   MemoryUse memory() const {
     MemoryUse use;
-    add_state(use);
+    for (const Learning& learning : learning_) {
+      use = std::ranges::max(use, state_with(learning), {}, &MemoryUse::total);
+    }
     const Tiling& tiling = ranks_.tiling;
     const int64_t tokens = result_.micro_batch * length_;
     const int64_t at_once = tokens / (result_.tactics.halves ? 2 : 1);
@@ -178,6 +191,7 @@ class Allotter {
   double budget_;
   int64_t length_;
   double parameters_;
+  std::vector<Learning> learning_;
   Allotment result_;
 };
 

@@ -23,7 +23,7 @@ struct MemoryUse {
   double optimizer = 0;  // moments, and master weights in bf16
   double activations = 0;
   double buffers = 0;
-  double on_host = 0;  // experts that are not resident
+  double on_host = 0;  // experts that are not resident, and frozen master weights
 
   double state() const { return weights + gradients + optimizer; }
   double total() const { return state() + activations + buffers; }

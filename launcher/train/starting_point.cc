@@ -83,6 +83,7 @@ class Starter {
       }
     });
     take_over_progress();
+    *state_.mutable_recipe() = stored_.recipe();
     tell("resuming after step ", state_.step(), " from ", newest_first[damages.size()]);
   }
 
@@ -136,7 +137,10 @@ class Starter {
   }
 
   void load(const Path& folder, bool with_optimizer) const {
-    if (with_optimizer) trainer_.rebalancer().restore(stored_.balance());
+    if (with_optimizer) {
+      trainer_.restore(stored_.recipe(), stored_.step());
+      trainer_.rebalancer().restore(stored_.balance());
+    }
     load_slices(folder, stored_, StatePart::kWeights, trainer_.weight_slices());
     if (!with_optimizer) return;
     for (const StatePart part : {StatePart::kMeans, StatePart::kVariances}) {
@@ -150,7 +154,7 @@ class Starter {
     state_.set_skipped_steps(stored_.skipped_steps());
     state_.set_skipped_in_a_row(stored_.skipped_in_a_row());
     trainer_.set_skipped_steps(stored_.skipped_steps());
-    if (inputs_.schedule_length_given) return;
+    if (inputs_.schedule_length_given || !run_.train().stages().empty()) return;
     const int64_t length = stored_.run().optimizer().schedule_steps();
     run_.mutable_optimizer()->set_schedule_steps(length);
     *state_.mutable_run() = run_;

@@ -6,8 +6,8 @@ namespace moiety {
 
 std::string to_json_line(const StepReport& report) {
   constexpr std::array<const char*, kTerms> kNames{
-      "lm_loss",        "balance_loss",          "importance_loss",
-      "diversity_loss", "router_diversity_loss", "z_loss"};
+      "lm_loss", "balance_loss",    "importance_loss", "diversity_loss",  "router_diversity_loss",
+      "z_loss",  "classifier_loss", "action_loss",     "contrastive_loss"};
   nlohmann::ordered_json line{{"step", report.step}, {"loss", report.loss}};
   for (size_t term = 0; term < kTerms; ++term) {
     if (const auto& value = report.terms[term]) line[kNames[term]] = *value;

@@ -10,7 +10,18 @@
 namespace moiety {
 
 // The terms of the objective.
-enum Term : uint8_t { kLanguage, kBalance, kImportance, kDiversity, kRouterDiversity, kZ, kTerms };
+enum Term : uint8_t {
+  kLanguage,
+  kBalance,
+  kImportance,
+  kDiversity,
+  kRouterDiversity,
+  kZ,
+  kClassifierTerm,
+  kActionTerm,
+  kContrastiveTerm,
+  kTerms
+};
 
 // One step, over all ranks. docs/training.md describes each figure.
 struct StepReport {
@@ -19,6 +30,7 @@ struct StepReport {
   double loss = 0;
   std::array<std::optional<double>, kTerms> terms;  // unweighted; those that were computed
   double grad_norm = 0;
+  std::vector<double> squared_norms;  // of the parameters in no group, and then of each group
   double learning_rate = 0;
   std::vector<double> chosen;  // [MoE layers, experts], before dropping
   std::vector<std::vector<int64_t>> expert_tokens;

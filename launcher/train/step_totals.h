@@ -1,38 +1,55 @@
 #pragma once
 
-#include "launcher/job/local_model.h"
-#include "launcher/train/step_report.h"
+#include "launcher/train/term_weights.h"
+#include "launcher/train/wide_balance.h"
+#include "model/objective.h"
 
 namespace moiety {
+
+// What the means of a step divide by.
+struct StepCounts {
+  double tokens = 0, sequences = 0, targets = 0, labels = 0, actions = 0;
+};
+
+// Over all ranks, which call this together.
+StepCounts count_step(const std::vector<Batch>& micro_batches, const World& world);
 
 // The sums of one step. They collect on the device, and cross to the host and the other ranks once.
 class StepTotals {
  public:
-  // The counts are the whole step's, over all ranks.
-  StepTotals(const config::Run& run, LocalModel& model, double targets, double sequences);
+  StepTotals(const config::Run& run, LocalModel& model, const StepCounts& counts,
+             const TermValues& weights);
 
-  LossTerm language() const { return term(kLanguage); }
-  RouterObjective router_objective() const;
-  Tensor squared_norm() const { return totals_.slice({kTerms, kTerms + 1}); }
+  // It points into this object.
+  Objective objective() const;
+  // Between each micro-batch's forward and backward. All ranks call this together.
+  void after_forward() {
+    if (wide_balance_) wide_balance_->set_gradient();
+  }
+  // Of the parameters in no group, and then of each group.
+  Tensor squared_norms() const { return totals_.slice({kTerms, load_start_}); }
 
-  // The losses, norm and load. All ranks call this together.
+  // The losses, norms and load. All ranks call this together.
   StepReport reduce() const;
 
  private:
-  static constexpr int64_t kLoadStart = kTerms + 1;
-
+  double divisor(Term which) const;
+  bool computes(Term which) const;
   LossTerm term(Term which) const;
   int64_t load_size() const { return layers_ * experts_; }
   void add_rank_loads(std::vector<double>& totals) const;
   void report_load(std::span<const double> totals, StepReport& report) const;
 
+  const config::Run& run_;
   LocalModel& model_;
-  std::array<double, kTerms> weights_;
+  StepCounts counts_;
+  TermValues weights_;
   int64_t layers_;
   int64_t experts_;
-  double targets_;
-  double sequences_;
-  Tensor totals_;  // the terms, the squared norm, the chosen load, the computed load
+  int64_t load_start_;
+  Tensor totals_;  // the terms, the squared norms, the chosen load, the computed load
+  RouterObjective routers_;
+  std::optional<WideBalance> wide_balance_;
 };
 
 }  // namespace moiety

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "launcher/config/recipe.h"
 #include "launcher/job/starting_weights.h"
 #include "launcher/train/schedule.h"
 #include "launcher/train/step_totals.h"
@@ -19,6 +20,8 @@ ParameterStore& allocated_store(LocalModel& model) {
 Trainer::Trainer(const config::Run& run, LocalModel& model)
     : run_(run),
       model_(model),
+      groups_(run, model.store),
+      weights_(run),
       optimizer_(allocated_store(model), model.group),
       rebalancer_(run.parallel().rebalance_every(), model, optimizer_) {}
 
@@ -32,28 +35,37 @@ std::vector<Slice> Trainer::weight_slices() const {
 
 void Trainer::initialize_weights() const { fill_starting_weights(run_, weight_slices()); }
 
-StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
-  // Every loss is a mean over the whole step, so its divisor must be known first.
-  std::array<double, 3> counts{};
-  auto& [tokens, targets, sequences] = counts;
-  for (const Batch& batch : micro_batches) {
-    tokens += static_cast<double>(batch.tokens.size());
-    targets += static_cast<double>(batch.target_count());
-    sequences += static_cast<double>(batch.lengths.size());
-  }
-  model_.world().sum(counts, "the count of a step's tokens");
+void Trainer::begin_step(int64_t step) {
+  if (groups_.is_entered(step)) return;
+  model_.store.request(SIZE_MAX, SIZE_MAX);  // the last update of what now freezes must arrive
+  groups_.enter(step, step - 1 - skipped_steps_);
+  optimizer_.follow_freezing();
+}
 
-  const StepTotals totals(run_, model_, targets, sequences);
-  const RouterObjective objective = totals.router_objective();
+StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
+  return run_passes(micro_batches, weights_.current());
+}
+
+void Trainer::compute_head_gradients(const std::vector<Batch>& micro_batches) {
+  TermValues weights{};
+  for (const Term head : {kLanguage, kClassifierTerm, kActionTerm}) {
+    weights[head] = weights_.current()[head];
+  }
+  run_passes(micro_batches, weights);
+}
+
+StepReport Trainer::run_passes(const std::vector<Batch>& micro_batches, const TermValues& weights) {
+  // Every loss is a mean over the whole step, so its divisor must be known first.
+  StepTotals totals(run_, model_, count_step(micro_batches, model_.world()), weights);
   Stream& compute = model_.store.device().compute();
   GradientReducer& reducer = optimizer_.reducer();
   for (const Batch& batch : micro_batches) {
     Tape tape;
     {
       const Interval named(compute, "forward");
-      model_.decoder.add_losses(tape, batch,
-                                {.language = totals.language(), .routers = &objective});
+      model_.decoder.add_losses(tape, batch, totals.objective());
     }
+    totals.after_forward();
     const Interval named(compute, "backward");
     tape.backward([&](const Parameter& parameter) {
       // The gradient of an expert that has a home is not there yet.
@@ -63,24 +75,25 @@ StepReport Trainer::compute_gradients(const std::vector<Batch>& micro_batches) {
     model_.group.residency().finish();
   }
   reducer.finish();
-  optimizer_.add_squared_norm(totals.squared_norm());
-  StepReport report = totals.reduce();
-  report.tokens = static_cast<int64_t>(tokens);
-  return report;
+  optimizer_.add_squared_norms(totals.squared_norms(),
+                               [&](const Parameter& each) { return groups_.norm_of(each); });
+  return totals.reduce();
 }
 
 bool Trainer::apply_gradients(int64_t step, StepReport& report) {
-  const config::Optimizer& settings = run_.optimizer();
   report.step = step;
-  report.learning_rate = learning_rate_at(settings, step);
+  report.learning_rate = learning_rate_at(run_, step);
+  if (!run_.train().stages().empty()) {
+    report.extras.emplace_back("stage", stage_at(run_, step).index + 1);
+  }
+  groups_.add_norms_to(report);
   Stream& compute = model_.store.device().compute();
   // All ranks have the same bits of both, so they decide alike.
   const bool finite = std::isfinite(report.loss) && std::isfinite(report.grad_norm);
   if (finite) {
     const Interval named(compute, "optimizer");
-    optimizer_.update({step - skipped_steps_, report.learning_rate, settings.beta1(),
-                       settings.beta2(), settings.epsilon(), settings.weight_decay(),
-                       clipping_scale(report.grad_norm, settings.clip_norm())});
+    optimizer_.update(groups_.steps(step - skipped_steps_, report));
+    weights_.adapt(report);
     model_.decoder.update_selection_bias(report.chosen);
     rebalancer_.after_step(report);
   } else {
@@ -91,6 +104,17 @@ bool Trainer::apply_gradients(int64_t step, StepReport& report) {
   compute.synchronize();
   report.communication = model_.communicator.take_time();
   return finite;
+}
+
+void Trainer::save(checkpoint::RecipeState& state) const {
+  groups_.save(state);
+  weights_.save(state);
+}
+
+void Trainer::restore(const checkpoint::RecipeState& state, int64_t step) {
+  groups_.restore(state, step);
+  optimizer_.follow_freezing();
+  weights_.restore(state);
 }
 
 }  // namespace moiety

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "launcher/job/local_model.h"
+#include "launcher/train/parameter_groups.h"
 #include "launcher/train/rebalancer.h"
+#include "launcher/train/term_weights.h"
 
 namespace moiety {
 
@@ -18,8 +20,12 @@ class Trainer {
   ShardedOptimizer& optimizer() { return optimizer_; }
   Rebalancer& rebalancer() { return rebalancer_; }
 
+  // Freezes and thaws what the step's stage asks for.
+  void begin_step(int64_t step);
   // Forward and backward over this rank's micro-batches, of which all ranks have as many.
   StepReport compute_gradients(const std::vector<Batch>& micro_batches);
+  // The same for the heads' losses alone, for a look at gradients that are then discarded.
+  void compute_head_gradients(const std::vector<Batch>& micro_batches);
   // Clips, updates the weights and the selection bias, and waits until that is done. If the loss or
   // the gradient is not finite, it changes nothing and returns false.
   bool apply_gradients(int64_t step, StepReport& report);
@@ -27,9 +33,17 @@ class Trainer {
   int64_t skipped_steps() const { return skipped_steps_; }
   void set_skipped_steps(int64_t count) { skipped_steps_ = count; }
 
+  void save(checkpoint::RecipeState& state) const;
+  // Before the moments that were saved after `step` are loaded.
+  void restore(const checkpoint::RecipeState& state, int64_t step);
+
  private:
+  StepReport run_passes(const std::vector<Batch>& micro_batches, const TermValues& weights);
+
   const config::Run& run_;
   LocalModel& model_;
+  ParameterGroups groups_;
+  TermWeights weights_;
   ShardedOptimizer optimizer_;
   Rebalancer rebalancer_;
   int64_t skipped_steps_ = 0;

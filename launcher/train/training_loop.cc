@@ -3,8 +3,11 @@
 #include "absl/strings/str_format.h"
 #include "launcher/checkpoint/run_lock.h"
 #include "launcher/checkpoint/saver.h"
+#include "launcher/config/recipe.h"
 #include "launcher/data/feed.h"
 #include "launcher/hf/tokenizer_files.h"
+#include "launcher/train/diagnostics.h"
+#include "launcher/train/early_stopping.h"
 #include "launcher/train/evaluation.h"
 #include "launcher/train/metrics_log.h"
 #include "launcher/train/profile.h"
@@ -35,19 +38,25 @@ class TrainingLoop {
         state_(start_.state),
         feed_(*inputs.training, world_, run_.train().global_batch(), model.micro_batch,
               state_.samples() - state_.step() * run_.train().global_batch()),
+        early_stopping_(run_),
         progress_(run_.train().steps(), world_.leads()),
         saver_(run_.checkpoint(), folder_, model,
                [this](const Saver::Saved& saved) { progress_.say(summary_of(saved)); }) {
+    early_stopping_.restore(state_.recipe());
     model.store.device().compute().synchronize();
   }
 
   void run() {
-    if (state_.step() >= run_.train().steps()) {
+    if (is_finished()) {
       progress_.say(concat("nothing to do: the run is at step ", state_.step(),
-                           ". A larger train.steps extends it"));
+                           stops_early() ? ", where it stopped early. A larger "
+                                           "train.early_stopping.patience"
+                                         : ". A larger train.steps",
+                           " extends it"));
       set_status("finished");
       return;
     }
+    check_watched_figures();
     world_.together("preparing the run's folder", [&] {
       if (world_.leads()) prepare_folder();
     });
@@ -59,17 +68,38 @@ class TrainingLoop {
       throw;
     }
     saver_.finish();
-    const bool finished = state_.step() == run_.train().steps();
-    set_status(finished ? "finished" : "stopped");
-    if (finished) return;
+    set_status(is_finished() ? "finished" : "stopped");
+    if (stops_early()) {
+      progress_.say(
+          concat("finished early at step ", state_.step(), ": ", early_stopping_.reason_to_stop()));
+    }
+    if (is_finished()) return;
     progress_.say(concat("stopped after step ", state_.step(), ", since ", cause_of_stop(urge),
                          ". The same command goes on from there"));
   }
 
  private:
+  bool stops_early() const { return !early_stopping_.reason_to_stop().empty(); }
+  bool is_finished() const { return state_.step() >= run_.train().steps() || stops_early(); }
+  bool is_due(int64_t every, int64_t step) const {
+    return step == run_.train().steps() || (every > 0 && step % every == 0);
+  }
+
+  // Only an evaluation shows which figures there are, and a misspelt one should not wait for it.
+  void check_watched_figures() {
+    if (!early_stopping_.has_patterns()) return;
+    StepReport report;
+    evaluate(model_, *inputs_.validation, model_.micro_batch).add_to(report);
+    world_.together("checking early stopping", [&] { early_stopping_.check_patterns(report); });
+  }
+
   void prepare_folder() {
     folder_.remove_partial_checkpoints();
-    metrics_ = std::make_unique<MetricsLog>(folder_.metrics(), start_.resumed ? state_.step() : 0);
+    const int64_t logged = start_.resumed ? state_.step() : 0;
+    metrics_ = std::make_unique<MetricsLog>(folder_.metrics(), logged);
+    if (run_.diagnostics().every() > 0 || std::filesystem::exists(folder_.diagnostics())) {
+      diagnostics_ = open_diagnostics(folder_.diagnostics(), logged);
+    }
     folder_.store_config(run_);
     if (!start_.resumed) keep_tokenizer(run_.model(), folder_.path());
     folder_.set_status("running");
@@ -92,14 +122,12 @@ class TrainingLoop {
     bool save_due = false;
     while (true) {
       const int64_t step = state_.step() + 1;
-      const auto due = [&](int64_t every) {
-        return step == last || (every > 0 && step % every == 0);
-      };
       profiler.begin_step(step);
       StepReport report = take_step(step);
       profiler.end_step(report);
-      if (due(run_.train().eval_every()) && inputs_.validation->samples() > 0) {
+      if (is_due(run_.train().eval_every(), step) && inputs_.validation->samples() > 0) {
         evaluate(model_, *inputs_.validation, model_.micro_batch).add_to(report);
+        early_stopping_.after_evaluation(report);
       }
       if (metrics_) metrics_->append(report);
       progress_.show(report);
@@ -108,12 +136,11 @@ class TrainingLoop {
       const bool sound = state_.skipped_in_a_row() == 0;
       sound ? saver_.poll() : report_skipped_step();
       const Urge urge = watch.after_step(saver_.longest_save_s());
-      const bool ends = step == last || stops(urge);
-      save_due = save_due || due(run_.checkpoint().every()) || urge == Urge::kSave;
+      const bool ends = is_finished() || stops(urge);
+      save_due = save_due || is_due(run_.checkpoint().every(), step) || urge == Urge::kSave;
       if (ends || (save_due && sound)) {
         if (!sound) abandon_suspect_save();
-        *state_.mutable_balance() = trainer_.rebalancer().state();
-        saver_.start(state_, trainer_.optimizer(), ends);
+        save(ends);
         watch.saved();
         save_due = false;
       }
@@ -121,11 +148,38 @@ class TrainingLoop {
     }
   }
 
+  void save(bool last) {
+    *state_.mutable_balance() = trainer_.rebalancer().state();
+    state_.clear_recipe();
+    trainer_.save(*state_.mutable_recipe());
+    early_stopping_.save(*state_.mutable_recipe());
+    saver_.start(state_, trainer_.optimizer(), last);
+  }
+
+  void begin_step(int64_t step) {
+    trainer_.begin_step(step);
+    const StagePosition position = stage_at(run_, step);
+    if (position.step > 1 || run_.train().stages().empty()) return;
+    const std::string& name = run_.train().stages(position.index).name();
+    progress_.say(concat("stage ", position.index + 1, " of ", stage_count(run_),
+                         name.empty() ? "" : ": ", name));
+  }
+
   StepReport take_step(int64_t step) {
-    const auto start = std::chrono::steady_clock::now();
+    begin_step(step);
+    auto start = std::chrono::steady_clock::now();
     std::vector<Batch> batches;
     world_.together("reading training data", [&] { batches = feed_.batches_of(step); });
+    std::optional<Diagnosis> diagnosis;
+    if (const int64_t every = run_.diagnostics().every();
+        every > 0 && (step == 1 || is_due(every, step))) {
+      const auto paused = std::chrono::steady_clock::now();
+      diagnosis.emplace(run_, model_, trainer_, step, batches);
+      start += std::chrono::steady_clock::now() - paused;
+    }
     StepReport report = trainer_.compute_gradients(batches);
+    const std::string figures = diagnosis ? diagnosis->finish() : "";
+    if (diagnosis && diagnostics_) diagnostics_->append(figures);
     const bool applied = trainer_.apply_gradients(step, report);
     report.step_s = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     state_.set_step(step);
@@ -158,9 +212,12 @@ class TrainingLoop {
   StartingPoint start_;
   checkpoint::Manifest& state_;
   Feed feed_;
+  EarlyStopping early_stopping_;
   Progress progress_;
   Saver saver_;
-  std::unique_ptr<MetricsLog> metrics_;  // on the leading rank
+  // On the leading rank.
+  std::unique_ptr<MetricsLog> metrics_;
+  std::unique_ptr<StepLog> diagnostics_;
 };
 
 }  // namespace

@@ -22,11 +22,10 @@ Tensor elements_of(const Parameter& parameter, const Tensor& whole, Tensor Home:
 
 }  // namespace
 
-void Parameter::allocate(Device& device, DType dtype, bool with_gradient) {
+void Parameter::allocate(Device& device, DType dtype) {
   Shape whole = shape;
   if (of_experts()) whole.insert(whole.begin(), slots());
   value = Tensor(device, dtype, whole);
-  if (with_gradient && learns()) grad = Tensor::zeros(device, DType::kF32, whole);
 }
 
 Tensor Parameter::value_of(Range elements) const {
@@ -69,7 +68,18 @@ Parameter& ParameterStore::declare(ParameterSpec spec) {
 
 void ParameterStore::allocate(bool with_gradients) {
   for (Parameter& parameter : parameters_) {
-    if (parameter.homes.empty()) parameter.allocate(device_, dtype_of(parameter), with_gradients);
+    if (parameter.homes.empty()) parameter.allocate(device_, dtype_of(parameter));
+  }
+  if (with_gradients) follow_freezing();
+}
+
+void ParameterStore::follow_freezing() {
+  for (Parameter& parameter : parameters_) {
+    if (!parameter.learns()) parameter.grad = {};
+  }
+  for (Parameter& parameter : parameters_) {
+    if (!parameter.learns() || parameter.grad.defined() || !parameter.homes.empty()) continue;
+    parameter.grad = Tensor::zeros(device_, DType::kF32, parameter.value.shape());
   }
 }
 

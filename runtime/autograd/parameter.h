@@ -38,7 +38,7 @@ struct Parameter : ParameterSpec {
 
   // If not, it has no `grad`, and ops must skip the work that would go into that.
   bool learns() const { return trained && !frozen; }
-  void allocate(Device& device, DType dtype, bool with_gradient);
+  void allocate(Device& device, DType dtype);
   // Some elements of one slot, wherever that lives.
   Tensor value_of(Range elements) const;
   Tensor gradient_of(Range elements) const;
@@ -80,6 +80,8 @@ class ParameterStore {
   Parameter& declare(ParameterSpec spec);
   // Values are undefined until their slices are filled. Gradients start at zero.
   void allocate(bool with_gradients);
+  // Gives zeros to those that have begun to learn, and releases the gradients of the frozen.
+  void follow_freezing();
   std::vector<Slice> value_slices() const;
 
   // Whether any parameter with an index in this range does.

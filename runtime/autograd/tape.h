@@ -71,10 +71,6 @@ class Tape {
   // An op calls this before it records a step that adds to the parameter's gradient.
   void use(const Parameter& parameter);
 
-  // Backward will end here, and what the steps so far hold is released. For when no parameter that
-  // they used learns. No transfer may be under way, and all ranks must decide alike.
-  void forget_steps() { steps_.clear(); }
-
   // `ready` hears of each parameter once the last addition to its gradient has been queued.
   void backward(GradientReady ready = nullptr);
 

@@ -1,6 +1,7 @@
 // Counting and capping the load on experts.
 #pragma once
 
+#include "runtime/kernels/expert_sets.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety::kernels {
@@ -35,10 +36,17 @@ struct CountKeys {
 // The choices that an expert accepts from one sequence.
 struct Capacity {
   const int32_t* sequence_starts;
-  double per_token;  // factor · k / experts; 0 for no limit
+  double factor;  // 0 for no limit
+  ExpertSets sets;
+  int32_t experts, k;
 
-  MOIETY_SHARED int32_t of(int64_t sequence) const {
-    const int32_t length = sequence_starts[sequence + 1] - sequence_starts[sequence];
+  // `choices_of(set)` says how many of the sequence's choices fall in a set.
+  MOIETY_SHARED int32_t of(int64_t sequence, int64_t expert, const auto& choices_of) const {
+    const Range set = sets.around(expert);
+    const int32_t length = factor == 0 || set.size() == experts
+                               ? sequence_starts[sequence + 1] - sequence_starts[sequence]
+                               : choices_of(set) / k;
+    const double per_token = factor * k / static_cast<double>(set.size());
     if (per_token == 0 || per_token >= 1) return length;
     // The margin keeps a product such as 1.1 · 10 from rounding up to 12.
     return static_cast<int32_t>(ceil(per_token * length * (1 - 1e-12)));
@@ -53,13 +61,18 @@ struct DropOverCapacity {
   const int32_t* group_starts;
   int32_t* kept;
   Capacity capacity;
-  int32_t experts;
+
+  MOIETY_SHARED bool fits(int64_t index) const {
+    const int32_t key = keys[index];
+    const int32_t expert = key % capacity.experts;
+    const int32_t* starts = group_starts + (key - expert);
+    const auto choices_of = [&](Range set) { return starts[set.end] - starts[set.begin]; };
+    return position[index] - starts[expert] <
+           capacity.of(key / capacity.experts, expert, choices_of);
+  }
 
   MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
-    const int32_t key = keys[index];
-    const bool fits =
-        key != kNone && position[index] - group_starts[key] < capacity.of(key / experts);
-    team.set(kept + index, fits ? choices[index] : kNone);
+    team.set(kept + index, keys[index] != kNone && fits(index) ? choices[index] : kNone);
   }
 };
 
@@ -69,14 +82,16 @@ struct TallyLoad {
   double* chosen;
   double* computed;
   Capacity capacity;
-  int64_t sequences, experts;
+  int64_t sequences;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t expert) const {
     team.each_index(1, [&](int64_t) {
       for (int64_t sequence = 0; sequence < sequences; ++sequence) {
-        const int32_t count = counts[sequence * experts + expert];
-        chosen[expert] += count;
-        computed[expert] += static_cast<double>(smaller(count, capacity.of(sequence)));
+        const int32_t* row = counts + sequence * capacity.experts;
+        const auto choices_of = [&](Range set) { return choices_in(set, row); };
+        chosen[expert] += row[expert];
+        computed[expert] +=
+            static_cast<double>(smaller(row[expert], capacity.of(sequence, expert, choices_of)));
       }
     });
   }

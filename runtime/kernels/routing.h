@@ -1,6 +1,7 @@
 // Choosing experts. All values are fp32, and a team takes one token unless it says otherwise.
 #pragma once
 
+#include "runtime/kernels/expert_sets.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety::kernels {
@@ -23,34 +24,16 @@ struct RouterScores {
   }
 };
 
-// The experts that a token may choose from.
-struct ExpertSets {
-  static constexpr int kCount = 3;
-  const int32_t* kinds;   // of each token; null if all are of kind 0
-  Range of_kind[kCount];  // two are the same or disjoint
-
-  MOIETY_SHARED Range of_token(int64_t token) const {
-    return of_kind[kinds == nullptr ? 0 : kinds[token]];
-  }
-  // The set that holds the expert. It is empty if none does.
-  MOIETY_SHARED Range around(int64_t expert) const {
-    for (const Range& set : of_kind) {
-      if (set.begin <= expert && expert < set.end) return set;
-    }
-    return {};
-  }
-};
-
-// out = in + bias for the experts that a token may choose, and `barred` for others. With several
-// `groups`, those are in the `top_groups` whose two best add up to most; of equals the lower wins.
+// out = in + bias for the experts that a token may choose, and minus infinity for others. With
+// several `groups`, those are in the `top_groups` whose two best add up to most; of equals the
+// lower wins.
 struct Candidates {
   Matrix in, out;
   const float* bias;  // may be null
   ExpertSets sets;
   int64_t experts;
-  float barred;
-  int32_t groups = 1, top_groups = 1;
-  float* group_scores = nullptr;  // [tokens, groups]
+  int32_t groups, top_groups;
+  float* group_scores;  // [tokens, groups]
 
   MOIETY_SHARED void operator()(const auto& team, int64_t token) const {
     const float* values = in.fp32_row(token);
@@ -59,8 +42,8 @@ struct Candidates {
     const auto end = static_cast<float>(sets.of_token(token).end);
     team.each(experts, [&](auto at) {
       const auto value = bias == nullptr ? at.load(values) : at.load(values) + at.load(bias);
-      at.store(row, where_less(at.columns(), first, barred,
-                               where_less(at.columns(), end, value, barred)));
+      at.store(row, where_less(at.columns(), first, -kInfinity,
+                               where_less(at.columns(), end, value, -kInfinity)));
     });
     if (groups > 1) keep_best_groups(team, row, group_scores + token * groups);
   }
@@ -86,7 +69,7 @@ struct Candidates {
       }
       if (ahead < top_groups) return;
       for (int64_t expert = group * size; expert < (group + 1) * size; ++expert) {
-        row[expert] = barred;
+        row[expert] = -kInfinity;
       }
     });
   }

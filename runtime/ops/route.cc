@@ -7,12 +7,31 @@
 namespace moiety::ops {
 namespace {
 
+// The values plus the bias, with minus infinity outside a token's set and its best groups.
+Tensor candidates(const Routing& routing, const Tensor& values, const Tensor& bias,
+                  int32_t groups) {
+  Tensor result = values.like();
+  const Tensor group_scores = values.like({values.rows(), groups});
+  values.device().compute().launch(
+      values.grid(), kernels::Candidates{values.matrix(), result.matrix(), bias.data<float>(),
+                                         routing.sets(), routing.experts(), groups,
+                                         routing.options.top_groups, group_scores.data<float>()});
+  return result;
+}
+
 Tensor top_k(const Tensor& scores, const Tensor& bias, int32_t k) {
   Tensor choices(scores.device(), DType::kI32, {scores.rows(), k});
   scores.device().compute().launch(
       scores.grid(), kernels::TopK{scores.matrix(), bias.data<float>(), choices.data<int32_t>(),
                                    scores.width(), k});
   return choices;
+}
+
+Tensor choose(const Routing& routing, const Tensor& bias) {
+  const RouteOptions& options = routing.options;
+  const int32_t groups = options.top_groups < options.groups ? options.groups : 1;
+  if (groups == 1 && options.sets.empty()) return top_k(routing.scores, bias, options.k);
+  return top_k(candidates(routing, routing.scores, bias, groups), {}, options.k);
 }
 
 Tensor keys_by_sequence(const Tensor& choices, const Sequences& sequences, int64_t experts) {
@@ -27,11 +46,19 @@ Tensor keys_by_sequence(const Tensor& choices, const Sequences& sequences, int64
 }
 
 kernels::Capacity capacity_of(const Routing& routing, const Sequences& sequences, double factor) {
-  return {sequences.starts.data<int32_t>(),
-          factor * routing.options.k / static_cast<double>(routing.experts())};
+  return {sequences.starts.data<int32_t>(), factor, routing.sets(),
+          static_cast<int32_t>(routing.experts()), routing.options.k};
 }
 
 }  // namespace
+
+kernels::ExpertSets Routing::sets() const {
+  kernels::ExpertSets result{options.kinds.data<int32_t>(), {}};
+  for (int kind = 0; kind < kernels::ExpertSets::kKinds; ++kind) {
+    result.of_kind[kind] = options.sets.empty() ? Range{0, experts()} : options.sets.at(kind);
+  }
+  return result;
+}
 
 Routing route(Tape& tape, const Var& logits, const RouteOptions& options) {
   const int64_t experts = logits.value.width();
@@ -39,10 +66,11 @@ Routing route(Tape& tape, const Var& logits, const RouteOptions& options) {
           "route: needs fp32 logits for at least k experts");
   Stream& stream = logits.value.device().compute();
   const Tensor scores = logits.value.like();
-  stream.launch(scores.grid(), kernels::RouterScores{logits.value.matrix(), scores.matrix(),
+  Routing routing{options, logits, scores, {}, Var(scores.like({scores.rows(), options.k}))};
+  if (!options.sets.empty()) routing.logits.value = candidates(routing, logits.value, {}, 1);
+  stream.launch(scores.grid(), kernels::RouterScores{routing.logits.value.matrix(), scores.matrix(),
                                                      experts, options.by_sigmoid});
-  const Tensor choices = top_k(scores, options.bias, options.k);
-  Routing routing{options, logits, scores, choices, Var(scores.like(choices.shape()))};
+  const Tensor choices = routing.choices = choose(routing, options.bias);
   const kernels::Gates gates{scores.matrix(), choices.data<int32_t>(),
                              routing.gates.value.data<float>(), options.k, options.renormalize};
   stream.launch(choices.grid(), gates);
@@ -58,8 +86,7 @@ Routing route(Tape& tape, const Var& logits, const RouteOptions& options) {
 }
 
 Tensor unbiased_choices(const Routing& routing) {
-  return routing.options.bias.defined() ? top_k(routing.scores, {}, routing.options.k)
-                                        : routing.choices;
+  return routing.options.bias.defined() ? choose(routing, {}) : routing.choices;
 }
 
 Tensor count_choices(const Tensor& choices, const Sequences& sequences, int64_t experts) {
@@ -79,19 +106,16 @@ Tensor apply_capacity(const Routing& routing, const Sequences& sequences, double
       {keys.size()},
       kernels::DropOverCapacity{routing.choices.data<int32_t>(), keys.data<int32_t>(),
                                 groups.position.data<int32_t>(), groups.starts.data<int32_t>(),
-                                kept.data<int32_t>(), capacity_of(routing, sequences, factor),
-                                static_cast<int32_t>(routing.experts())});
+                                kept.data<int32_t>(), capacity_of(routing, sequences, factor)});
   return kept;
 }
 
-void tally_load(const Routing& routing, const Sequences& sequences, double factor,
-                const Tensor& chosen, const Tensor& computed) {
-  const Tensor counts = count_choices(routing.choices, sequences, routing.experts());
+void tally_load(const Routing& routing, const Tensor& counts, const Sequences& sequences,
+                double factor, const Tensor& chosen, const Tensor& computed) {
   counts.device().compute().launch(
       {routing.experts()},
       kernels::TallyLoad{counts.data<int32_t>(), chosen.data<double>(), computed.data<double>(),
-                         capacity_of(routing, sequences, factor), sequences.count(),
-                         routing.experts()});
+                         capacity_of(routing, sequences, factor), sequences.count()});
 }
 
 }  // namespace moiety::ops

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/autograd/tape.h"
+#include "runtime/kernels/expert_sets.h"
 #include "runtime/ops/sequences.h"
 
 namespace moiety::ops {
@@ -10,16 +11,23 @@ struct RouteOptions {
   bool by_sigmoid = false;
   bool renormalize = false;
   Tensor bias = {};  // fp32, added to the scores for choosing only; may be undefined
+  // A token chooses in the best `top_groups` of so many equal groups of experts.
+  int32_t groups = 1, top_groups = 1;
+  // If there are sets, a token of kind i has scores only in set i. `kinds` is int32 [tokens], or
+  // undefined if all are 0.
+  std::vector<Range> sets = {};
+  Tensor kinds = {};
 };
 
 struct Routing {
   RouteOptions options;
-  Var logits;      // fp32 [tokens, experts]
+  Var logits;      // fp32 [tokens, experts], minus infinity outside a token's set
   Tensor scores;   // their softmax or sigmoid
   Tensor choices;  // int32 [tokens, k], best first
   Var gates;       // fp32 [tokens, k]
 
-  int64_t experts() const { return scores.width(); }
+  int64_t experts() const { return logits.value.width(); }
+  kernels::ExpertSets sets() const;
 };
 
 Routing route(Tape& tape, const Var& logits, const RouteOptions& options);
@@ -31,11 +39,11 @@ Tensor unbiased_choices(const Routing& routing);
 Tensor count_choices(const Tensor& choices, const Sequences& sequences, int64_t experts);
 
 // The choices, with kNone for each that is past its expert's capacity in its sequence:
-// factor · length · k / experts, rounded up. A factor of 0 drops nothing.
+// factor · tokens · k / experts of its set, rounded up. A factor of 0 drops nothing.
 Tensor apply_capacity(const Routing& routing, const Sequences& sequences, double factor);
 
-// Adds each expert's load, before and after that dropping, to fp64 totals.
-void tally_load(const Routing& routing, const Sequences& sequences, double factor,
-                const Tensor& chosen, const Tensor& computed);
+// Adds each expert's `counts` of choices, before and after that dropping, to fp64 totals.
+void tally_load(const Routing& routing, const Tensor& counts, const Sequences& sequences,
+                double factor, const Tensor& chosen, const Tensor& computed);
 
 }  // namespace moiety::ops

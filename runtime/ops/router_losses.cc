@@ -1,12 +1,13 @@
 #include "runtime/ops/router_losses.h"
 
+#include "runtime/kernels/elementwise.h"
 #include "runtime/kernels/router_losses.h"
 #include "runtime/ops/arithmetic.h"
 
 namespace moiety::ops {
 
 void router_losses(Tape& tape, const Routing& routing, const Sequences& sequences,
-                   const RouterLossTerms& terms) {
+                   const RouterLossTerms& terms, const PooledBalance& pooled) {
   const Tensor& scores = routing.scores;
   Stream& stream = scores.device().compute();
   const int64_t experts = routing.experts();
@@ -21,18 +22,27 @@ void router_losses(Tape& tape, const Routing& routing, const Sequences& sequence
   const Tensor counts = count_choices(unbiased_choices(routing), sequences, experts);
   const Tensor losses = sums.like({sequences.count(), 3});
   const Tensor dshares = sums.like();
-  stream.launch(
-      {sequences.count(), experts},
-      kernels::BalanceLosses{sums.matrix(), losses.matrix(), dshares.matrix(),
-                             counts.data<int32_t>(), sequences.starts.data<int32_t>(), experts,
-                             routing.options.k, terms.balance.gradient_scale(),
-                             terms.importance.gradient_scale(), terms.z.gradient_scale()});
+  stream.launch({sequences.count(), experts},
+                kernels::BalanceLosses{
+                    sums.matrix(), losses.matrix(), dshares.matrix(), counts.data<int32_t>(),
+                    sequences.starts.data<int32_t>(), routing.sets(), experts, routing.options.k,
+                    terms.balance.gradient_scale(), terms.importance.gradient_scale(),
+                    terms.z.gradient_scale()});
   int64_t column = 0;
   for (const LossTerm* term : {&terms.balance, &terms.importance, &terms.z}) {
     add_to_totals(term->total, losses.matrix().from(0, column++), losses.rows(), term->scale);
   }
+  if (pooled.counts.defined()) {
+    tally_load(routing, counts, sequences, 0, pooled.counts, pooled.counts.like());
+    add_to_totals(pooled.shares, sums.matrix(), sums.rows(), 1);
+  }
 
-  tape.record([&stream, routing, forward, shares, dshares, owners = sequences.sequence_of] {
+  tape.record([&stream, routing, forward, shares, dshares, dpooled = pooled.gradient,
+               owners = sequences.sequence_of] {
+    if (dpooled.defined()) {
+      stream.launch(dshares.grid(),
+                    kernels::AddBias{dshares.matrix(), dpooled.data<float>(), routing.experts()});
+    }
     const Tensor dlogits = routing.scores.like();
     stream.launch(dlogits.grid(), kernels::RouterLossesBackward{
                                       forward, dshares.matrix(), dlogits.matrix(),

@@ -15,10 +15,15 @@ struct PooledBalance {
   Tensor counts;    // of the unbiased choices
   Tensor shares;    // the tokens' scores, scaled to sum 1
   Tensor gradient;  // fp32, for each token's share
+
+  PooledBalance slice(Range rows) const {
+    if (!counts.defined()) return {};
+    return {counts.slice(rows), shares.slice(rows), gradient.slice(rows)};
+  }
 };
 
 // Each loss is computed for each sequence, and summed over the sequences.
 void router_losses(Tape& tape, const Routing& routing, const Sequences& sequences,
-                   const RouterLossTerms& terms);
+                   const RouterLossTerms& terms, const PooledBalance& pooled = {});
 
 }  // namespace moiety::ops

@@ -34,9 +34,9 @@ struct StagedUpdate {
 
 }  // namespace
 
-void adamw_update_from_host(const std::vector<AdamWTensors>& sets, const AdamWStep& step) {
+void adamw_update_from_host(const std::vector<AdamWUpdate>& sets) {
   if (sets.empty()) return;
-  Stream& compute = sets.front().weights.device().compute();
+  Stream& compute = sets.front().tensors.weights.device().compute();
   std::deque<StagedUpdate> under_way;
   const auto fetch = [&](const AdamWTensors& home) {
     StagedUpdate& update = under_way.emplace_back(home);
@@ -45,16 +45,16 @@ void adamw_update_from_host(const std::vector<AdamWTensors>& sets, const AdamWSt
     }
     update.copy(false);
   };
-  fetch(sets.front());
+  fetch(sets.front().tensors);
   for (size_t index = 0; index < sets.size(); ++index) {
     StagedUpdate& current = under_way.back();
-    if (index + 1 < sets.size()) fetch(sets[index + 1]);
+    if (index + 1 < sets.size()) fetch(sets[index + 1].tensors);
     compute.wait(current.copied);
     if (index >= 2) {
       compute.wait(under_way.front().copied);
       under_way.pop_front();
     }
-    adamw_update(current.staged, step);
+    adamw_update(current.staged, sets[index].step);
     current.copy(true);
   }
   compute.wait(under_way.back().copied);

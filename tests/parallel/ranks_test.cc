@@ -78,8 +78,9 @@ TEST_F(Ranks, ClippingNormCountsEachParameterOnce) {
       const double value = norms.at(slice.key()) / std::sqrt(element_count(slice.parameter->shape));
       overwrite(slice.data, Row(slice.data.size(), value));
     }
-    const StepTotals totals(rig.run, rig.model, 1, 1);
-    rig.trainer.optimizer().add_squared_norm(totals.squared_norm());
+    const StepTotals totals(rig.run, rig.model, {}, {});
+    rig.trainer.optimizer().add_squared_norms(totals.squared_norms(),
+                                              [](const Parameter&) { return 0; });
     EXPECT_NEAR(totals.reduce().grad_norm, 13, 13e-5);
   });
 }
@@ -145,6 +146,21 @@ TEST_F(Ranks, TiesGoToTheLowestExpertsEveryTime) {
       const StepReport report = rig.gradients(random_samples(rig.run, {5, 4}, 1));
       EXPECT_THAT(report.expert_tokens[0], testing::ElementsAre(9, 9, 9, 0, 0, 0, 0));
     }
+  });
+}
+
+TEST_F(Ranks, RecomputingBreaksTiesAsForwardDid) {
+  on_ranks(2, [](MPI_Comm ranks) {
+    const auto gradients = [&](const char* recompute) {
+      Rig rig(small_run({recompute}), ranks);
+      rig.set("layers.0.router.weight", Row(size_t{7} * 18));
+      rig.gradients(random_samples(rig.run, {5, 4}, 1));
+      return rig.gather(StatePart::kGradients);
+    };
+    const Weights recomputed = gradients("memory.recompute=BLOCKS");
+    EXPECT_EQ(recomputed, gradients("memory.recompute=NOTHING"));
+    EXPECT_GT(std::ranges::max(recomputed.at("layers.0.experts.2.down")), 0);
+    EXPECT_THAT(recomputed.at("layers.0.experts.3.down"), testing::Each(0));
   });
 }
 

@@ -93,6 +93,7 @@ StepReport Rig::gradients(const Samples& samples) {
 }
 
 StepReport Rig::step(const Samples& samples, int64_t number) {
+  trainer.begin_step(number);
   StepReport report = gradients(samples);
   trainer.apply_gradients(number, report);
   return report;
@@ -101,7 +102,7 @@ StepReport Rig::step(const Samples& samples, int64_t number) {
 reference::Weights Rig::gather(StatePart part) const {
   reference::Weights tensors;
   for (const Parameter& parameter : model.store.all()) {
-    if (!parameter.trained && part != StatePart::kWeights) continue;
+    if (!parameter.learns() && part != StatePart::kWeights) continue;
     for (int expert = 0; expert < (parameter.of_experts() ? run.model().experts().count() : 1);
          ++expert) {
       tensors[parameter.key_of_expert(expert)].resize(element_count(parameter.shape));
