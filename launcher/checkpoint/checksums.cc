@@ -1,11 +1,12 @@
 #include "launcher/checkpoint/checksums.h"
 
+#include <libdeflate.h>
 #include <zlib.h>
 
 namespace moiety {
 
 uint32_t crc32_of(std::string_view bytes) {
-  return crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+  return libdeflate_crc32(0, bytes.data(), bytes.size());
 }
 
 checkpoint::File blank_checksums(const std::string& name, int64_t bytes) {
@@ -13,7 +14,7 @@ checkpoint::File blank_checksums(const std::string& name, int64_t bytes) {
   file.set_name(name);
   file.set_bytes(bytes);
   file.set_block_bytes(8 << 20);
-  file.mutable_block_crc32()->Resize(static_cast<int>(divide_up(bytes, file.block_bytes())), 0);
+  for (int64_t first = 0; first < bytes; first += file.block_bytes()) file.add_block_crc32(0);
   return file;
 }
 

@@ -1,7 +1,6 @@
 #include "launcher/job/memory.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "launcher/job/resources.h"
 
@@ -25,15 +24,11 @@ std::vector<int> hosts_of(const World& world, const config::Parallel& settings) 
 Resources survey_resources(const config::Run& run, const Backend& backend) {
   const World& world = backend.communicator->world();
   Device& device = *backend.device;
-  int64_t budget = backend.memory_budget;
   const bool stated = run.memory().has_budget_gib();
-  if (stated) {
-    budget = std::llround(run.memory().budget_gib() * (1 << 30));
-    device.pool().set_limit(budget);
-  }
+  if (stated) device.pool().set_limit(backend.memory_budget);
   return {hosts_of(world, run.parallel()),
           backend.precision,
-          world.minimum(budget, "planning memory"),
+          world.minimum(backend.memory_budget, "planning memory"),
           device.tiling(),
           static_cast<int>(-world.minimum(-device.compute().workers(), "planning memory")),
           stated || !backend.uses_host_memory};

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "launcher/data/row_kind.h"
 #include "launcher/train/step_totals.h"
 #include "runtime/kernels/team.h"
 
@@ -21,16 +22,14 @@ std::string part_named_by(const std::string& parameter) {
   return parameter.substr(0, parameter.rfind('.'));
 }
 
-// With no loss on other documents. One that has no media is of text.
+// With no loss on other documents.
 Batch scored_only_for(Modality modality, Batch batch) {
   const auto counts = [&](Range rows) {
-    bool has_media = false;
-    for (const MediaItem& item : batch.media) {
-      if (item.rows.begin < rows.begin || item.rows.begin >= rows.end) continue;
-      if (item.modality == modality) return true;
-      has_media = true;
-    }
-    return !has_media && modality == Modality::kText;
+    std::vector<MediaItem> inside;
+    std::ranges::copy_if(batch.media, std::back_inserter(inside), [&](const MediaItem& item) {
+      return rows.begin <= item.rows.begin && item.rows.begin < rows.end;
+    });
+    return RowKind::of(inside).is(modality);
   };
   for (const Range rows : batch.documents()) {
     if (!counts(rows)) std::fill_n(batch.targets.begin() + rows.begin, rows.size(), kernels::kNone);

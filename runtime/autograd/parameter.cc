@@ -42,7 +42,7 @@ int64_t Parameter::slot_of(int32_t expert) const {
 
 std::string Parameter::key_of_expert(int32_t expert) const {
   if (!of_experts()) return name;
-  const size_t last_dot = name.rfind('.');
+  const size_t last_dot = std::min(name.rfind('.'), name.size());
   return concat(name.substr(0, last_dot), ".", expert, name.substr(last_dot));
 }
 
