@@ -19,8 +19,9 @@ class EncoderWeights {
   struct Source {
     HfEncoderTensor tensor;
     const SafetensorsFile* file = nullptr;  // null for zeros
-    int64_t size = 0;                       // the elements that we take
+    Shape stored = {};
 
+    void check_shape() const;
     void read_into(const Tensor& target, Range elements) const;
   };
 

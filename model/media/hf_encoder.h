@@ -15,11 +15,16 @@ config::Model read_hf_encoder(const std::filesystem::path& folder);
 
 // Some consecutive elements of one of our parameters.
 struct HfEncoderTensor {
+  enum class Kind : uint8_t {
+    kPlain,
+    kKernel,  // of a convolution: there the channels come before the taps, and here after
+    kLine,    // positions in time, of which the file may have more
+    kGrid,    // a class token's position and then a square of them, of any side in the file
+  };
+
   std::string name;  // empty if the family lacks it, and zeros will do
   Shape shape;
-  // Of a convolution's kernel: there the channels come before the taps, and here after.
-  int64_t channels = 0;
-  bool may_be_longer = false;  // whether the file may have more rows
+  Kind kind = Kind::kPlain;
 };
 
 // For each of our parameters, the tensors that lie end to end in it. Their names lack the prefix of

@@ -3,6 +3,8 @@
 namespace moiety {
 namespace {
 
+using TensorKind = HfEncoderTensor::Kind;
+
 struct HfBlockNames {
   const char* layers;
   const char* attention_norm;
@@ -61,7 +63,8 @@ class EncoderLister {
   // A shape of more than two axes is a convolution's.
   void add_affine(const std::string& ours, const std::string& theirs, const Shape& shape,
                   bool has_bias = true) {
-    add(ours + ".weight", {theirs + ".weight", shape, shape.size() > 2 ? shape[1] : 0});
+    add(ours + ".weight",
+        {theirs + ".weight", shape, shape.size() > 2 ? TensorKind::kKernel : TensorKind::kPlain});
     add(ours + ".bias", {has_bias ? theirs + ".bias" : "", {shape[0]}});
   }
 
@@ -91,7 +94,8 @@ class EncoderLister {
   void add_vit() {
     add_affine("stem.0", "embeddings.patch_embeddings.projection", patch_kernel());
     add("class_token", {"embeddings.cls_token", {1, 1, width_}});
-    add("positions", {"embeddings.position_embeddings", {1, 1 + shape_.patches(0), width_}});
+    add("positions",
+        {"embeddings.position_embeddings", {1, 1 + shape_.patches(0), width_}, TensorKind::kGrid});
     add_blocks(kVitBlock);
     add_norm("final_norm", "layernorm");
   }
@@ -99,7 +103,9 @@ class EncoderLister {
   void add_clip() {
     add_affine("stem.0", "embeddings.patch_embedding", patch_kernel(), false);
     add("class_token", {"embeddings.class_embedding", {width_}});
-    add("positions", {"embeddings.position_embedding.weight", {1 + shape_.patches(0), width_}});
+    add("positions", {"embeddings.position_embedding.weight",
+                      {1 + shape_.patches(0), width_},
+                      TensorKind::kGrid});
     add_norm("input_norm", "pre_layrnorm");
     add_blocks(kClipBlock);
   }
@@ -108,8 +114,9 @@ class EncoderLister {
     const config::Audio& audio = shape_.model().audio();
     add_affine("stem.0", "conv1", {width_, audio.bins(), 3});
     add_affine("stem.1", "conv2", {width_, width_, audio.patch() + 1});
-    add("positions",
-        {"embed_positions.weight", {shape_.patches(audio.max_frames()), width_}, 0, true});
+    add("positions", {"embed_positions.weight",
+                      {shape_.patches(audio.max_frames()), width_},
+                      TensorKind::kLine});
     add_blocks(kWhisperBlock);
     add_norm("final_norm", "layer_norm");
   }
