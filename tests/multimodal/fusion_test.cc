@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "launcher/config/resolve.h"
 #include "model/hf_description.h"
 #include "model/parameter_counts.h"
 #include "tests/multimodal/media_batches.h"
@@ -128,6 +129,38 @@ TEST(Fusions, AZeroLastLayerHidesTheMediaAtFirstAndStillLearns) {
   rig.trainer.compute_gradients({batch});
   EXPECT_THAT(rig.gather(StatePart::kGradients).at("image.connector.projector.0.weight"),
               testing::Contains(testing::Ne(0)));
+}
+
+// Every other parameter, for each op's own care; and then all that come first, which stay off the
+// tape.
+TEST(Fusions, FreezingLeavesTheOtherGradientsAsTheyWere) {
+  for (const config::Run& run : media_runs()) {
+    Rig whole(run);
+    const Batch batch = media_batch(run.model(), {"i.a..", "a..."});
+    whole.trainer.compute_gradients({batch});
+    const Weights expected = whole.gather(StatePart::kGradients);
+    std::vector<Settings> choices{{}, {}, {"embedding", "image", "audio", "layers.0"}};
+    for (const Parameter& parameter : whole.model.store.all()) {
+      if (parameter.trained) choices[parameter.index % 2].push_back(parameter.name);
+    }
+    for (const Settings& patterns : choices) {
+      config::Run partly = run;
+      config::Group& group = *partly.mutable_optimizer()->add_groups();
+      group.mutable_match()->Assign(patterns.begin(), patterns.end());
+      group.set_frozen(true);
+      resolve(partly);
+      Rig rig(partly);
+      rig.trainer.compute_gradients({batch});
+      const Weights gradients = rig.gather(StatePart::kGradients);
+      for (const Parameter& parameter : rig.model.store.all()) {
+        const std::string key = parameter.key_of_expert(0);
+        ASSERT_EQ(parameter.grad.defined(), parameter.learns()) << key;
+        if (!parameter.learns()) continue;
+        EXPECT_TRUE(all_close(gradients.at(key), expected.at(key), 1e-5)) << key;
+      }
+      EXPECT_FALSE(rig.model.store.all()[patterns.front() == "embedding" ? 0 : 1].learns());
+    }
+  }
 }
 
 TEST(Fusions, PlansCountEveryParameter) {

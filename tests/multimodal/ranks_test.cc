@@ -13,11 +13,26 @@ StepReport media_gradients(Rig& rig, const Batch& whole, int64_t micro_batch) {
   return rig.trainer.compute_gradients(batches);
 }
 
-void expect_same_gradients(const Rig& spread, const Rig& alone) {
+Row all_gradients(const Rig& rig) {
+  Row all;
+  for (const auto& [key, values] : rig.gather(StatePart::kGradients)) {
+    all.insert(all.end(), values.begin(), values.end());
+  }
+  return all;
+}
+
+// Sums over the rows of an encoder can nearly cancel, and then their order shows. So each tensor is
+// compared with one rank that also takes a row at a time, and the whole gradient with one that
+// takes all rows at once.
+void expect_same_gradients(const Rig& spread, const Rig& alone, const Batch& batch) {
+  Rig stepwise(alone.run);
+  unsettle(stepwise);
+  media_gradients(stepwise, batch, 1);
   const Weights gradients = spread.gather(StatePart::kGradients);
-  for (const auto& [key, values] : alone.gather(StatePart::kGradients)) {
+  for (const auto& [key, values] : stepwise.gather(StatePart::kGradients)) {
     EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
   }
+  EXPECT_TRUE(all_close(all_gradients(spread), all_gradients(alone), 1e-5));
 }
 
 // The second step needs the weights that the first one sent round.
@@ -31,7 +46,7 @@ void expect_same_steps(const config::Run& run, MPI_Comm ranks, const Settings& l
   StepReport report = media_gradients(spread, batch, micro_batch);
   StepReport expected = media_gradients(alone, batch, std::ssize(layouts));
   EXPECT_TRUE(all_close({report.loss}, {expected.loss}, 1e-5));
-  expect_same_gradients(spread, alone);
+  expect_same_gradients(spread, alone, batch);
   spread.trainer.apply_gradients(1, report);
   alone.trainer.apply_gradients(1, expected);
   EXPECT_TRUE(all_close({media_gradients(spread, batch, micro_batch).loss},

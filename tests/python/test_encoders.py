@@ -1,0 +1,119 @@
+"""Published encoders give the features that transformers does."""
+
+import json
+import wave
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hf_support import Workspace
+
+VISION = dict(
+    hidden_size=24,
+    num_hidden_layers=2,
+    num_attention_heads=3,
+    intermediate_size=29,
+    image_size=12,
+    patch_size=4,
+)
+TEXT = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+WHISPER = dict(
+    d_model=24,
+    encoder_layers=2,
+    encoder_attention_heads=3,
+    encoder_ffn_dim=29,
+    decoder_layers=1,
+    decoder_attention_heads=1,
+    decoder_ffn_dim=4,
+    num_mel_bins=20,
+    max_source_positions=50,
+)
+PIXELS = np.random.default_rng(1).integers(256, size=(12, 12, 3), dtype=np.uint8)
+MEAN, DEVIATION = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
+
+
+def saved(model, folder):
+    torch.manual_seed(2)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1 if "norm" in name and "weight" in name else 0, 0.2)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def features(space, *arguments):
+    return torch.tensor(json.loads(space.run("features", *arguments))["features"])
+
+
+def saved_vision_tower(family, folder, size=12):
+    """Returns its features of PIXELS, whatever size it was made for."""
+    vision = VISION | {"image_size": size}
+    if family == "vit":
+        whole = transformers.ViTForImageClassification(transformers.ViTConfig(**vision))
+        tower = saved(whole, folder).vit
+    else:
+        config = transformers.CLIPConfig(vision_config=vision, text_config=TEXT)
+        tower = saved(transformers.CLIPModel(config), folder).vision_model
+    settings = {"image_mean": MEAN, "image_std": DEVIATION}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    (folder.parent / "picture.ppm").write_bytes(b"P6 12 12 255\n" + PIXELS.tobytes())
+    pixels = torch.tensor((PIXELS / 255 - MEAN) / DEVIATION).float().permute(2, 0, 1)
+    return tower(pixels[None], interpolate_pos_encoding=size != 12).last_hidden_state[0]
+
+
+@pytest.mark.parametrize(("family", "size"), [("vit", 12), ("clip", 12), ("vit", 20), ("clip", 8)])
+def test_vision_features_match(tmp_path, family, size):
+    expected = saved_vision_tower(family, tmp_path / "encoder", size)
+    ours = features(Workspace(tmp_path), "encoder", "--image", "picture.ppm", "model.image.size=12")
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_whisper_features_match(tmp_path):
+    config = transformers.WhisperConfig(**WHISPER)
+    model = saved(transformers.WhisperModel(config), tmp_path / "encoder")
+    noise = np.random.default_rng(1).normal(0, 500, 9000)
+    samples = (8000 * np.sin(np.arange(9000) ** 1.3 / 40) + noise).astype(np.int16)
+    with wave.open(str(tmp_path / "clip.wav"), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    extractor = transformers.WhisperFeatureExtractor(feature_size=20, chunk_length=1)
+    mel = extractor(samples / 32768, sampling_rate=16000, return_tensors="pt").input_features
+    ours = features(Workspace(tmp_path), "encoder", "--audio", "clip.wav")
+    torch.testing.assert_close(ours, model.encoder(mel).last_hidden_state[0], atol=1e-4, rtol=0)
+
+
+def test_a_frozen_encoder_is_unchanged_by_training_and_outlives_its_folder(tmp_path):
+    saved_vision_tower("vit", tmp_path / "encoder")
+    space = Workspace(tmp_path)
+    row = {"prompt": "<image>", "text": "noise", "images": ["picture.ppm"]}
+    (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 5)
+    (tmp_path / "run.txtpb").write_text("""
+        output: "run"
+        model { width: 16 layers: 1 image { fusion: GATED encoder { pretrained: "encoder" } } }
+        data { train { path: "rows.jsonl" } }
+        train { steps: 3 global_batch: 2 }
+        optimizer { groups { match: "image.encoder" frozen: true } }""")
+    published = features(space, "encoder", "--image", "picture.ppm")
+    space.run("train", "run.txtpb", ranks=2)
+    (tmp_path / "encoder").rename(tmp_path / "gone")
+    space.run("train", "run.txtpb", "train.steps=4")
+    assert torch.equal(features(space, "run", "--image", "picture.ppm"), published)
+    assert "model.image.fusion=GATED" in space.run("export", "run", "exported", status=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "option", "complaint"),
+    [
+        ({"hidden_act": "relu"}, "--image", 'hidden_act cannot be "relu"'),
+        ({"model_type": "dinov2"}, "--image", "dinov2 is not supported"),
+        ({"num_hidden_layers": 3}, "--image", "has no tensor vit.encoder.layer.2"),
+        ({}, "--audio", "holds an encoder of images"),
+    ],
+)
+def test_a_folder_that_does_not_fit_is_refused(tmp_path, change, option, complaint):
+    saved_vision_tower("vit", tmp_path / "encoder")
+    path = tmp_path / "encoder" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    space = Workspace(tmp_path)
+    assert complaint in space.run("features", "encoder", option, "picture.ppm", status=2)
