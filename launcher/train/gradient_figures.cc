@@ -55,7 +55,9 @@ OwnedGradient take_gradient(const LocalModel& model, const ShardedOptimizer& opt
   return gradient;
 }
 
-double shared_cosine(const OwnedGradient& first, const OwnedGradient& second, const World& world) {
+// There is none if no parameter that learns has both.
+std::optional<double> shared_cosine(const OwnedGradient& first, const OwnedGradient& second,
+                                    const World& world) {
   const auto dot = [](const std::vector<float>& a, const std::vector<float>& b) {
     return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus<>(),
                               std::multiplies<double>());
@@ -71,6 +73,7 @@ double shared_cosine(const OwnedGradient& first, const OwnedGradient& second, co
     if (sums[at + 1] == 0 || sums[at + 2] == 0) continue;
     for (size_t which = 0; which < shared.size(); ++which) shared[which] += sums[at + which];
   }
+  if (shared[1] == 0) return std::nullopt;
   return shared[0] / std::sqrt(shared[1] * shared[2]);
 }
 
@@ -109,8 +112,9 @@ nlohmann::ordered_json gradient_cosines(const LocalModel& model, Trainer& traine
     trainer.compute_head_gradients(batches);
     gradients.push_back(take_gradient(model, trainer.optimizer()));
     for (size_t earlier = 0; earlier + 1 < gradients.size(); ++earlier) {
-      cosines[concat(name_of(present[earlier].first), "/", name_of(modality))] =
-          shared_cosine(gradients[earlier], gradients.back(), model.world());
+      const auto cosine = shared_cosine(gradients[earlier], gradients.back(), model.world());
+      if (cosine)
+        cosines[concat(name_of(present[earlier].first), "/", name_of(modality))] = *cosine;
     }
   }
   return cosines;

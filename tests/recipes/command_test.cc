@@ -1,7 +1,6 @@
 #include <csignal>
 #include <set>
 
-#include "tests/support/devices.h"
 #include "tests/support/jobs.h"
 
 namespace moiety::test {
@@ -54,6 +53,22 @@ TEST_F(CommandRecipes, StagesResumeOnOtherLayouts) {
   const auto evaluated = nlohmann::json::parse(moiety({"eval", "spread"}).out);
   EXPECT_NEAR(evaluated["validation_loss"].get<double>(),
               expected.back()["validation_loss"].get<double>(), 1e-4);
+}
+
+TEST_F(CommandRecipes, AdaptingTaskWeightsResumeWithTheSameBits) {
+  std::string rows;
+  for (int i = 0; i < 40; ++i) {
+    rows += concat(R"({"prompt": ")", i, R"(", "text": ")", i % 3, R"(", "label": )", i % 3, "}\n");
+  }
+  folder.write("rows.jsonl", rows);
+  const Words settings{"data.train.path=rows.jsonl", "model.heads.classes=3",
+                       "loss.tasks.adapt=INVERSE_LOSS", "loss.label_smoothing=0.1",
+                       "optimizer.schedule_steps=8"};
+  const nlohmann::json last = train("unbroken", settings).back();
+  EXPECT_GT(last.at("task_weight/classifier"), 1.5);
+  train("resumed", settings + Words{"train.steps=3"});
+  train("resumed", settings);
+  expect_same_bits("resumed", "unbroken");
 }
 
 TEST_F(CommandRecipes, DiagnosticsChangeNoBitAndMayBeginAtAResume) {

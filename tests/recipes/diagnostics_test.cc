@@ -107,6 +107,14 @@ TEST(DiagnosedFigures, TheCosineIsThatOfEachModalitysOwnGradient) {
   Rig rig(run);
   EXPECT_NEAR(diagnosed(rig, {batch})["gradient_cosines"].at("text/image").get<double>(),
               inner(text, image) / std::sqrt(inner(text, text) * inner(image, image)), 1e-5);
+
+  // Text has no gradient in the encoder.
+  run.mutable_optimizer()->add_groups()->add_match("image");
+  config::Group& rest = *run.mutable_optimizer()->add_groups();
+  rest.add_match("*");
+  rest.set_frozen(true);
+  Rig apart(run);
+  EXPECT_FALSE(diagnosed(apart, {batch}).contains("gradient_cosines"));
 }
 
 TEST(DiagnosedFigures, ACollapsedRouterShowsInEntropyLoadAndDeadExperts) {
