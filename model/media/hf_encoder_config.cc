@@ -29,6 +29,12 @@ class EncoderSettings {
     const auto read = [](const std::filesystem::path& path) {
       return parse_settings(read_small_file(path), path);
     };
+    // transformers 5 saves a processor's parts in one file.
+    if (const auto path = folder / "processor_config.json"; std::filesystem::exists(path)) {
+      const json parts = read(path);
+      for (const char* key : {"image_processor", "feature_extractor"})
+        add(parts.value(key, json()));
+    }
     if (const auto path = folder / "preprocessor_config.json"; std::filesystem::exists(path)) {
       add(read(path));
     }

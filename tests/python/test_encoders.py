@@ -56,7 +56,10 @@ def saved_vision_tower(family, folder, size=12):
         config = transformers.CLIPConfig(vision_config=vision, text_config=TEXT)
         tower = saved(transformers.CLIPModel(config), folder).vision_model
     settings = {"image_mean": MEAN, "image_std": DEVIATION}
-    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    if family == "vit":
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    else:
+        (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     (folder.parent / "picture.ppm").write_bytes(b"P6 12 12 255\n" + PIXELS.tobytes())
     pixels = torch.tensor((PIXELS / 255 - MEAN) / DEVIATION).float().permute(2, 0, 1)
     return tower(pixels[None], interpolate_pos_encoding=size != 12).last_hidden_state[0]
