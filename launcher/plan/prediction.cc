@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "launcher/job/learning.h"
 #include "model/footprint.h"
 #include "model/hf_tensors.h"
 #include "model/media/cost.h"
@@ -55,10 +56,13 @@ class Predictor {
   Prediction predict() {
     result_.fits = result_.allotment.memory.total() <= real(resources_.budget);
     count_token_traffic();
-    add_gradient_traffic(replicated_, layout_.ranks(), per_host_);
-    add_gradient_traffic(local_experts_, layout_.sets(), larger(1, per_host_ / peers_));
+    const Learning most = std::ranges::min(learning_in_stages(run_), {}, &Learning::frozen);
+    const double replicated = replicated_ - most.frozen_replicated;
+    const double experts = local_experts_ * most.share_of_experts;
+    add_gradient_traffic(replicated, layout_.ranks(), per_host_);
+    add_gradient_traffic(experts, layout_.sets(), larger(1, per_host_ / peers_));
     const double passes_s = arithmetic_s() + memory_s();
-    const double owned = replicated_ / layout_.ranks() + local_experts_ / layout_.sets();
+    const double owned = replicated / layout_.ranks() + experts / layout_.sets();
     result_.compute_s = passes_s + owned * 36 / (hardware_.memory_gb_per_s() * 1e9);
     add_communication(passes_s);
     add_offloading(passes_s);

@@ -76,6 +76,18 @@ TEST_F(CommandScale, PlanPredictsThePeakOfMemory) {
   EXPECT_NEAR(train("run", shape).back().at("peak_memory_bytes").get<double>() / predicted, 1, 0.1);
 }
 
+TEST_F(CommandScale, PlanSendsNoGradientsOfFrozenParameters) {
+  const auto sent = [&](const Words& settings) {
+    const Words alone{"run.txtpb", "--ranks=2", "--hardware=h100", "parallel.expert=1"};
+    return plan(alone + settings)["configured"]["sent_bytes"]["within_host"].get<double>();
+  };
+  // Half of the embedding goes out as gradients and half as weights, both in fp32.
+  const double saved =
+      sent({"precision=FP32"}) -
+      sent({"precision=FP32", "optimizer.groups.match=embedding", "optimizer.groups.frozen=true"});
+  EXPECT_EQ(saved, 257 * 24 * 4);
+}
+
 TEST_F(CommandScale, PlanRecommendsALayoutThatFitsForEveryLargeExample) {
   for (const auto& [name, ranks, parameters] :
        std::vector<std::tuple<const char*, int, int64_t>>{{"olmoe-1b-7b", 8, 6'919'161'856},
