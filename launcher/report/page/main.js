@@ -36,7 +36,7 @@ document.querySelector('footer').append(
     `What lies faintly behind a line is its range before smoothing. Made by moiety ${
         DATA.version}.`);
 
-addSection('Losses', metricCharts(CHARTS.Losses));
+addSection('Losses', metricCharts(lossCharts()));
 addSection('Speed', metricCharts(CHARTS.Speed));
 addSection('Experts', [...metricCharts(CHARTS.Experts), ...forEachRun(expertLoadCards)]);
 addSection('Diagnostics', forEachRun(diagnosticCards));

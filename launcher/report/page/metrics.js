@@ -121,10 +121,17 @@ function metricCharts(charts) {
   ];
 }
 
-// For every key that CHARTS does not know.
-function otherCharts() {
-  const known = new Set(Object.values(CHARTS).flat().map(([key]) => key));
-  return [...new Set(KEYS.map(familyOf))]
-      .filter((key) => !known.has(key))
-      .map((key) => [key, key, '', {exact: key.startsWith('validation_')}]);
+const UNKNOWN_KEYS = [...new Set(KEYS.map(familyOf))].filter(
+    (key) => !Object.values(CHARTS).flat().some(([known]) => known === key));
+const validates = (key) => key.startsWith('validation_');
+
+// Modalities and heads bring figures of their own, which belong beside the validation loss.
+function lossCharts() {
+  const further = UNKNOWN_KEYS.filter(validates).map(
+      (key) => [key, 'V' + key.slice(1).replaceAll('_', ' '), 'On held-out data', {exact: true}]);
+  const place = CHARTS.Losses.findLastIndex(([key]) => validates(key)) + 1;
+  return [...CHARTS.Losses.slice(0, place), ...further, ...CHARTS.Losses.slice(place)];
 }
+
+const otherCharts = () =>
+    UNKNOWN_KEYS.filter((key) => !validates(key)).map((key) => [key, key, '', {}]);
