@@ -1,0 +1,53 @@
+"""What the manual and the examples name must exist."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+ADVISED_PLANS = [
+    line.split()
+    for path in sorted(ROOT.glob("examples/*.txtpb"))
+    for line in re.findall(r"moiety (plan .*)", path.read_text())
+]
+
+
+def quoted_in(page):
+    return set(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))
+
+
+@pytest.mark.parametrize("words", ADVISED_PLANS, ids=lambda words: words[1])
+def test_a_large_example_fits_on_the_ranks_that_it_names(words):
+    output = subprocess.check_output([ROOT / "build" / "moiety", *words, "--json"], cwd=ROOT)
+    assert json.loads(output)["configured"]["fits"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_known_faults_name_real_tests():
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/*/*test*.*") if path.is_file())
+    tests = {".".join(each) for each in re.findall(r"^TEST\w*\((\w+),\s+(\w+)\)", sources, re.M)}
+    tests |= set(re.findall(r"^def (test_\w+)", sources, re.M))
+    named = {each for each in quoted_in("known-faults.md") if re.match(r"[A-Z]\w+\.|test_\w", each)}
+    assert len(named) >= 37 and named - tests == set()
+
+
+def test_the_map_from_other_trainers_names_real_settings():
+    settings = {each.replace("[]", "") for each in quoted_in("configuration.md")}
+    sections = {each.split(".")[0] for each in settings if "." in each} - {"", "config"}
+    named = {each.split("=")[0] for each in quoted_in("migrating.md") if "." in each}
+    named = {each for each in named if each.split(".")[0] in sections}
+    assert len(named) > 40 and named - settings == set()
