@@ -12,19 +12,20 @@ double sum_of(std::span<const double> values) { return std::reduce(values.begin(
 }  // namespace
 
 StepCounts count_step(const std::vector<Batch>& micro_batches, const World& world) {
-  std::array<double, 5> counts{};
-  auto& [tokens, sequences, targets, labels, actions] = counts;
+  std::array<double, 6> counts{};
+  auto& [tokens, sequences, targets, labels, actions, pairs] = counts;
   for (const Batch& batch : micro_batches) {
     tokens += static_cast<double>(batch.tokens.size());
     sequences += static_cast<double>(batch.lengths.size());
     targets += static_cast<double>(batch.target_count());
+    pairs += static_cast<double>(Decoder::pairs_in(batch).size());
     for (const Example& example : batch.examples) {
       labels += example.label >= 0 ? 1 : 0;
       actions += example.action.empty() ? 0 : 1;
     }
   }
   world.sum(counts, "the count of a step's tokens");
-  return {tokens, sequences, targets, labels, actions};
+  return {tokens, sequences, targets, labels, actions, pairs};
 }
 
 StepTotals::StepTotals(const config::Run& run, LocalModel& model, const StepCounts& counts,
@@ -54,6 +55,7 @@ double StepTotals::divisor(Term which) const {
   if (which == kLanguage) return counts_.targets;
   if (which == kClassifierTerm) return counts_.labels;
   if (which == kActionTerm) return counts_.actions;
+  if (which == kContrastiveTerm) return 1;  // its ranks add shares of a mean
   return counts_.sequences * static_cast<double>(layers_);
 }
 
@@ -63,7 +65,7 @@ bool StepTotals::computes(Term which) const {
   if (which == kClassifierTerm) return heads.classes() > 0 && counts_.labels > 0;
   if (which == kActionTerm) return heads.actions() > 0 && counts_.actions > 0;
   if (which == kDiversity || which == kRouterDiversity) return weights_[which] != 0;
-  return which != kContrastiveTerm;  // it has passes of its own
+  return which != kContrastiveTerm || (weights_[which] != 0 && counts_.pairs > 0);
 }
 
 LossTerm StepTotals::term(Term which) const {
@@ -76,6 +78,7 @@ Objective StepTotals::objective() const {
   return {.language = task(kLanguage),
           .classifier = task(kClassifierTerm),
           .action = task(kActionTerm),
+          .contrastive = task(kContrastiveTerm),
           .routers = &routers_};
 }
 

@@ -8,7 +8,7 @@ namespace moiety {
 
 // What the means of a step divide by.
 struct StepCounts {
-  double tokens = 0, sequences = 0, targets = 0, labels = 0, actions = 0;
+  double tokens = 0, sequences = 0, targets = 0, labels = 0, actions = 0, pairs = 0;
 };
 
 // Over all ranks, which call this together.

@@ -4,6 +4,7 @@
 
 #include "launcher/config/recipe.h"
 #include "launcher/job/starting_weights.h"
+#include "launcher/train/contrastive.h"
 #include "launcher/train/schedule.h"
 #include "launcher/train/step_totals.h"
 
@@ -59,6 +60,10 @@ StepReport Trainer::run_passes(const std::vector<Batch>& micro_batches, const Te
   StepTotals totals(run_, model_, count_step(micro_batches, model_.world()), weights);
   Stream& compute = model_.store.device().compute();
   GradientReducer& reducer = optimizer_.reducer();
+  if (const LossTerm term = totals.objective().contrastive; term.total.defined()) {
+    const Interval named(compute, "contrastive");
+    add_contrastive_loss(model_, micro_batches, term);
+  }
   for (const Batch& batch : micro_batches) {
     Tape tape;
     {

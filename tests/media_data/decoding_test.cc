@@ -117,6 +117,24 @@ TEST(Images, ShrinkingAveragesAndCroppingKeepsTheCentre) {
               Pointwise(FloatNear(1e-6), painted(ramp)));
 }
 
+// The values are Pillow's. It cuts its filter off at the border, where zimg mirrors the image.
+TEST(Images, ResizingMatchesPillowAwayFromTheBorder) {
+  const std::string file = png_file(50, 37, 1, [](int x, int y, int) {
+    const int level = ((x * x * 7 + y * y * y) % 11 * 23 + x * y / 8) % 256;
+    return level / 255.0;
+  });
+  const auto fourth_row = [&](const char* resize) {
+    const Floats all = pixels_of(file, {"model.image.size=8", "model.image.channels=1", resize});
+    return Floats(all.begin() + 25, all.begin() + 31);
+  };
+  EXPECT_THAT(
+      fourth_row("model.image.resize=STRETCH"),
+      Pointwise(FloatNear(1e-5), {0.467813, 0.484606, 0.474624, 0.514245, 0.487274, 0.533183}));
+  EXPECT_THAT(
+      fourth_row("model.image.resize=CROP"),
+      Pointwise(FloatNear(1e-5), {0.431272, 0.513636, 0.446683, 0.527128, 0.471672, 0.524659}));
+}
+
 TEST(Images, DamagedAndOversizedFilesAreRefused) {
   const auto noise = [](int x, int y, int c) { return (x * x * 7 + y * y * y + c) % 11 / 10.0; };
   for (const std::string& file :
@@ -153,6 +171,28 @@ TEST(Images, EachAugmentationDependsOnItsKeyAlone) {
   }
   const Settings colors{"data.augment.image.hue=0.5", "data.augment.image.saturation=1"};
   EXPECT_THAT(pixels_of("P2 1 1 4 1", colors, 1), Each(FloatNear(0.25, 1e-6)));
+}
+
+// The values are those of WhisperFeatureExtractor in transformers, with max_length=3200.
+TEST(Clips, FeaturesAreWhispers) {
+  Floats chirp;
+  for (int t = 0; t < 3150; ++t) {
+    chirp.push_back(static_cast<float>(0.3 * std::sin(t * t * 4e-4) + 0.1 * std::sin(t * 0.05)));
+  }
+  config::Audio format;
+  format.set_max_frames(20);
+  const Spectrogram clip = LogMel(format).of(chirp);
+  for (const auto& [frame, bin, value] : {std::tuple{0, 0, 1.237257},
+                                          {0, 20, 0.123848},
+                                          {1, 3, 1.178749},
+                                          {4, 36, 1.065415},
+                                          {9, 60, -0.463055},
+                                          {10, 20, -0.747817},
+                                          {19, 2, 1.064035},
+                                          {19, 40, 0.055395},
+                                          {19, 79, -0.055721}}) {
+    EXPECT_NEAR(clip.frames.row(frame)[bin], value, 2e-5) << frame << " " << bin;
+  }
 }
 
 TEST(Clips, RateChannelsAndFormatMakeNoDifference) {
