@@ -20,10 +20,9 @@ void eval(World& world, const Arguments& arguments) {
   });
   const Evaluation result = evaluate(*stored.model, *data, stored.model->micro_batch);
   if (!world.leads()) return;
-  nlohmann::ordered_json line{{"step", stored.manifest.step()},
-                              {"validation_loss", result.loss},
-                              {"perplexity", std::exp(result.loss)},
-                              {"tokens", result.tokens}};
+  nlohmann::ordered_json line{{"step", stored.manifest.step()}, {"validation_loss", result.loss}};
+  if (result.tokens > 0) line["perplexity"] = std::exp(result.loss);
+  line["tokens"] = result.tokens;
   for (const auto& [key, value] : result.details) line[key] = value;
   std::cout << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl;
 }

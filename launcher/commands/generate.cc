@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -5,7 +6,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "launcher/commands/command.h"
+#include "launcher/data/json_row.h"
 #include "launcher/data/token_source.h"
+#include "launcher/generate/prompt_media.h"
 #include "launcher/generate/tokenizer.h"
 #include "launcher/job/stored_run.h"
 
@@ -15,6 +18,11 @@ namespace {
 Tokens tokens_of_ids(const std::string& list, int32_t vocabulary) {
   Tokens tokens;
   for (const auto word : absl::StrSplit(list, absl::ByAnyChar(", "), absl::SkipEmpty())) {
+    const auto* names = std::ranges::find(kMediaNames, std::string(word), &MediaNames::placeholder);
+    if (names != kMediaNames.end()) {
+      tokens.push_back(names->mark);
+      continue;
+    }
     int32_t id = 0;
     if (!absl::SimpleAtoi(word, &id) || id < 0 || id >= vocabulary) {
       refuse("--prompt-ids: ", word, " is not an id from 0 to ", vocabulary - 1);
@@ -23,6 +31,30 @@ Tokens tokens_of_ids(const std::string& list, int32_t vocabulary) {
   }
   if (tokens.empty()) refuse("--prompt-ids needs at least one id");
   return tokens;
+}
+
+// As rows of data spell them.
+nlohmann::ordered_json spelled_ids(const Tokens& tokens) {
+  nlohmann::ordered_json list = tokens;
+  for (auto& entry : list) {
+    const auto* names = std::ranges::find(kMediaNames, entry.get<int32_t>(), &MediaNames::mark);
+    if (names != kMediaNames.end()) entry = names->placeholder;
+  }
+  return list;
+}
+
+int64_t likeliest_label(const HeadAnswer& answer) {
+  return std::ranges::max_element(answer.probabilities) - answer.probabilities.begin();
+}
+
+std::string head_lines(const HeadAnswer& answer) {
+  std::string lines;
+  if (!answer.probabilities.empty()) {
+    const int64_t label = likeliest_label(answer);
+    lines += concat("\nlabel: ", label, " (probability ", answer.probabilities[label], ")");
+  }
+  if (!answer.action.empty()) lines += "\naction: " + absl::StrJoin(answer.action, ", ");
+  return lines;
 }
 
 // Control characters would be commands to a terminal.
@@ -41,6 +73,7 @@ struct Request {
   std::vector<Tokens> prompts;
   std::vector<Tokens> continuations;
   std::vector<std::string> continued_texts;
+  std::vector<HeadAnswer> heads;
   GenerationOptions options;
 
   void read_options(const Arguments& arguments) {
@@ -73,16 +106,30 @@ struct Request {
     options.stop_tokens = std::move(encoded.stop_tokens);
   }
 
-  std::string plain_answer(size_t index) const {
+  std::string whole_text(size_t index) const {
     if (!texts.empty()) return printable(texts[index] + continued_texts[index]);
     Tokens whole = prompts[index];
     whole.insert(whole.end(), continuations[index].begin(), continuations[index].end());
-    return absl::StrJoin(whole, ",");
+    std::vector<std::string> words;
+    for (const auto& id : spelled_ids(whole)) {
+      words.push_back(id.is_string() ? id.get<std::string>() : id.dump());
+    }
+    return absl::StrJoin(words, ",");
+  }
+
+  std::string plain_answer(size_t index) const {
+    return whole_text(index) + head_lines(heads[index]);
   }
 
   std::string json_answer(size_t index) const {
-    nlohmann::ordered_json line{{"prompt_ids", prompts[index]}, {"ids", continuations[index]}};
+    nlohmann::ordered_json line{{"prompt_ids", spelled_ids(prompts[index])},
+                                {"ids", continuations[index]}};
     if (!texts.empty()) line.update({{"prompt", texts[index]}, {"text", continued_texts[index]}});
+    const HeadAnswer& answer = heads[index];
+    if (!answer.probabilities.empty()) {
+      line.update({{"label", likeliest_label(answer)}, {"probabilities", answer.probabilities}});
+    }
+    if (!answer.action.empty()) line["action"] = answer.action;
     return line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   }
 };
@@ -91,10 +138,19 @@ void run_generate(World& world, const Arguments& arguments) {
   Request request;
   world.together("reading the options", [&] { request.read_options(arguments); });
   const StoredRun stored(world, arguments.operand(0), arguments.overrides());
+  std::vector<Batch> prompts;
   world.together("reading the prompts", [&] {
-    if (world.leads()) request.read_prompts(arguments, stored);
+    if (!world.leads()) return;
+    request.read_prompts(arguments, stored);
+    prompts = prompts_with_media(request.prompts, arguments.all("image"), arguments.all("audio"),
+                                 stored.run);
   });
-  request.continuations = generate(*stored.model, request.prompts, request.options);
+  const config::OutputHeads& heads = stored.run.model().heads();
+  request.heads = heads.classes() > 0 || heads.actions() > 0
+                      ? ask_heads(*stored.model, prompts)
+                      : std::vector<HeadAnswer>(prompts.size());
+  request.continuations = heads.language() ? generate(*stored.model, prompts, request.options)
+                                           : std::vector<Tokens>(prompts.size());
   world.together("decoding the answers", [&] {
     if (request.texts.empty()) return;
     request.continued_texts =
@@ -117,9 +173,12 @@ Command generate_command() {
       {"RUN"},
       "Continue prompts with a run's model.",
       "RUN is a run's output folder; its newest checkpoint is used. Several prompts run as one\n"
-      "batch. Each key=value overrides the run's configuration, such as device=CPU.",
+      "batch. Each key=value overrides the run's configuration, such as device=CPU.\n"
+      "A classifier or an action head adds its answer to each prompt.",
       {{"prompt", "TEXT", "text to continue; may be given several times"},
        {"prompt-ids", "IDS", "or token ids, separated by commas; the answer is then ids too"},
+       {"image", "FILE", "takes the place of the next <image> in the prompts"},
+       {"audio", "FILE", "takes the place of the next <audio> in the prompts"},
        {"max-tokens", "N", "the most tokens to add to each prompt (200)"},
        {"temperature", "T", "0 always takes the likeliest token (0.8)"},
        {"top-p", "P", "draw from the likeliest tokens that have this probability (0.95)"},

@@ -17,7 +17,16 @@ struct GenerationOptions {
 
 // Continues all prompts as one batch. All ranks call this together; the leading one holds the
 // sequences and gets the result, and the others serve their experts.
-std::vector<Tokens> generate(LocalModel& model, const std::vector<Tokens>& prompts,
+std::vector<Tokens> generate(LocalModel& model, const std::vector<Batch>& prompts,
                              const GenerationOptions& options);
+
+// What the classifier and the action head make of a prompt. Each is empty without its head.
+struct HeadAnswer {
+  std::vector<double> probabilities;
+  std::vector<float> action;
+};
+
+// All ranks call this together, as they do `generate`.
+std::vector<HeadAnswer> ask_heads(LocalModel& model, const std::vector<Batch>& prompts);
 
 }  // namespace moiety

@@ -36,9 +36,12 @@ class MemoryFile {
 };
 
 std::string tool_path() {
-  const std::filesystem::path own = std::filesystem::read_symlink("/proc/self/exe").parent_path() /
-                                    "python/tokenize/bin/moiety-tokenize";
-  return std::filesystem::exists(own) ? own : own.filename();
+  const auto programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  for (const char* folder : {"python/tokenize/bin", ""}) {  // in a build, or installed
+    const std::filesystem::path own = programs / folder / "moiety-tokenize";
+    if (std::filesystem::exists(own)) return own;
+  }
+  return "moiety-tokenize";
 }
 
 // Returns the wait status.

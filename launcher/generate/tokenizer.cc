@@ -2,25 +2,33 @@
 
 #include <algorithm>
 
+#include "launcher/data/json_row.h"
 #include "launcher/data/token_source.h"
 #include "launcher/generate/tokenize_tool.h"
+#include "model/media/shape.h"
 #include "runtime/core/error.h"
 
 namespace moiety {
 namespace {
 
-EncodedPrompts encode_as_bytes(const std::vector<std::string>& texts) {
-  EncodedPrompts encoded{{}, kByteVocabulary, {kEndOfDocument}};
-  for (const std::string& text : texts) {
-    const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
-    encoded.prompts.emplace_back(bytes, bytes + text.size());
-  }
-  return encoded;
+// `prompts` are strings, or lists of ids and placeholders.
+std::vector<Tokens> marked_tokens(const config::Model& model, const nlohmann::json& prompts) {
+  RowFields fields;
+  fields.examples = takes_media(model);
+  std::vector<Tokens> tokens;
+  for (const nlohmann::json& prompt : prompts)
+    tokens.push_back(tokens_of(prompt, "prompt", fields));
+  return tokens;
+}
+
+EncodedPrompts encode_as_bytes(const config::Model& model, const std::vector<std::string>& texts) {
+  return {marked_tokens(model, texts), kByteVocabulary, {kEndOfDocument}};
 }
 
 EncodedPrompts encode_with_tool(const config::Model& model, const std::vector<std::string>& texts) {
-  const nlohmann::json reply = ask_tokenize_tool(model.tokenizer(), {{"encode", texts}});
-  EncodedPrompts encoded{reply.at("ids"),
+  const nlohmann::json reply = ask_tokenize_tool(
+      model.tokenizer(), {{"encode", texts}, {"placeholders", takes_media(model)}});
+  EncodedPrompts encoded{marked_tokens(model, reply.at("ids")),
                          std::min(reply.at("vocabulary").get<int32_t>(), model.vocabulary()),
                          {model.stop_tokens().begin(), model.stop_tokens().end()}};
   if (encoded.stop_tokens.empty()) reply.at("stop_tokens").get_to(encoded.stop_tokens);
@@ -38,7 +46,7 @@ std::string text_of_bytes(const Tokens& tokens) {
 
 EncodedPrompts encode_prompts(const config::Model& model, const std::vector<std::string>& texts) {
   EncodedPrompts encoded =
-      model.tokenizer().empty() ? encode_as_bytes(texts) : encode_with_tool(model, texts);
+      model.tokenizer().empty() ? encode_as_bytes(model, texts) : encode_with_tool(model, texts);
   for (Tokens& prompt : encoded.prompts) {
     if (prompt.empty() && encoded.stop_tokens.empty()) refuse("--prompt has no tokens");
     // In training, a document begins after the end of the one before.
@@ -55,7 +63,11 @@ std::vector<std::string> decode_continuations(const config::Model& model,
                                               const std::vector<Tokens>& prompts,
                                               const std::vector<Tokens>& continuations) {
   if (!model.tokenizer().empty()) {
-    return ask_tokenize_tool(model.tokenizer(), {{"decode", continuations}, {"after", prompts}})
+    std::vector<Tokens> ends;
+    for (const Tokens& prompt : prompts) {
+      ends.emplace_back(std::find_if(prompt.rbegin(), prompt.rend(), is_mark).base(), prompt.end());
+    }
+    return ask_tokenize_tool(model.tokenizer(), {{"decode", continuations}, {"after", ends}})
         .at("texts");
   }
   std::vector<std::string> texts(continuations.size());

@@ -9,8 +9,8 @@
 namespace moiety {
 
 struct EncodedPrompts {
-  std::vector<Tokens> prompts;
-  int32_t vocabulary;  // the ids below this can be decoded
+  std::vector<Tokens> prompts;  // with marks for placeholders, if the model takes media
+  int32_t vocabulary;           // the ids below this can be decoded
   Tokens stop_tokens;
 };
 

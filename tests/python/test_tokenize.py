@@ -9,6 +9,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -227,3 +228,47 @@ def test_answers_are_learned_and_generation_stops_after_one(moiety):
     prompts = [f"--prompt={prompt}" for prompt in answers]
     lines = run([moiety, "generate", "run", "--temperature=0", "--json", *prompts]).splitlines()
     assert [json.loads(line)["text"] for line in lines] == list(answers.values())
+
+
+@pytest.mark.parametrize("source", ["in/rows.jsonl", "in/shard.tar.gz"])
+def test_media_rows_are_carried_through_to_training_and_generation(moiety, source):
+    tokenizer = byte_level()
+    Path("in").mkdir()
+    answers = {"dark": " au lait.", "light": " 日本語"}
+    rows = []
+    with tarfile.open("in/shard.tar.gz", "w:gz") as shard:
+        for label, (name, answer) in enumerate(answers.items()):
+            Path(f"in/{name}.pgm").write_text(f"P2 1 1 1 {label}")
+            rows.append({"prompt": "the<image>12", "text": answer, "label": label})
+            Path(f"in/{name}.json").write_text(json.dumps(rows[-1]))
+            rows[-1]["images"] = [f"{name}.pgm"]
+            shard.add(f"in/{name}.pgm")
+            shard.add(f"in/{name}.json")
+    Path("in/rows.jsonl").write_bytes(json_lines(rows))
+    tokenize(source, "--output=tokens/out")
+    (output,) = Path("tokens").iterdir()
+    image = ["model.image.fusion=NATIVE", "model.image.size=4", "model.heads.classes=2"]
+    run([moiety, "train", "run.txtpb", f"data.train.path={output}", *image])
+    generate = [moiety, "generate", "run", "--temperature=0", "--json", "--prompt=the<image>12"]
+    for label, (name, answer) in enumerate(answers.items()):
+        reply = json.loads(run([*generate, f"--image=in/{name}.pgm"]))
+        assert (reply["text"], reply["label"]) == (answer, label)
+    before, after = (tokenizer.encode(text).ids for text in ("the", "12"))
+    assert reply["prompt_ids"] == [*before, "<image>", *after]
+
+
+def test_miscounted_media_and_cut_shards_are_refused():
+    byte_level()
+    row = {"prompt": "<image><image>", "text": "a", "images": ["a.png"]}
+    Path("a.jsonl").write_bytes(json_lines([row]))
+    assert "line 1: the number of <image>" in tokenize("a.jsonl", status=2)
+    Path("a.jsonl").write_bytes(json_lines([{"text": "a"}, {"text": "<audio>", "audio": ["/a"]}]))
+    assert "--rows" in tokenize("a.jsonl", status=2)
+    tokenize("a.jsonl", "--rows")
+    last = json.loads(Path("out.jsonl").read_text().splitlines()[-1])
+    assert last == {"text": ["<audio>", 0], "audio": ["/a"]}
+    Path("1.txt").write_text("a")
+    with tarfile.open("a.tar", "w", format=tarfile.GNU_FORMAT) as shard:
+        shard.add("1.txt")
+    Path("a.tar").write_bytes(Path("a.tar").read_bytes()[:1024])
+    assert "cut short" in tokenize("a.tar", status=2)
