@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
+import multimodal
 import text
 from lab import Lab
 
 ROOT = Path(__file__).resolve().parents[2]
 # Each has add_arguments(parser), and EXPERIMENTS: functions of a Lab and the arguments, by name.
-MODULES = [text]
+MODULES = [text, multimodal]
 
 
 def main() -> None:
