@@ -11,7 +11,18 @@ from scenes import SIDE, caption_row, pointing_row, write_scenes
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "images.txtpb"
 STEPS = 600
-SHORT = ("device=CPU", f"train.steps={STEPS}", "train.eval_every=0", "checkpoint.every=0")
+SHORT = (
+    "device=CPU",
+    f"train.steps={STEPS}",
+    "train.eval_every=0",
+    "checkpoint.every=0",
+    # So few steps need less regularising.
+    "model.dropout=0",
+    "model.image.encoder.dropout=0",
+    "optimizer.weight_decay=0.1",
+    "data.augment.image.brightness=0.1",
+    "data.augment.image.contrast=0.1",
+)
 
 ALL_TOKENS = "model.image.connector.pool_to=0"
 GATED = "model.image.fusion=GATED"
