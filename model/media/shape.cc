@@ -62,7 +62,7 @@ void resolve_per_channel(google::protobuf::RepeatedField<double>& values, int ch
     refuse(field, " has ", values.size(), " values, but model.image.channels is ", channels);
   }
   const double value = values.empty() ? 0.5 : values.Get(0);
-  values.Resize(channels, value);
+  while (values.size() < channels) values.Add(value);
 }
 
 void resolve_image(config::Image& image) {
