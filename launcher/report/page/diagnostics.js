@@ -184,8 +184,7 @@ function diagnosticCards(run) {
               run, 'attention', 'Cross-attention',
               'A row for each query, a column for each feature', attentionChart),
           snapshotCard(
-              run, 'histograms', 'Activations',
-              'A layer\'s output. Bins double away from 0, so a bell has two humps',
+              run, 'histograms', 'Activations', 'Bins double away from 0, so a bell has two humps',
               histogramChart),
           snapshotCard(
               run, 'loadByModality', 'Expert use by modality', 'A column for each expert',

@@ -57,7 +57,7 @@ const CHARTS = {
     ['load_spread', 'Load spread', 'Busiest less idlest expert, over the mean', SHARE],
     [
       'idle_experts', 'Idle experts', 'With no rows in a step, over all layers',
-      {zero: true, counts: true}
+      {zero: true, spikes: true, counts: true}
     ],
     ['dropped', 'Dropped', 'Choices past an expert\'s capacity', SHARE],
     ['resident_rows', 'Resident rows', 'Served by experts on the device', SHARE],

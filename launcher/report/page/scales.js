@@ -48,7 +48,7 @@ function bandScale(labels) {
     value: (share) => Math.min(labels.length - 1, Math.floor(share * labels.length)),
     ticks(count) {
       const every = 2 ** Math.max(0, Math.ceil(Math.log2(labels.length / count)));
-      return labels.map((label, band) => [band, shortened(String(label), 26)])
+      return labels.map((label, band) => [band, shortened(String(label), 32)])
           .filter(([band]) => band % every === 0);
     },
   };
