@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
@@ -100,6 +101,7 @@ void parse_text(const std::string& name, const std::string& text, Message& messa
   TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
   if (parser.ParseFromString(text, &message)) return;
+  if (absl::StrContains(error.text, "non ascii")) error.text += " Are its quotes and spaces plain?";
   refuse(name, ", ", error.text,
          name.ends_with(".txtpb")
              ? ""

@@ -36,6 +36,7 @@ TEST(Config, AMisspeltFieldIsNamed) {
 
 TEST(Config, ASyntaxErrorSaysWhereAndWhatWasExpected) {
   EXPECT_THAT([] { read("a.json", "{\n\"seed\": 1,\n// no\n}"); }, is_refused_with("line 3"));
+  EXPECT_THAT([] { read("a.txtpb", "output: “a”"); }, is_refused_with("quotes"));
   EXPECT_THAT([] { read("a.yaml", "output: runs/a"); }, is_refused_with("protobuf's text format"));
 }
 
