@@ -12,12 +12,12 @@ class InputError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-template <class... Parts>
-std::string concat(const Parts&... parts) {
+// An object, so that a JSON argument cannot select the `concat` that nlohmann has since 3.11.3.
+inline constexpr auto concat = [](const auto&... parts) {
   std::ostringstream text;
   (text << ... << parts);
   return text.str();
-}
+};
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {

@@ -47,6 +47,17 @@ SERIAL = "parallel.overlap=false"
 MOVING = "parallel.rebalance_every=1"
 OFFLOADED = "memory.resident_share=0.5 model.layers=4 parallel.rebalance_every=2"
 
+MEDIA = """data.train.path=media.jsonl model.image.size=16 model.audio.max_frames=32
+    model.heads.classes=4 model.heads.actions=2"""
+ENCODED = f"""{MEDIA} model.image.fusion=EARLY model.image.encoder.stem=true
+    model.image.connector.pool_to=4 model.audio.fusion=QUERY model.heads.contrastive_width=16"""
+GATED = f"""{MEDIA} model.image.fusion=GATED model.cross_attention.initial_gate=0.5
+    model.audio.fusion=NATIVE model.attention.modality_bias=true model.experts.reserved.audio=2"""
+LAYERS = f"""{SHARED} model.norm.kind=LAYER model.norm.placement=SANDWICH model.activation=MIXED
+    model.dropout=0.1 loss.label_smoothing=0.1"""
+RECIPE = """model.router.groups=4 model.router.top_groups=2 loss.balance_scope=GLOBAL_BATCH
+    optimizer.groups.match=layers.0 optimizer.groups.frozen=true diagnostics.every=2"""
+
 OPS = [
     Case("doctor", doctor),
     Case("ops in fp32", unit_tests, "Ops.*_fp32_on_@"),
@@ -72,6 +83,10 @@ TRAINING = [
     Case("recomputed experts", against_cpu, "BF16", "memory.recompute=EXPERTS", quick=False),
     Case("recomputed blocks", against_cpu, "BF16", "memory.recompute=BLOCKS"),
     Case("experts on the host", against_cpu, "BF16", OFFLOADED),
+    Case("early and query fusion", against_cpu, "BF16", ENCODED),
+    Case("gated and native fusion", against_cpu, "FP32", GATED),
+    Case("norms, activations, dropout", against_cpu, "BF16", LAYERS),
+    Case("groups and diagnostics", against_cpu, "BF16", RECIPE),
 ]
 
 RANKS = [
@@ -85,6 +100,7 @@ RANKS = [
     Case("2 ranks, in pieces", against_one_rank, 2, "BF16", "memory.load_limit=1", quick=False),
     Case("3 ranks, on the host", against_one_rank, 3, "FP32", "parallel.expert=2", OFFLOADED),
     Case("3 ranks, 2 sets, bf16", against_one_rank, 3, "BF16", "parallel.expert=2", DIVERSITY),
+    Case("2 ranks, media", against_one_rank, 2, "FP32", "", ENCODED),
 ]
 
 # The slowest come last, so that they are the ones to lose if time runs out.

@@ -1,14 +1,13 @@
 """Cases that pass or fail. Each returns a few words on what it found."""
 
 import json
-import random
 import shutil
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
 
 from cuda_libraries import toolkits
+from inputs import write_inputs
 from node import HOME, Attempt, Failed, Skipped
 
 Metrics = list[dict[str, float]]
@@ -75,18 +74,10 @@ def sanitized_tests(attempt: Attempt, tool: str, pattern: str) -> str:
     return unit_tests(attempt, pattern, [program, f"--tool={tool}", *options])
 
 
-@cache
-def corpus() -> str:
-    pick = random.Random(1).randrange
-    return "".join(f"{a} + {b} = {a + b}\n" for a, b in ((pick(50), pick(50)) for _ in range(2000)))
-
-
 def train(
     attempt: Attempt, settings: Sequence[str], ranks: int = 1, resume: bool = False
 ) -> Metrics:
-    (attempt.folder / "train.txt").write_text(corpus())
-    documents = (json.dumps({"text": corpus()[at : at + 191]}) for at in range(0, 19100, 191))
-    (attempt.folder / "documents.jsonl").write_text("\n".join(documents))
+    write_inputs(attempt.folder)
     (attempt.folder / "run.txtpb").write_text(SMALL_RUN)
     output = attempt.folder / "run"
     if not resume:
