@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "launcher/media/dice.h"
 #include "runtime/core/error.h"
@@ -62,7 +63,7 @@ Synonyms::Synonyms(config::Augment::Text settings, std::string_view list)
     longest_ = larger(longest_, span.size());
   }
   int64_t number = 0;
-  const std::string text(list);
+  const std::string text = absl::StrReplaceAll(std::string(list), {{"\r\n", "\n"}, {"\r", "\n"}});
   for (const auto line : absl::StrSplit(text, '\n')) {
     ++number;
     if (line.empty() || line.front() == '#') continue;
