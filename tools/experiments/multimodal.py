@@ -24,6 +24,7 @@ SHORT = (
     "data.augment.image.contrast=0.1",
 )
 
+LONGER = f"train.steps={2 * STEPS}"
 ALL_TOKENS = "model.image.connector.pool_to=0"
 GATED = "model.image.fusion=GATED"
 NO_TEXT = "model.heads.language=false"
@@ -115,6 +116,7 @@ def retrieval(lab: Lab, arguments: argparse.Namespace) -> str:
     measured = {
         "The given images": runs_on(lab, given_files(arguments), *settings),
         "Made-up scenes": runs_on(lab, scenes, *settings, *NO_AUGMENTATION),
+        "Those, twice as long": runs_on(lab, scenes, *settings, *NO_AUGMENTATION, LONGER),
         "Those, untrained": runs_on(
             lab, scenes, *settings, "train.steps=1", "optimizer.learning_rate=0"
         ),
@@ -130,7 +132,8 @@ def retrieval(lab: Lab, arguments: argparse.Namespace) -> str:
 
 def pointing(lab: Lab, _: argparse.Namespace) -> str:
     scenes = write_scenes(lab, pointing_row)
-    runs = runs_on(lab, scenes, NO_TEXT, "model.heads.actions=2", *NO_AUGMENTATION)
+    settings = [NO_TEXT, "model.heads.actions=2", *NO_AUGMENTATION]
+    runs = runs_on(lab, scenes, *settings, LONGER)
     actions = [json.loads(line)["action"] for line in scenes[1].read_text().splitlines()]
     errors = {
         "Always the centre": [statistics.fmean(math.hypot(*action) for action in actions)],
