@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "launcher/checkpoint/run_folder.h"
+#include "launcher/config/run_folder.h"
 #include "parallel/world.h"
 #include "runtime/io/file.h"
 

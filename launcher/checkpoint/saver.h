@@ -3,8 +3,8 @@
 #include <future>
 #include <optional>
 
-#include "launcher/checkpoint/run_folder.h"
 #include "launcher/checkpoint/state_writer.h"
+#include "launcher/config/run_folder.h"
 
 namespace moiety {
 

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "launcher/checkpoint/checksums.h"
 #include "runtime/io/float_formats.h"
@@ -35,6 +36,15 @@ class StateWriter::PartFile {
       }
       write_bytes(offset + static_cast<int64_t>(first * sizeof(float)),
                   {reinterpret_cast<const char*>(part.data()), part.size_bytes()});
+    }
+  }
+
+  // A piece at a time, since fresh host memory for a whole tensor takes longer than the disk.
+  void write(int64_t offset, const Tensor& values) {
+    constexpr int64_t kPiece = 1 << 20;
+    for (int64_t first = 0; first < values.size(); first += kPiece) {
+      write(offset + first * size_of(DType::kF32),
+            values.elements({first, smaller(first + kPiece, values.size())}).to_host<float>());
     }
   }
 
@@ -78,13 +88,14 @@ StateWriter::Written StateWriter::write(const ShardedOptimizer& optimizer,
   lay_out();
   make_folder(folder);
   Written written;
+  std::deque<PartFile> files;  // synced last, so that the disk works on one while we fill the next
   for (size_t part = 0; part < kSavedParts.size(); ++part) {
-    PartFile file(*this, part, folder, written);
+    PartFile& file = files.emplace_back(*this, part, folder, written);
     for (const Slice& slice : optimizer.slices(kSavedParts[part])) {
-      file.write(bytes_of_slice(layouts_[part].tensors, slice).begin, slice.data.to_host<float>());
+      file.write(bytes_of_slice(layouts_[part].tensors, slice).begin, slice.data);
     }
-    file.sync();
   }
+  for (PartFile& file : files) file.sync();
   return written;
 }
 

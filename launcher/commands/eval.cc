@@ -2,8 +2,8 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "launcher/checkpoint/stored_run.h"
 #include "launcher/commands/command.h"
-#include "launcher/job/stored_run.h"
 #include "launcher/train/evaluation.h"
 
 namespace moiety {

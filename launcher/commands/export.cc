@@ -3,11 +3,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "launcher/checkpoint/checkpoint.h"
+#include "launcher/checkpoint/stored_run.h"
 #include "launcher/commands/command.h"
 #include "launcher/data/token_source.h"
 #include "launcher/hf/tokenizer_files.h"
 #include "launcher/hf/weight_export.h"
-#include "launcher/job/stored_run.h"
 #include "model/hf_description.h"
 
 namespace moiety {

@@ -1,7 +1,7 @@
 #include "launcher/config/model_source.h"
 
-#include "launcher/checkpoint/run_folder.h"
 #include "launcher/config/parse.h"
+#include "launcher/config/run_folder.h"
 #include "launcher/hf/tokenizer_files.h"
 #include "model/hf_config.h"
 #include "model/media/hf_encoder.h"

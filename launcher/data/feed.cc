@@ -1,6 +1,6 @@
 #include "launcher/data/feed.h"
 
-#include "launcher/train/shares.h"
+#include "launcher/data/shares.h"
 
 namespace moiety {
 

@@ -2,9 +2,9 @@
 
 #include <chrono>
 
+#include "launcher/data/shares.h"
 #include "launcher/job/memory.h"
 #include "launcher/plan/prediction.h"
-#include "launcher/train/shares.h"
 #include "runtime/core/random.h"
 
 namespace moiety {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "launcher/train/pairs.h"
+#include "launcher/job/pairs.h"
 #include "runtime/core/random.h"
 
 namespace moiety {

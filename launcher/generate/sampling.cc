@@ -1,47 +1,87 @@
 #include "launcher/generate/sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "runtime/core/error.h"
 
 namespace moiety {
 
+namespace {
+
+// Tokens from the heaviest down, and of equals the lower first. Sorting a large vocabulary would
+// take longer than a small model does, so only the bucket that a search ends in is sorted.
+class Ranking {
+ public:
+  struct Place {
+    int32_t token;
+    double weight_so_far;  // with its own
+  };
+
+  // Weights are at most 1.
+  explicit Ranking(const std::vector<float>& weights) : weights_(weights), sums_(bucket_of(1) + 1) {
+    for (const float weight : weights) sums_[bucket_of(weight)] += weight;
+  }
+
+  // The first token that takes the sum of the weights past `weight`, or else the last with any.
+  Place past(double weight) const {
+    size_t last = sums_.size() - 1;
+    double before = 0;
+    double sum = 0;
+    for (size_t bucket = sums_.size(); bucket-- > 0 && sum <= weight;) {
+      if (sums_[bucket] == 0) continue;
+      last = bucket;
+      before = std::exchange(sum, sum + sums_[bucket]);
+    }
+    std::vector<int32_t> tokens;
+    for (int32_t token = 0; token < std::ssize(weights_); ++token) {
+      if (bucket_of(weights_[token]) == last) tokens.push_back(token);
+    }
+    std::ranges::stable_sort(tokens, std::greater<>(),
+                             [&](int32_t each) { return weights_[each]; });
+    Place place{0, before};
+    for (const int32_t token : tokens) {
+      place = {token, place.weight_so_far + weights_[token]};
+      if (place.weight_so_far > weight) break;
+    }
+    return place;
+  }
+
+ private:
+  // The bits of positive floats are in their order.
+  static size_t bucket_of(float weight) { return std::bit_cast<uint32_t>(weight) >> 16U; }
+
+  const std::vector<float>& weights_;
+  std::vector<double> sums_;
+};
+
+}  // namespace
+
 int32_t sample_token(std::span<const float> logits, const Sampling& sampling, double fraction) {
   const auto best = std::ranges::max_element(logits);
   if (!std::isfinite(*best)) fail("the model's logits are not finite");
   if (sampling.temperature == 0) return static_cast<int32_t>(best - logits.begin());
 
-  struct Candidate {
-    float weight;
-    int32_t token;
-  };
-  std::vector<Candidate> candidates;
-  candidates.reserve(logits.size());
+  std::vector<float> weights(logits.size());
   double total = 0;
-  for (int32_t token = 0; token < std::ssize(logits); ++token) {
-    const float weight =
-        std::exp(static_cast<float>((logits[token] - *best) / sampling.temperature));
-    candidates.push_back({weight, token});
-    total += weight;
+  for (size_t token = 0; token < logits.size(); ++token) {
+    weights[token] = std::exp(static_cast<float>((logits[token] - *best) / sampling.temperature));
+    total += weights[token];
   }
+  if (std::isnan(total)) fail("the model's logits are not finite");
   if (sampling.top_p < 1) {
-    // Tokens this unlikely hold less than 1 - top_p between them, so they need no sorting.
-    const double negligible = total * (1 - sampling.top_p) / static_cast<double>(logits.size());
-    std::erase_if(candidates, [&](const Candidate& each) { return each.weight < negligible; });
-    std::ranges::stable_sort(candidates, std::greater<>(), &Candidate::weight);
-    const double wanted = total * sampling.top_p;
-    size_t kept = 0;
-    for (total = 0; kept < candidates.size() && (kept == 0 || total < wanted); ++kept) {
-      total += candidates[kept].weight;
-    }
-    candidates.resize(kept);
+    const Ranking ranking(weights);
+    // The tokens kept are the fewest that reach this share, not pass it.
+    const double kept = ranking.past(std::nextafter(total * sampling.top_p, 0)).weight_so_far;
+    return ranking.past(fraction * kept).token;
   }
   double left = fraction * total;
-  for (const Candidate& candidate : candidates) {
-    left -= candidate.weight;
-    if (left < 0) return candidate.token;
+  for (int32_t token = 0; token < std::ssize(weights); ++token) {
+    left -= weights[token];
+    if (left < 0) return token;
   }
   return static_cast<int32_t>(best - logits.begin());
 }

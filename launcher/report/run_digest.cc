@@ -2,8 +2,8 @@
 
 #include <iomanip>
 
-#include "launcher/checkpoint/run_folder.h"
 #include "launcher/config/parse.h"
+#include "launcher/config/run_folder.h"
 #include "launcher/config/schema.h"
 #include "launcher/report/diagnostics_digest.h"
 #include "launcher/report/metrics_digest.h"

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "launcher/train/pairs.h"
+#include "launcher/job/pairs.h"
 #include "runtime/ops/arithmetic.h"
 
 namespace moiety {

@@ -3,7 +3,7 @@
 #include <future>
 
 #include "launcher/data/row_kind.h"
-#include "launcher/train/shares.h"
+#include "launcher/data/shares.h"
 #include "launcher/train/validation_sums.h"
 #include "model/media/shape.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/train/pairs.h"
+#include "launcher/job/pairs.h"
 
 namespace moiety {
 

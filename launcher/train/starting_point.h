@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/checkpoint/manifest.pb.h"
-#include "launcher/checkpoint/run_folder.h"
+#include "launcher/config/run_folder.h"
 #include "launcher/train/trainer.h"
 #include "launcher/train/training_loop.h"
 

@@ -147,6 +147,14 @@ void AllThreads::fill_bytes(void* target, uint8_t value, int64_t bytes) {
   });
 }
 
+void AllThreads::copy(void* target, const void* source, int64_t bytes) {
+  split(bytes / 64, size(), [&](OneThread& /*thread*/, int64_t part, int64_t parts) {
+    const Range own = Range{0, bytes}.part(part, parts);
+    memcpy(static_cast<std::byte*>(target) + own.begin,
+           static_cast<const std::byte*>(source) + own.begin, own.size());
+  });
+}
+
 void AllThreads::run_kernel(const Launch& launch) {
   const Range rows{0, launch.grid.rows};
   split(rows.size() * launch.grid.width, rows.size(),

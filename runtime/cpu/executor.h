@@ -43,6 +43,8 @@ class AllThreads final : public Executor {
   int size() const { return static_cast<int>(threads_.size()); }
   OneThread& thread(int index) { return threads_[index]; }
 
+  void copy(void* target, const void* source, int64_t bytes);
+
   void fill_bytes(void* target, uint8_t value, int64_t bytes) override;
   void run_kernel(const Launch& launch) override;
   void run_gemm(const Gemm& product) override;

@@ -10,7 +10,7 @@
 namespace moiety::cpu {
 namespace {
 
-constexpr int64_t kWorthNotStaging = 16 << 10;  // bytes
+constexpr int64_t kWorthWaitingFor = 64 << 10;  // bytes
 
 class CpuEvent final : public Event {
  public:
@@ -72,11 +72,6 @@ void CpuStream::enqueue(std::function<void()> job) {
   arrived_.notify_one();
 }
 
-bool CpuStream::is_drained() {
-  const std::lock_guard lock(mutex_);
-  return jobs_.empty() && !in_job_;
-}
-
 void CpuStream::work() {
   omp_set_num_threads(1);  // for oneDNN, which then leaves the threading to us
   // Arithmetic on denormals is up to 100 times slower. OpenMP's threads inherit this setting.
@@ -85,10 +80,8 @@ void CpuStream::work() {
   while (true) {
     std::unique_lock lock(mutex_);
     busy_ = !jobs_.empty();
-    in_job_ = false;
     arrived_.wait(lock, [&] { return !jobs_.empty(); });
     busy_ = true;
-    in_job_ = true;
     const std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();
     lock.unlock();
@@ -116,18 +109,19 @@ void CpuStream::fill_bytes(void* target, uint8_t value, int64_t bytes) {
 }
 
 void CpuStream::copy(void* target, const void* source, int64_t bytes) {
-  if (bytes > 0) enqueue([=] { memcpy(target, source, bytes); });
+  if (bytes > 0) enqueue([=, this] { all_threads_.copy(target, source, bytes); });
 }
 
 void CpuStream::upload(void* target, const void* host, int64_t bytes) {
-  // With nothing to wait behind, the bytes need not be staged. That halves the time of loading.
-  if (bytes >= kWorthNotStaging && is_drained()) {
-    memcpy(target, host, bytes);
+  // Waiting costs less than staging so much: the host only queues work, and is soon ahead again.
+  if (bytes >= kWorthWaitingFor) {
+    copy(target, host, bytes);
+    record()->synchronize();
     return;
   }
   const auto* first = static_cast<const std::byte*>(host);
   enqueue([target, staged = std::vector(first, first + bytes)] {
-    std::ranges::copy(staged, static_cast<std::byte*>(target));
+    if (!staged.empty()) memcpy(target, staged.data(), staged.size());
   });
 }
 

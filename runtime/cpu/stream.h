@@ -45,7 +45,6 @@ class CpuStream final : public Stream {
   void run_kernel(const Launch& launch) override;
   void run_gemm(const Gemm& product) override;
   void share_out(const std::vector<int64_t>& costs, const Task& task);
-  bool is_drained();
   void work();
 
   AllThreads all_threads_;
@@ -53,7 +52,6 @@ class CpuStream final : public Stream {
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::deque<std::function<void()>> jobs_;  // an empty job stops the thread
-  bool in_job_ = false;
   std::atomic<bool> busy_ = false;
   std::thread thread_;
 };

@@ -10,8 +10,8 @@
 namespace moiety {
 namespace {
 
-constexpr int64_t kPieceElements = 1 << 18;
-constexpr int64_t kBacklogElements = 16 * kPieceElements;
+constexpr int64_t kPieceElements = 1 << 20;  // so that two threads fill different huge pages
+constexpr int64_t kBacklogElements = 4 * kPieceElements;
 
 void upload_floats(const Tensor& target, DType dtype, const void* host) {
   const Tensor staged =

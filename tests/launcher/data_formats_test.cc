@@ -21,7 +21,7 @@ class Formats : public testing::Test {
 
   std::unique_ptr<TokenSource> open(const std::string& name, const char* type = "") const {
     config::Source settings;
-    if (config::Source::Type value{}; config::Source::Type_Parse(type, &value)) {
+    if (auto value = config::Source::Type_MIN; config::Source::Type_Parse(type, &value)) {
       settings.set_type(value);
     }
     return std::get<0>(open_data_file(files_named_by(folder / name).at(0), settings));

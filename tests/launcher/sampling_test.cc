@@ -29,5 +29,17 @@ TEST(Sampling, TopPKeepsTheFewestTokensThatReachIt) {
   EXPECT_THAT(draws({1, 0}), ElementsAre(0, 100, 0, 0));
 }
 
+TEST(Sampling, TopPRanksNearlyEqualTokensOfALargeVocabulary) {
+  std::vector<float> logits(2000);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = 1e-5F * static_cast<float>(i * 7 % 2000);
+  // Weights fall as e^(-rank / 100,000), so the best 996 reach a half.
+  const auto rank_of_draw = [&](double fraction) {
+    return 1999 - sample_token(logits, {1, 0.5}, fraction) * 7 % 2000;
+  };
+  EXPECT_EQ(rank_of_draw(0), 0);
+  EXPECT_EQ(rank_of_draw(0.5), 496);
+  EXPECT_EQ(rank_of_draw(1 - 1e-9), 995);
+}
+
 }  // namespace
 }  // namespace moiety::test

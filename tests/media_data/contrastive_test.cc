@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "launcher/data/shares.h"
 #include "launcher/train/retrieval.h"
-#include "launcher/train/shares.h"
 #include "runtime/core/random.h"
 #include "tests/support/rig.h"
 

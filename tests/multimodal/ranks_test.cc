@@ -1,4 +1,4 @@
-#include "launcher/train/shares.h"
+#include "launcher/data/shares.h"
 #include "tests/multimodal/media_batches.h"
 
 namespace moiety::test {

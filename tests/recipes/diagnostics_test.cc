@@ -5,9 +5,9 @@
 
 #include <numeric>
 
+#include "launcher/data/shares.h"
 #include "launcher/train/histogram.h"
 #include "launcher/train/probe.h"
-#include "launcher/train/shares.h"
 #include "model/media/shape.h"
 #include "tests/recipes/recipe_rig.h"
 

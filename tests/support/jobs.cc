@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "launcher/checkpoint/checkpoint.h"
-#include "launcher/checkpoint/run_folder.h"
+#include "launcher/config/run_folder.h"
 
 namespace moiety::test {
 

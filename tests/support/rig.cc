@@ -2,7 +2,7 @@
 
 #include "launcher/config/parse.h"
 #include "launcher/config/resolve.h"
-#include "launcher/train/shares.h"
+#include "launcher/data/shares.h"
 #include "parallel/mpi_communicator.h"
 #include "runtime/core/random.h"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from compare import MOIETY, PEER_ENVIRONMENT
+from compare import HERE, MOIETY, PEER_ENVIRONMENT
 
 T = TypeVar("T")
 Row = list[str]
@@ -20,7 +20,7 @@ def as_peer(function: Callable[..., T], *arguments: Any) -> T:
     """Calls the function in a new process, forked from one that has imported PyTorch."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["peer", "peer_commands"])
-    os.environ.update(PEER_ENVIRONMENT)
+    os.environ.update(PEER_ENVIRONMENT, PYTHONPATH=str(HERE))
     try:
         with ProcessPoolExecutor(1, context) as pool:
             return pool.submit(function, *arguments).result()

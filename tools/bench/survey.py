@@ -10,6 +10,7 @@ from compare import HERE
 from side_by_side import Row
 
 PAGE = HERE.parent.parent / "docs" / "performance.md"
+# A child's peak memory starts at its parent's, so the section that imports PyTorch here comes last.
 SECTIONS = ("shapes", "growth", "commands")
 
 
@@ -34,7 +35,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--print", action="store_true", help="leave the page as it is")
     options = parser.parse_args()
-    for section in options.section or SECTIONS:
+    for section in (each for each in SECTIONS if each in (options.section or SECTIONS)):
         module = importlib.import_module(section)
         measured = {}
         with tempfile.TemporaryDirectory() as folder:

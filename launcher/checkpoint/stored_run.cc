@@ -1,9 +1,9 @@
-#include "launcher/job/stored_run.h"
+#include "launcher/checkpoint/stored_run.h"
 
 #include "launcher/checkpoint/checkpoint.h"
-#include "launcher/checkpoint/run_folder.h"
 #include "launcher/config/parse.h"
 #include "launcher/config/resolve.h"
+#include "launcher/config/run_folder.h"
 #include "launcher/hf/tokenizer_files.h"
 #include "launcher/job/memory.h"
 #include "launcher/job/starting_weights.h"

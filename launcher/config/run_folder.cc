@@ -1,4 +1,4 @@
-#include "launcher/checkpoint/run_folder.h"
+#include "launcher/config/run_folder.h"
 
 #include <map>
 

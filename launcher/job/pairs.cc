@@ -1,4 +1,4 @@
-#include "launcher/train/pairs.h"
+#include "launcher/job/pairs.h"
 
 #include <xxhash.h>
 
