@@ -41,10 +41,12 @@ class StateWriter::PartFile {
 
   // A piece at a time, since fresh host memory for a whole tensor takes longer than the disk.
   void write(int64_t offset, const Tensor& values) {
-    constexpr int64_t kPiece = 1 << 20;
+    constexpr int64_t kPiece = 1 << 18;
+    piece_.resize(kPiece);
     for (int64_t first = 0; first < values.size(); first += kPiece) {
-      write(offset + first * size_of(DType::kF32),
-            values.elements({first, smaller(first + kPiece, values.size())}).to_host<float>());
+      const Tensor part = values.elements({first, smaller(first + kPiece, values.size())});
+      part.device().compute().download(piece_.data(), part.data<float>(), part.bytes());
+      write(offset + first * size_of(DType::kF32), std::span(piece_).first(part.size()));
     }
   }
 
@@ -70,6 +72,7 @@ class StateWriter::PartFile {
   Written& written_;
   checkpoint::File& checksums_;
   OutputFile file_;
+  std::vector<float> piece_;
 };
 
 // Anew for each save, since a stage changes which parameters have moments.

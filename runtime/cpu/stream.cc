@@ -126,7 +126,8 @@ void CpuStream::upload(void* target, const void* host, int64_t bytes) {
 }
 
 void CpuStream::download(void* host, const void* source, int64_t bytes) {
-  copy(host, source, bytes);
+  // On one thread: others would go on spinning, on the cores that the host needs next.
+  if (bytes > 0) enqueue([=] { memcpy(host, source, bytes); });
   synchronize();
 }
 
