@@ -15,7 +15,7 @@ int main() {
   constexpr int kSums = 12;
   constexpr long kRounds = 10'000'000;
   double best = 0;
-  for (int attempt = 0; attempt < 5; ++attempt) {
+  for (int attempt = 0; attempt < 12; ++attempt) {
     const double start = omp_get_wtime();
 #pragma omp parallel
     {
