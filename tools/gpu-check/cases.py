@@ -47,10 +47,14 @@ SERIAL = "parallel.overlap=false"
 MOVING = "parallel.rebalance_every=1"
 OFFLOADED = "memory.resident_share=0.5 model.layers=4 parallel.rebalance_every=2"
 
+# Eight rows are learned so fast that, at the usual rate, bf16 and fp32 part ways within four steps.
 MEDIA = """data.train.path=media.jsonl model.image.size=16 model.audio.max_frames=32
-    model.heads.classes=4 model.heads.actions=2"""
+    model.heads.classes=4 model.heads.actions=2 data.shuffle=false train.global_batch=8
+    optimizer.learning_rate=3e-4"""
 ENCODED = f"""{MEDIA} model.image.fusion=EARLY model.image.encoder.stem=true
-    model.image.connector.pool_to=4 model.audio.fusion=QUERY model.heads.contrastive_width=16"""
+    model.image.connector.pool_to=4 model.audio.fusion=QUERY"""
+# Its temperature magnifies a cosine's rounding 14 times, so it is compared in fp32.
+CONTRASTIVE = f"{ENCODED} model.heads.contrastive_width=16"
 GATED = f"""{MEDIA} model.image.fusion=GATED model.cross_attention.initial_gate=0.5
     model.audio.fusion=NATIVE model.attention.modality_bias=true model.experts.reserved.audio=2"""
 LAYERS = f"""{SHARED} model.norm.kind=LAYER model.norm.placement=SANDWICH model.activation=MIXED
@@ -84,6 +88,7 @@ TRAINING = [
     Case("recomputed blocks", against_cpu, "BF16", "memory.recompute=BLOCKS"),
     Case("experts on the host", against_cpu, "BF16", OFFLOADED),
     Case("early and query fusion", against_cpu, "BF16", ENCODED),
+    Case("contrastive loss", against_cpu, "FP32", CONTRASTIVE),
     Case("gated and native fusion", against_cpu, "FP32", GATED),
     Case("norms, activations, dropout", against_cpu, "BF16", LAYERS),
     Case("groups and diagnostics", against_cpu, "BF16", RECIPE),
@@ -100,7 +105,7 @@ RANKS = [
     Case("2 ranks, in pieces", against_one_rank, 2, "BF16", "memory.load_limit=1", quick=False),
     Case("3 ranks, on the host", against_one_rank, 3, "FP32", "parallel.expert=2", OFFLOADED),
     Case("3 ranks, 2 sets, bf16", against_one_rank, 3, "BF16", "parallel.expert=2", DIVERSITY),
-    Case("2 ranks, media", against_one_rank, 2, "FP32", "", ENCODED),
+    Case("2 ranks, media", against_one_rank, 2, "FP32", "", CONTRASTIVE),
 ]
 
 # The slowest come last, so that they are the ones to lose if time runs out.
