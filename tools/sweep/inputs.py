@@ -23,6 +23,7 @@ WORDS = [
     "far",
 ]
 CLASSES = 3
+ACTIONS = 2
 
 
 def phrase(chance: random.Random, most_words: int) -> str:
@@ -40,6 +41,7 @@ def media_row(chance: random.Random, images: int, clips: int) -> dict[str, Any]:
         "images": [f"{chance.randrange(8)}.ppm" for _ in range(images)],
         "audio": [f"{chance.randrange(8)}.wav" for _ in range(clips)],
         "label": chance.randrange(CLASSES),
+        "action": [chance.random() for _ in range(ACTIONS)],
     }
 
 

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from inputs import CLASSES
+from inputs import ACTIONS, CLASSES
 
 STEPS = 6
 Settings = dict[str, Any]
@@ -128,6 +128,7 @@ def draw_media(chance: random.Random, may_reserve: bool) -> Settings:
         "model.attention.modality_bias": [True],
         "model.norm.modality_offsets": [True],
         "model.heads.classes": [CLASSES],
+        "model.heads.actions": [ACTIONS],
         "model.heads.contrastive_width": [8],
         "loss.tasks.adapt": ["INVERSE_LOSS", "PROGRESS"],
     }
@@ -150,6 +151,11 @@ def draw_recipe(chance: random.Random) -> Settings:
         return settings | draw_text(chance)
     may_reserve = settings["model.experts.count"] > 4 and "model.router.groups" not in settings
     return settings | draw_media(chance, may_reserve)
+
+
+def draw_layout_dependent(chance: random.Random) -> Settings:
+    """Settings with which two layouts rightly differ."""
+    return some_of(chance, 0.2, {"loss.balance_scope": ["MICRO_BATCH", "GLOBAL_BATCH"]})
 
 
 def draw_layout(chance: random.Random) -> tuple[int, Settings]:
