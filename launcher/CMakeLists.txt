@@ -1,5 +1,6 @@
 add_library(moiety_launcher STATIC)
-moiety_add_folders(moiety_launcher checkpoint config data hf job media train)
+moiety_add_folders(moiety_launcher bench checkpoint commands config data diagnostics doctor eval
+  generate hf job losses media memory metrics plan report step stop tokenizer train)
 find_package(Eigen3 REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
@@ -21,7 +22,6 @@ target_compile_definitions(moiety_launcher PUBLIC MOIETY_VERSION="${PROJECT_VERS
 moiety_add_protos(moiety_launcher)
 moiety_precompile_if_sanitized(moiety_launcher)
 
-moiety_add_folders(moiety_launcher commands diagnose generate plan report)
 include(report/page/Embed.cmake)
 add_executable(moiety main.cc)
 target_link_libraries(moiety PRIVATE moiety_launcher)

@@ -5,11 +5,11 @@
 
 #include "absl/strings/str_format.h"
 #include "launcher/commands/command.h"
-#include "launcher/train/own_ranks.h"
-#include "launcher/train/stop_signals.h"
-#include "parallel/launch.h"
-#include "parallel/watchdog.h"
-#include "runtime/core/error.h"
+#include "launcher/stop/own_ranks.h"
+#include "launcher/stop/stop_signals.h"
+#include "parallel/comm/launch.h"
+#include "parallel/comm/watchdog.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -1,9 +1,9 @@
 // An expert-parallel layer whose router is a small network learns to tell letters apart.
 #include <cstdio>
 
-#include "parallel/dispatch.h"
-#include "parallel/mpi_communicator.h"
-#include "parallel/sharded_optimizer.h"
+#include "parallel/comm/mpi_communicator.h"
+#include "parallel/experts/dispatch.h"
+#include "parallel/sharding/sharded_optimizer.h"
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/ops/elementwise.h"
 #include "runtime/ops/linear.h"
@@ -15,7 +15,8 @@ int main() {
   const World world;
   cpu::CpuDevice device;
   MpiCommunicator link(world, device);
-  ExpertGroup group(link, Layout(std::vector(world.size(), 0), /*experts=*/8, 0, 0), Tactics());
+  ExpertGroup group(link, ExpertLayout(std::vector(world.size(), 0), /*experts=*/8, 0, 0),
+                    ExecutionOptions());
   ParameterStore store(device, DType::kF32);
   const auto matrix = [&](const char* name, int64_t outputs, int64_t inputs) -> Parameter& {
     return store.declare({name, {outputs, inputs}, /*deviation=*/0.2F});

@@ -47,7 +47,7 @@ const char* file_name_of(StatePart part) {
 StoredTensors stored_tensors_of(const LocalModel& model, StatePart part) {
   StoredTensors tensors;
   for (const Parameter& parameter : model.store.all()) {
-    if (!parameter.learns() && part != StatePart::kWeights) continue;
+    if (!parameter.requires_grad() && part != StatePart::kWeights) continue;
     const int count = parameter.of_experts() ? model.group.layout().experts() : 1;
     for (int expert = 0; expert < count; ++expert) {
       tensors[parameter.key_of_expert(expert)] = {"F32", parameter.shape};

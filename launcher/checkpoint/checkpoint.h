@@ -6,7 +6,7 @@
 
 #include "launcher/checkpoint/manifest_file.h"
 #include "launcher/job/local_model.h"
-#include "parallel/sharded_optimizer.h"
+#include "parallel/sharding/sharded_optimizer.h"
 #include "runtime/io/safetensors.h"
 
 namespace moiety {

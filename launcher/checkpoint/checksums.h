@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "launcher/checkpoint/manifest.pb.h"
-#include "runtime/core/error.h"
-#include "runtime/core/portable.h"
+#include "launcher/config/manifest.pb.h"
+#include "runtime/base/error.h"
+#include "runtime/base/portable.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

@@ -3,8 +3,8 @@
 #include "absl/strings/str_split.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "launcher/config/schema.h"
-#include "model/architecture.h"
-#include "runtime/core/error.h"
+#include "model/config/architecture.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

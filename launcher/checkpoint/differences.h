@@ -1,7 +1,7 @@
 // How a job differs from the one that wrote a checkpoint, as lines to show: "" if it does not.
 #pragma once
 
-#include "launcher/checkpoint/manifest.pb.h"
+#include "launcher/config/manifest.pb.h"
 
 namespace moiety {
 

@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "launcher/checkpoint/manifest_file.h"
 #include "launcher/config/run_folder.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "launcher/checkpoint/manifest.pb.h"
+#include "launcher/config/manifest.pb.h"
 
 namespace moiety {
 

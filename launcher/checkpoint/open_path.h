@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 

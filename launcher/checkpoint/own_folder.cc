@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "launcher/hf/tokenizer_files.h"
-#include "runtime/core/error.h"
+#include "launcher/tokenizer/tokenizer_files.h"
+#include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

@@ -4,7 +4,7 @@
 
 #include "launcher/checkpoint/open_path.h"
 #include "launcher/config/run_folder.h"
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 namespace moiety {
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "launcher/checkpoint/manifest_file.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

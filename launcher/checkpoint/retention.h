@@ -3,7 +3,7 @@
 #include <map>
 #include <optional>
 
-#include "launcher/checkpoint/manifest.pb.h"
+#include "launcher/config/manifest.pb.h"
 #include "launcher/config/run_folder.h"
 
 namespace moiety {

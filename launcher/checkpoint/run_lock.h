@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "launcher/config/run_folder.h"
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

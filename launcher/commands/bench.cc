@@ -1,8 +1,8 @@
 #include <iostream>
 
+#include "launcher/bench/benchmarks.h"
 #include "launcher/commands/command.h"
-#include "launcher/config/resolve.h"
-#include "launcher/diagnose/benchmarks.h"
+#include "launcher/job/resolve.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

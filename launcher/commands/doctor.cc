@@ -1,9 +1,9 @@
 #include <iostream>
 
 #include "launcher/commands/command.h"
-#include "launcher/config/resolve.h"
-#include "launcher/diagnose/examination.h"
+#include "launcher/doctor/examination.h"
 #include "launcher/job/backend.h"
+#include "launcher/job/resolve.h"
 
 namespace moiety {
 namespace {

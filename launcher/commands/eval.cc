@@ -2,9 +2,9 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "launcher/checkpoint/stored_run.h"
 #include "launcher/commands/command.h"
-#include "launcher/train/evaluation.h"
+#include "launcher/eval/evaluation.h"
+#include "launcher/job/stored_run.h"
 
 namespace moiety {
 namespace {

@@ -3,14 +3,14 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "launcher/checkpoint/checkpoint.h"
-#include "launcher/checkpoint/stored_run.h"
 #include "launcher/commands/command.h"
 #include "launcher/generate/tokenizer.h"
-#include "launcher/hf/tokenizer_export.h"
-#include "launcher/hf/tokenizer_files.h"
-#include "launcher/hf/vocabulary.h"
 #include "launcher/hf/weight_export.h"
-#include "model/hf_description.h"
+#include "launcher/job/stored_run.h"
+#include "launcher/tokenizer/tokenizer_export.h"
+#include "launcher/tokenizer/tokenizer_files.h"
+#include "launcher/tokenizer/vocabulary.h"
+#include "model/hf/description.h"
 
 namespace moiety {
 namespace {

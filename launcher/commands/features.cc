@@ -1,14 +1,14 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "launcher/checkpoint/stored_run.h"
 #include "launcher/commands/command.h"
 #include "launcher/config/parse.h"
-#include "launcher/config/resolve.h"
 #include "launcher/config/run_folder.h"
+#include "launcher/job/resolve.h"
 #include "launcher/job/starting_weights.h"
+#include "launcher/job/stored_run.h"
 #include "launcher/media/reader.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety {
 namespace {

@@ -5,12 +5,12 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "launcher/checkpoint/stored_run.h"
 #include "launcher/commands/command.h"
 #include "launcher/data/json_row.h"
 #include "launcher/data/token_source.h"
 #include "launcher/generate/prompt_media.h"
 #include "launcher/generate/tokenizer.h"
+#include "launcher/job/stored_run.h"
 
 namespace moiety {
 namespace {

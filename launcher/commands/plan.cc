@@ -1,8 +1,8 @@
 #include "absl/strings/str_format.h"
 #include "launcher/commands/command.h"
 #include "launcher/config/parse.h"
-#include "launcher/config/resolve.h"
 #include "launcher/config/run_folder.h"
+#include "launcher/job/resolve.h"
 #include "launcher/plan/plan_report.h"
 
 namespace moiety {

@@ -5,7 +5,7 @@
 #include "launcher/report/page.h"
 #include "launcher/report/run_digest.h"
 #include "launcher/report/run_search.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

@@ -4,17 +4,17 @@
 
 #include "absl/strings/str_format.h"
 #include "launcher/commands/command.h"
-#include "launcher/config/resolve.h"
-#include "launcher/diagnose/known_answers.h"
+#include "launcher/doctor/known_answers.h"
 #include "launcher/job/backend.h"
-#include "launcher/job/learning.h"
-#include "launcher/job/memory.h"
-#include "launcher/job/paths.h"
+#include "launcher/job/reserve_memory.h"
+#include "launcher/job/resolve.h"
 #include "launcher/job/resources.h"
-#include "launcher/train/own_ranks.h"
+#include "launcher/memory/learning.h"
+#include "launcher/memory/paths.h"
+#include "launcher/stop/own_ranks.h"
 #include "launcher/train/training_loop.h"
-#include "model/hf_tensors.h"
-#include "parallel/launch.h"
+#include "model/hf/tensors.h"
+#include "parallel/comm/launch.h"
 
 namespace moiety {
 namespace {
@@ -53,8 +53,8 @@ void note_how_to_stop(std::vector<std::string>& notices) {
 }
 
 void introduce(const TrainingInputs& inputs, const LocalModel& model, const Resources& resources) {
-  const Layout& layout = model.group.layout();
-  const Tactics& tactics = model.group.tactics();
+  const ExpertLayout& layout = model.group.layout();
+  const ExecutionOptions& options = model.group.options();
   const auto counted = [](int64_t count, const char* noun) {
     return concat(count, " ", noun, count == 1 ? "" : "s");
   };
@@ -63,18 +63,19 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
             << (model.store.precision() == DType::kBF16 ? "bf16" : "fp32") << " on "
             << counted(layout.ranks(), "rank") << (hosts > 1 ? concat(" on ", hosts, " hosts") : "")
             << " of " << model.store.device().description() << ", with "
-            << counted(layout.sets(), "set") << " of " << counted(layout.experts(), "expert")
+            << counted(layout.ep_groups(), "set") << " of " << counted(layout.experts(), "expert")
             << " and micro-batches of " << model.micro_batch << "\n";
   const std::vector<Path> paths =
       paths_on(model.store.device(), inputs.run, model.store.precision(), model.micro_batch);
   std::cout << paths_as_text(paths) << "\n";
-  if (tactics.recompute != Tactics::Recompute::kNothing) {
+  if (options.recompute != ExecutionOptions::Recompute::kNothing) {
     std::cout << "note: backward recomputes "
-              << (tactics.recompute == Tactics::Recompute::kBlocks ? "each block" : "the experts")
+              << (options.recompute == ExecutionOptions::Recompute::kBlocks ? "each block"
+                                                                            : "the experts")
               << " (memory.recompute)\n";
   }
-  if (tactics.resident_share < 1) {
-    std::cout << "note: " << 100 * tactics.resident_share
+  if (options.resident_share < 1) {
+    std::cout << "note: " << 100 * options.resident_share
               << "% of the experts stay on the device (memory.resident_share)\n";
   }
   if (const int64_t learning = most_learning_parameters(inputs.run);
@@ -102,22 +103,24 @@ void train(World& world, const Arguments& arguments) {
   const Backend backend = start_backend(world, inputs.run);
   require_right_answers(world, *backend.device, backend.precision);
   const Resources resources = survey_resources(inputs.run, backend);
-  const Allotment allotment = reserve_memory(inputs.run, backend, resources,
-                                             Work::training(inputs.validation->samples_in_largest())
-                                                 .with(inputs.training->most_items())
-                                                 .with(inputs.validation->most_items()));
-  if (inputs.run.checkpoint().background() && !allotment.saves_in_background) {
+  const MemoryPlan memory_plan =
+      reserve_memory(inputs.run, backend, resources,
+                     Work::training(inputs.validation->samples_in_largest())
+                         .with(inputs.training->most_items())
+                         .with(inputs.validation->most_items()));
+  if (inputs.run.checkpoint().background() && !memory_plan.saves_in_background) {
     inputs.run.mutable_checkpoint()->set_background(false);
     inputs.notices.emplace_back(
         "training waits for each save: a copy of the state would not fit in memory");
   }
-  if (allotment.load_limit < kLeastGoodLoad && allotment.tactics.most_rows < Tactics().most_rows) {
+  if (memory_plan.load_limit < kLeastGoodLoad &&
+      memory_plan.options.most_rows < ExecutionOptions().most_rows) {
     inputs.notices.push_back(
         absl::StrFormat("a layer that gives a rank over %.2f times the mean load goes in pieces, "
                         "which is slower (memory.load_limit)",
-                        allotment.load_limit));
+                        memory_plan.load_limit));
   }
-  LocalModel model(inputs.run, *backend.communicator, backend.precision, allotment);
+  LocalModel model(inputs.run, *backend.communicator, backend.precision, memory_plan);
   if (world.leads()) introduce(inputs, model, resources);
   run_training(inputs, model);
   // The watchdog cannot see into MPI_Finalize, where a rank that froze now would hold the others.

@@ -14,7 +14,7 @@
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/util/json_util.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

@@ -7,9 +7,9 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
-#include "model/architecture.h"
-#include "model/parameter_counts.h"
-#include "runtime/core/error.h"
+#include "model/config/architecture.h"
+#include "model/decoder/parameter_counts.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -46,7 +46,7 @@ class RunFolder {
   void remove_partial_checkpoints() const;
 
  private:
-  std::filesystem::path shelf() const { return path_ / "checkpoints"; }
+  std::filesystem::path checkpoint_directory() const { return path_ / "checkpoints"; }
   std::filesystem::path sign_of_saving() const { return path_ / ".checkpointed"; }
 
   std::filesystem::path path_;

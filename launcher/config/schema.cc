@@ -5,8 +5,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "google/protobuf/text_format.h"
-#include "model/limits.pb.h"
-#include "runtime/core/error.h"
+#include "model/config/limits.pb.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

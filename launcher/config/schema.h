@@ -17,7 +17,7 @@ struct Setting {
 // Every value that is set, at any depth.
 std::vector<Setting> settings_in(const google::protobuf::Message& message);
 
-// Refuses a number outside the range that the schema gives it (see model/limits.proto).
+// Refuses a number outside the range that the schema gives it (see model/config/limits.proto).
 void check_limits(const google::protobuf::Message& message);
 
 // Writes out every default, so that a stored configuration keeps its meaning if one changes.

@@ -10,9 +10,9 @@
 #include "launcher/data/order.h"
 #include "launcher/data/preparation.h"
 #include "launcher/data/row_kind.h"
-#include "launcher/hf/token_record.h"
-#include "runtime/core/error.h"
-#include "runtime/core/random.h"
+#include "launcher/data/token_record.h"
+#include "runtime/base/error.h"
+#include "runtime/base/random.h"
 
 namespace moiety {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "launcher/data/sample_source.h"
 #include "launcher/data/skip.h"
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 
 namespace moiety {
 

@@ -1,6 +1,6 @@
 #include "launcher/data/example.h"
 
-#include "model/media/shape.h"
+#include "model/config/media_shape.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety {

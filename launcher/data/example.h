@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/data/json_row.h"
-#include "model/architecture.pb.h"
+#include "model/config/architecture.pb.h"
 
 namespace moiety {
 

@@ -9,7 +9,7 @@
 #include "launcher/data/oversampler.h"
 #include "launcher/data/preparation.h"
 #include "launcher/data/skip.h"
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 
 namespace moiety {
 namespace {

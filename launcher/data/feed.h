@@ -3,7 +3,7 @@
 #include <future>
 
 #include "launcher/data/dataset.h"
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 namespace moiety {
 

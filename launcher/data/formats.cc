@@ -13,8 +13,8 @@
 #include "launcher/data/text.h"
 #include "launcher/data/watched_file.h"
 #include "launcher/data/web_dataset.h"
-#include "model/media/shape.h"
-#include "runtime/core/error.h"
+#include "model/config/media_shape.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

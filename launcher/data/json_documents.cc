@@ -4,7 +4,7 @@
 #include <map>
 
 #include "launcher/data/pieces.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "launcher/data/json_text.h"
 #include "launcher/data/token_source.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "launcher/media/media_file.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 

@@ -8,7 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

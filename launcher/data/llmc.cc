@@ -1,6 +1,6 @@
 #include "launcher/data/llmc.h"
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

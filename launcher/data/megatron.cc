@@ -1,6 +1,6 @@
 #include "launcher/data/megatron.h"
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

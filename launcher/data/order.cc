@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 
 namespace moiety {
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 
 namespace moiety {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_format.h"
 #include "launcher/data/order.h"
-#include "runtime/core/error.h"
-#include "runtime/core/random.h"
+#include "runtime/base/error.h"
+#include "runtime/base/random.h"
 
 namespace moiety {
 namespace {

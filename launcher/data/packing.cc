@@ -4,7 +4,7 @@
 #include <array>
 
 #include "absl/strings/str_replace.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -1,7 +1,7 @@
 // Files that must go through moiety-tokenize before training can read them.
 #pragma once
 
-#include "launcher/data/data.pb.h"
+#include "launcher/config/data.pb.h"
 #include "launcher/data/data_file.h"
 
 namespace moiety {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 
 namespace moiety {
 

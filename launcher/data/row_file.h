@@ -5,7 +5,7 @@
 #include "launcher/data/data_file.h"
 #include "launcher/data/findings.h"
 #include "launcher/data/json_row.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "launcher/data/data.pb.h"
+#include "launcher/config/data.pb.h"
 #include "model/batch.h"
 
 namespace moiety {

@@ -7,7 +7,7 @@
 #include "launcher/data/patterns.h"
 #include "launcher/data/preparation.h"
 #include "launcher/data/token_windows.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "parallel/world.h"
-#include "runtime/core/portable.h"
+#include "parallel/comm/world.h"
+#include "runtime/base/portable.h"
 
 namespace moiety {
 

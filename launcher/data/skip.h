@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "launcher/media/media.pb.h"
-#include "runtime/core/error.h"
+#include "launcher/config/media.pb.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 

@@ -2,9 +2,9 @@
 // Which rows those are depends on the files alone, so no layout changes a count.
 #pragma once
 
+#include "launcher/config/skips.pb.h"
 #include "launcher/data/dataset.h"
-#include "launcher/data/skips.pb.h"
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 namespace moiety {
 

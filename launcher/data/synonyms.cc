@@ -8,8 +8,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "launcher/media/dice.h"
-#include "runtime/core/error.h"
+#include "launcher/media/rng.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {
@@ -157,14 +157,14 @@ std::vector<int32_t> Synonyms::reworded(std::span<const int32_t> tokens, int64_t
   const std::vector<Term> terms = terms_in(tokens);
   std::vector<std::string> inserted(terms.size());
   std::vector<std::string> replaced(terms.size());
-  Dice dice(key);
+  Rng rng(key);
   for (size_t index = 0; index < terms.size(); ++index) {
     const Term& term = terms[index];
     if (term.synonyms == nullptr) continue;
     const auto any_synonym = [&] {
-      return (*term.synonyms)[dice.up_to(std::ssize(*term.synonyms) - 1)];
+      return (*term.synonyms)[rng.up_to(std::ssize(*term.synonyms) - 1)];
     };
-    if (dice.fraction() < settings_.replace()) {
+    if (rng.fraction() < settings_.replace()) {
       std::string word = any_synonym();
       if (absl::ascii_isupper(static_cast<uint8_t>(tokens[term.tokens.begin]))) {
         word[0] = absl::ascii_toupper(static_cast<uint8_t>(word[0]));
@@ -174,10 +174,10 @@ std::vector<int32_t> Synonyms::reworded(std::span<const int32_t> tokens, int64_t
         replaced[index] = std::move(word);
       }
     }
-    if (dice.fraction() < settings_.insert()) {
+    if (rng.fraction() < settings_.insert()) {
       if (const std::string word = any_synonym() + " "; std::ssize(word) <= room) {
         room -= std::ssize(word);
-        inserted[dice.up_to(std::ssize(terms) - 1)] += word;
+        inserted[rng.up_to(std::ssize(terms) - 1)] += word;
       }
     }
   }

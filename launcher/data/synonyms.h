@@ -6,8 +6,8 @@
 #include <unordered_set>
 #include <vector>
 
+#include "launcher/config/media.pb.h"
 #include "launcher/data/json_row.h"
-#include "launcher/media/media.pb.h"
 
 namespace moiety {
 

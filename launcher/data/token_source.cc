@@ -1,6 +1,6 @@
 #include "launcher/data/token_source.h"
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 
 namespace moiety {
 

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "launcher/data/pieces.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -8,7 +8,7 @@
 #include <fstream>
 
 #include "absl/cleanup/cleanup.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

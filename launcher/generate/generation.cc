@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "launcher/job/pairs.h"
-#include "runtime/core/random.h"
+#include "launcher/losses/pairs.h"
+#include "runtime/base/random.h"
 
 namespace moiety {
 

@@ -4,9 +4,9 @@
 
 #include "launcher/data/json_row.h"
 #include "launcher/data/token_source.h"
-#include "launcher/generate/tokenize_tool.h"
-#include "model/media/shape.h"
-#include "runtime/core/error.h"
+#include "launcher/tokenizer/tokenize_tool.h"
+#include "model/config/media_shape.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

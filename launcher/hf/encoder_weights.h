@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/hf/weight_files.h"
-#include "model/media/hf_encoder.h"
+#include "model/hf/encoder.h"
 #include "runtime/autograd/parameter.h"
 
 namespace moiety {

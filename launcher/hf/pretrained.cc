@@ -4,8 +4,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
-#include "model/hf_config.h"
-#include "runtime/ops/arithmetic.h"
+#include "model/hf/config.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "launcher/hf/weight_files.h"
-#include "model/hf_tensors.h"
+#include "model/hf/tensors.h"
 #include "runtime/autograd/parameter.h"
 
 namespace moiety {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/hf_export_choice.h"
-#include "model/hf_tensors.h"
+#include "model/hf/export_choice.h"
+#include "model/hf/tensors.h"
 #include "runtime/io/safetensors.h"
 
 namespace moiety {

@@ -1,6 +1,6 @@
 #include "launcher/hf/weight_index.h"
 
-#include "model/hf_settings.h"
+#include "model/hf/settings.h"
 
 namespace moiety {
 

@@ -7,12 +7,12 @@
 #include <iostream>
 
 #include "launcher/job/resources.h"
-#include "parallel/mpi_communicator.h"
+#include "parallel/comm/mpi_communicator.h"
 #include "runtime/cpu/host_memory.h"
 
 #ifdef MOIETY_WITH_CUDA
-#include "launcher/job/gpu_settings.h"
-#include "parallel/nccl_communicator.h"
+#include "launcher/config/gpu_settings.h"
+#include "parallel/comm/nccl_communicator.h"
 #endif
 
 namespace moiety {

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "launcher/config/config.pb.h"
-#include "parallel/communicator.h"
+#include "parallel/comm/communicator.h"
 
 namespace moiety {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/job/memory_use.h"
-#include "model/decoder.h"
+#include "launcher/memory/memory_use.h"
+#include "model/decoder/decoder.h"
 
 namespace moiety {
 
@@ -10,14 +10,14 @@ struct LocalModel {
   LocalModel(const config::Run& run, Communicator& link, DType precision, const Choices& choices)
       : communicator(link),
         micro_batch(choices.micro_batch),
-        group(link, choices.layout, choices.tactics),
+        group(link, choices.layout, choices.options),
         store(link.device(), precision),
         decoder(run.model(), store, group, run.seed()) {}
 
   const World& world() const { return communicator.world(); }
 
   void allocate(bool with_gradients) {
-    group.residency().allocate(store.precision(), with_gradients);
+    group.offload().allocate(store.precision(), with_gradients);
     store.allocate(with_gradients);
   }
 

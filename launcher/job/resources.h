@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 namespace moiety {
 

@@ -4,26 +4,26 @@
 #include <cmath>
 #include <numbers>
 
-#include "launcher/media/dice.h"
+#include "launcher/media/rng.h"
 
 namespace moiety {
 namespace {
 
 // Its sides are at most as 4 to 3.
-Region random_region(double side, double least_area, Dice& dice) {
-  const double area = dice.between(least_area, 1);
-  const double aspect = std::exp(dice.within(std::min(std::log(4.0 / 3), -std::log(area))));
+Region random_region(double side, double least_area, Rng& rng) {
+  const double area = rng.between(least_area, 1);
+  const double aspect = std::exp(rng.within(std::min(std::log(4.0 / 3), -std::log(area))));
   const double width = side * std::min(1.0, std::sqrt(area * aspect));
   const double height = side * std::min(1.0, std::sqrt(area / aspect));
-  return {dice.between(0, side - width), dice.between(0, side - height), width, height};
+  return {rng.between(0, side - width), rng.between(0, side - height), width, height};
 }
 
-void move_picture(Picture& picture, const config::Augment::Image& settings, Dice& dice) {
+void move_picture(Picture& picture, const config::Augment::Image& settings, Rng& rng) {
   const int64_t side = picture.front().width();
   const int64_t reach = std::lround(settings.shift() * static_cast<double>(side));
-  const int64_t right = dice.up_to(2 * reach) - reach;
-  const int64_t down = dice.up_to(2 * reach) - reach;
-  const bool mirrors = settings.flip() && dice.fraction() < 0.5;
+  const int64_t right = rng.up_to(2 * reach) - reach;
+  const int64_t down = rng.up_to(2 * reach) - reach;
+  const bool mirrors = settings.flip() && rng.fraction() < 0.5;
   if (right == 0 && down == 0 && !mirrors) return;
   for (Plane& plane : picture) {
     const Plane before = plane;
@@ -93,15 +93,15 @@ void delay_clip(Spectrogram& clip, int64_t delay) {
 }
 
 // At most half of `count` are in it.
-Range random_stretch(int64_t count, int64_t longest, Dice& dice) {
-  const int64_t length = dice.up_to(smaller(longest, count / 2));
-  const int64_t first = dice.up_to(count - length);
+Range random_stretch(int64_t count, int64_t longest, Rng& rng) {
+  const int64_t length = rng.up_to(smaller(longest, count / 2));
+  const int64_t first = rng.up_to(count - length);
   return {first, first + length};
 }
 
-void mask_clip(Spectrogram& clip, const config::Augment::Audio& settings, Dice& dice) {
-  const Range frames = random_stretch(clip.sounding, settings.mask_frames(), dice);
-  const Range bins = random_stretch(clip.frames.width(), settings.mask_bins(), dice);
+void mask_clip(Spectrogram& clip, const config::Augment::Audio& settings, Rng& rng) {
+  const Range frames = random_stretch(clip.sounding, settings.mask_frames(), rng);
+  const Range bins = random_stretch(clip.frames.width(), settings.mask_bins(), rng);
   const float mean = clip.frames.mean();
   for (int64_t frame = 0; frame < clip.sounding; ++frame) {
     const auto row = clip.frames.row(frame);
@@ -114,33 +114,33 @@ void mask_clip(Spectrogram& clip, const config::Augment::Audio& settings, Dice& 
 
 Picture augmented(const Picture& picture, const config::Augment::Image& settings,
                   const config::Image& format, uint64_t key) {
-  Dice dice(key);
+  Rng rng(key);
   const auto side = static_cast<double>(picture.front().width());
   Picture result = settings.crop() < 1
-                       ? crop_picture(picture, random_region(side, settings.crop(), dice), format)
+                       ? crop_picture(picture, random_region(side, settings.crop(), rng), format)
                        : picture;
-  move_picture(result, settings, dice);
-  if (settings.brightness() > 0) scale_about(result, 0, 1 + dice.within(settings.brightness()));
+  move_picture(result, settings, rng);
+  if (settings.brightness() > 0) scale_about(result, 0, 1 + rng.within(settings.brightness()));
   if (settings.contrast() > 0) {
-    scale_about(result, mean_luma(result), 1 + dice.within(settings.contrast()));
+    scale_about(result, mean_luma(result), 1 + rng.within(settings.contrast()));
   }
   if (result.size() == 3 && (settings.hue() > 0 || settings.saturation() > 0)) {
-    const double turn = dice.within(settings.hue());
-    recolor(result, turn, 1 + dice.within(settings.saturation()));
+    const double turn = rng.within(settings.hue());
+    recolor(result, turn, 1 + rng.within(settings.saturation()));
   }
   return result;
 }
 
 Spectrogram augmented(Spectrogram clip, const config::Augment::Audio& settings, int64_t max_frames,
                       uint64_t key) {
-  Dice dice(key);
-  if (settings.stretch() > 0) stretch_clip(clip, 1 + dice.within(settings.stretch()), max_frames);
-  if (settings.mask_frames() > 0 || settings.mask_bins() > 0) mask_clip(clip, settings, dice);
+  Rng rng(key);
+  if (settings.stretch() > 0) stretch_clip(clip, 1 + rng.within(settings.stretch()), max_frames);
+  if (settings.mask_frames() > 0 || settings.mask_bins() > 0) mask_clip(clip, settings, rng);
   if (settings.delay_frames() > 0) {
-    delay_clip(clip, dice.up_to(smaller(settings.delay_frames(), max_frames - clip.sounding)));
+    delay_clip(clip, rng.up_to(smaller(settings.delay_frames(), max_frames - clip.sounding)));
   }
   if (settings.gain_db() > 0) {
-    const float gain = static_cast<float>(dice.within(settings.gain_db())) * kFeaturePerDecibel;
+    const float gain = static_cast<float>(rng.within(settings.gain_db())) * kFeaturePerDecibel;
     clip.frames.each_value([&](float& value) { value += gain; });
     clip.silence += gain;
   }

@@ -1,8 +1,8 @@
 // Random changes to images and clips. The key fixes them.
 #pragma once
 
+#include "launcher/config/media.pb.h"
 #include "launcher/media/log_mel.h"
-#include "launcher/media/media.pb.h"
 #include "launcher/media/picture.h"
 
 namespace moiety {

@@ -6,7 +6,7 @@
 
 #include <system_error>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 

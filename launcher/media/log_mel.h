@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/media/plane.h"
-#include "model/media.pb.h"
+#include "model/config/media.pb.h"
 
 namespace moiety {
 

@@ -3,7 +3,7 @@
 #include <mpg123.h>
 
 #include "launcher/media/sound_decoder.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "launcher/media/plane.h"
 #include "launcher/media/raster.h"
-#include "model/media.pb.h"
+#include "model/config/media.pb.h"
 
 namespace moiety {
 

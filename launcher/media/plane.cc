@@ -5,7 +5,7 @@
 #include <memory>
 #include <numeric>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

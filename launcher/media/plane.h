@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 
 namespace moiety {
 

@@ -7,7 +7,7 @@
 
 #include "launcher/media/augment.h"
 #include "launcher/media/media_file.h"
-#include "model/media/shape.h"
+#include "model/config/media_shape.h"
 
 namespace moiety {
 

@@ -11,7 +11,7 @@
 #include "launcher/job/backend.h"
 #include "launcher/plan/probes.h"
 #include "runtime/cpu/device.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety {
 namespace {

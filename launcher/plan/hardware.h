@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/job/allotment.h"
-#include "launcher/plan/hardware.pb.h"
+#include "launcher/config/hardware.pb.h"
+#include "launcher/memory/memory_plan.h"
 
 namespace moiety {
 

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "launcher/job/advice.h"
-#include "model/hf_tensors.h"
+#include "launcher/memory/advice.h"
+#include "model/hf/tensors.h"
 
 namespace moiety {
 namespace {
@@ -14,13 +14,13 @@ constexpr const char* kUncheckedRates =
     "The GPU's rates are assumptions that no run on a GPU has checked, and so are all times here.";
 
 int64_t set_size(const Prediction& prediction) {
-  const Layout& layout = prediction.allotment.layout;
-  return layout.set(layout.sets() - 1).size();
+  const ExpertLayout& layout = prediction.memory_plan.layout;
+  return layout.ep_group(layout.ep_groups() - 1).size();
 }
 
 const char* recompute_name(const Prediction& prediction) {
   constexpr std::array kNames{"NOTHING", "EXPERTS", "BLOCKS"};
-  return kNames.at(static_cast<size_t>(prediction.allotment.tactics.recompute));
+  return kNames.at(static_cast<size_t>(prediction.memory_plan.options.recompute));
 }
 
 struct PlanReport : PlanRequest {
@@ -49,7 +49,7 @@ struct PlanReport : PlanRequest {
     text += concat(". train.global_batch=", share * ranks, " would use them all");
     const auto fewer = static_cast<int>(divide_up(batch, share));
     const Prediction best = rank_layouts(run, hardware, fewer, items).front();
-    if (fewer == ranks || !best.allotment.fits()) return text;
+    if (fewer == ranks || !best.memory_plan.fits()) return text;
     return text + absl::StrFormat(", and with this batch --ranks %d would take %.3g s a step",
                                   fewer, best.step_s());
   }
@@ -59,15 +59,15 @@ struct PlanReport : PlanRequest {
   }
 
   nlohmann::ordered_json json_of(const Prediction& each) const {
-    const MemoryUse& memory = each.allotment.memory;
+    const MemoryUse& memory = each.memory_plan.memory;
     return {{"expert", set_size(each)},
-            {"micro_batch", each.allotment.micro_batch},
+            {"micro_batch", each.memory_plan.micro_batch},
             {"recompute", recompute_name(each)},
-            {"resident_share", each.allotment.tactics.resident_share},
-            {"slots", each.allotment.layout.slots_of(0)},
-            {"load_limit", each.allotment.load_limit},
-            {"background_save", each.allotment.saves_in_background},
-            {"fits", each.allotment.fits()},
+            {"resident_share", each.memory_plan.options.resident_share},
+            {"slots", each.memory_plan.layout.slots_of(0)},
+            {"load_limit", each.memory_plan.load_limit},
+            {"background_save", each.memory_plan.saves_in_background},
+            {"fits", each.memory_plan.fits()},
             {"memory_bytes",
              {{"weights", memory.weights},
               {"gradients", memory.gradients},
@@ -98,7 +98,7 @@ struct PlanReport : PlanRequest {
                                {"flops_per_token", flops_per_token(run, items)},
                                {"configured", json_of(configured)}};
     if (hardware.gpu()) all["caveat"] = kUncheckedRates;
-    if (!configured.allotment.fits()) all["advice"] = advice();
+    if (!configured.memory_plan.fits()) all["advice"] = advice();
     if (const std::string idle = idleness(); !idle.empty()) all["idle_ranks"] = idle;
     for (const Prediction& each : layouts) all["layouts"].push_back(json_of(each));
     std::cout << all << std::endl;
@@ -106,7 +106,7 @@ struct PlanReport : PlanRequest {
 
   void print_configured() const {
     const Prediction& it = configured;
-    const MemoryUse& memory = it.allotment.memory;
+    const MemoryUse& memory = it.memory_plan.memory;
     absl::PrintF("%d parameters, %d active; %.4g GFLOP for each token\n",
                  count_parameters(run.model()).total, count_parameters(run.model()).active,
                  flops_per_token(run, items) / 1e9);
@@ -114,7 +114,7 @@ struct PlanReport : PlanRequest {
                  run.data().sequence_length());
     absl::PrintF(
         "\nPredicted for %d rank%s in sets of %d, with micro-batches of %d and an even load\n",
-        ranks, ranks == 1 ? "" : "s", set_size(it), it.allotment.micro_batch);
+        ranks, ranks == 1 ? "" : "s", set_size(it), it.memory_plan.micro_batch);
     absl::PrintF("  Memory on a rank  %s\n", in_gib(memory.reserved()));
     for (const auto& [kind, bytes] : {std::pair("weights", memory.weights),
                                       {"gradients", memory.gradients},
@@ -127,12 +127,12 @@ struct PlanReport : PlanRequest {
                                       {"and for a save", memory.save_copy}}) {
       if (bytes > 0) absl::PrintF("    %-15s %s\n", kind, in_gib(bytes));
     }
-    if (!it.allotment.fits()) {
-      absl::PrintF("  Too much: %s\n", it.allotment.shortage);
+    if (!it.memory_plan.fits()) {
+      absl::PrintF("  Too much: %s\n", it.memory_plan.shortage);
       return;
     }
     if (set_size(it) > 1)
-      absl::PrintF("  Room for a load   %.3g times the mean\n", it.allotment.load_limit);
+      absl::PrintF("  Room for a load   %.3g times the mean\n", it.memory_plan.load_limit);
     absl::PrintF("  Sent by a rank    %-14s%s\n", "within a host", "between hosts");
     for (const auto& [kind, traffic] :
          {std::pair("tokens", it.tokens), {"parameters", it.gradients}}) {
@@ -150,17 +150,17 @@ struct PlanReport : PlanRequest {
     absl::PrintF("\n%15s %11s %9s %8s %11s %9s %10s\n", "parallel.expert", "micro-batch",
                  "recompute", "resident", "memory", "step", "tokens/s");
     for (const Prediction& each : layouts) {
-      absl::PrintF("%15d %11d %9s %7.0f%% %11s %s\n", set_size(each), each.allotment.micro_batch,
-                   recompute_name(each), 100 * each.allotment.tactics.resident_share,
-                   in_gib(each.allotment.memory.reserved()),
-                   each.allotment.fits()
+      absl::PrintF("%15d %11d %9s %7.0f%% %11s %s\n", set_size(each), each.memory_plan.micro_batch,
+                   recompute_name(each), 100 * each.memory_plan.options.resident_share,
+                   in_gib(each.memory_plan.memory.reserved()),
+                   each.memory_plan.fits()
                        ? absl::StrFormat("%7.3g s %10.0f", each.step_s(), tokens_per_s(each))
                        : "        does not fit");
     }
-    if (!configured.allotment.fits()) {
-      absl::PrintF("\nAs configured, %s. %s.\n", configured.allotment.shortage, advice());
+    if (!configured.memory_plan.fits()) {
+      absl::PrintF("\nAs configured, %s. %s.\n", configured.memory_plan.shortage, advice());
     }
-    if (!layouts.front().allotment.fits()) {
+    if (!layouts.front().memory_plan.fits()) {
       absl::PrintF("\nNo layout fits.\n");
       return;
     }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "launcher/job/learning.h"
-#include "model/footprint.h"
-#include "model/hf_tensors.h"
+#include "launcher/memory/learning.h"
+#include "model/decoder/footprint.h"
+#include "model/hf/tensors.h"
 #include "model/media/cost.h"
 
 namespace moiety {
@@ -40,16 +40,16 @@ class Predictor {
         hardware_(hardware),
         items_(items),
         resources_(resources_of(hardware, run, ranks)),
-        result_{allot(run, resources_, Work::training().with(items)), {}, {}},
-        layout_(result_.allotment.layout),
-        tactics_(result_.allotment.tactics),
+        result_{plan_memory(run, resources_, Work::training().with(items)), {}, {}},
+        layout_(result_.memory_plan.layout),
+        options_(result_.memory_plan.options),
         stored_(real(size_of(resources_.precision))),
         layers_(moe_layer_count(model_)),
-        peers_(layout_.set(0).size()),
+        peers_(layout_.ep_group(0).size()),
         per_host_(std::ranges::count(resources_.hosts, 0)),
         share_(divide_up(run.train().global_batch(), ranks)),
         tokens_(real(share_ * run.data().sequence_length())),
-        passes_(real(divide_up(share_, result_.allotment.micro_batch))),
+        passes_(real(divide_up(share_, result_.memory_plan.micro_batch))),
         local_experts_(layers_ * real(expert_size(model_) * divide_up(layout_.experts(), peers_))),
         replicated_(real(count_parameters(model_).total) -
                     layers_ * real(expert_size(model_) * layout_.experts())) {}
@@ -60,9 +60,9 @@ class Predictor {
     const double replicated = replicated_ - most.frozen_replicated;
     const double experts = local_experts_ * most.share_of_experts;
     add_gradient_traffic(replicated, layout_.ranks(), per_host_);
-    add_gradient_traffic(experts, layout_.sets(), larger(1, per_host_ / peers_));
+    add_gradient_traffic(experts, layout_.ep_groups(), larger(1, per_host_ / peers_));
     const double passes_s = arithmetic_s() + memory_s();
-    const double owned = replicated / layout_.ranks() + experts / layout_.sets();
+    const double owned = replicated / layout_.ranks() + experts / layout_.ep_groups();
     result_.compute_s = passes_s + owned * 36 / (hardware_.memory_gb_per_s() * 1e9);
     add_communication(passes_s);
     add_offloading(passes_s);
@@ -70,8 +70,10 @@ class Predictor {
   }
 
  private:
-  bool recomputes_blocks() const { return tactics_.recompute == Tactics::Recompute::kBlocks; }
-  double turns() const { return passes_ * (tactics_.halves ? 2 : 1); }
+  bool recomputes_blocks() const {
+    return options_.recompute == ExecutionOptions::Recompute::kBlocks;
+  }
+  double turns() const { return passes_ * (options_.halves ? 2 : 1); }
 
   void count_token_traffic() {
     const double k = model_.router().top_k();
@@ -100,7 +102,7 @@ class Predictor {
     const double attention = 14 * scores_per_token(run_) * model_.attention().head_size();
     double blocks = matrix_flops(run_, items_) - head + attention;
     if (recomputes_blocks()) blocks *= 4.0 / 3;
-    if (tactics_.recompute == Tactics::Recompute::kExperts) {
+    if (options_.recompute == ExecutionOptions::Recompute::kExperts) {
       blocks += layers_ * model_.router().top_k() * real(expert_size(model_)) * 4 / 3;
     }
     const bool bf16 = resources_.precision == DType::kBF16;
@@ -149,9 +151,9 @@ class Predictor {
   }
 
   void add_offloading(double passes_s) {
-    const double away = (1 - tactics_.resident_share) * local_experts_;
+    const double away = (1 - options_.resident_share) * local_experts_;
     const double in_passes = away * passes_ * (2 * stored_ + 8);
-    const double in_update = away / layout_.sets() * 36;
+    const double in_update = away / layout_.ep_groups() * 36;
     const double rate = hardware_.offload_gb_per_s() * 1e9;
     result_.offloaded_bytes = in_passes + in_update;
     result_.exposed_s +=
@@ -164,8 +166,8 @@ class Predictor {
   ItemCounts items_;
   Resources resources_;
   Prediction result_;
-  const Layout& layout_;
-  const Tactics& tactics_;
+  const ExpertLayout& layout_;
+  const ExecutionOptions& options_;
   double stored_, layers_;
   int64_t peers_, per_host_, share_;
   double tokens_, passes_, local_experts_, replicated_;
@@ -193,13 +195,13 @@ std::vector<Prediction> rank_layouts(config::Run run, const config::Hardware& ha
   for (const int limit : limits) {
     run.mutable_parallel()->set_expert(limit);
     Prediction prediction = predict(run, hardware, ranks, items);
-    if (set_counts.insert(prediction.allotment.layout.sets()).second) {
+    if (set_counts.insert(prediction.memory_plan.layout.ep_groups()).second) {
       predictions.push_back(std::move(prediction));
     }
   }
   std::ranges::stable_sort(predictions, std::less<>(), [](const Prediction& each) {
-    return std::pair(!each.allotment.fits(),
-                     each.allotment.fits() ? each.step_s() : each.allotment.memory.peak());
+    return std::pair(!each.memory_plan.fits(),
+                     each.memory_plan.fits() ? each.step_s() : each.memory_plan.memory.peak());
   });
   return predictions;
 }

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "absl/strings/escaping.h"
-#include "runtime/core/error.h"
-#include "runtime/core/portable.h"
+#include "runtime/base/error.h"
+#include "runtime/base/portable.h"
 
 namespace moiety {
 namespace {

@@ -3,7 +3,7 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -7,7 +7,7 @@
 #include "launcher/config/schema.h"
 #include "launcher/report/diagnostics_digest.h"
 #include "launcher/report/metrics_digest.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

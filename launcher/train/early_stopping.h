@@ -1,8 +1,8 @@
 #pragma once
 
 #include "launcher/config/config.pb.h"
-#include "launcher/train/recipe_state.pb.h"
-#include "launcher/train/step_report.h"
+#include "launcher/config/recipe_state.pb.h"
+#include "launcher/metrics/step_report.h"
 
 namespace moiety {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "launcher/checkpoint/manifest.pb.h"
+#include "launcher/config/manifest.pb.h"
 #include "launcher/config/run_folder.h"
-#include "launcher/train/trainer.h"
+#include "launcher/step/trainer.h"
 #include "launcher/train/training_loop.h"
 
 namespace moiety {

@@ -6,17 +6,17 @@
 #include "launcher/config/recipe.h"
 #include "launcher/data/feed.h"
 #include "launcher/data/skip_counts.h"
-#include "launcher/hf/tokenizer_files.h"
-#include "launcher/train/diagnostics.h"
+#include "launcher/diagnostics/diagnostics.h"
+#include "launcher/eval/evaluation.h"
+#include "launcher/metrics/profile.h"
+#include "launcher/metrics/progress.h"
+#include "launcher/metrics/run_logs.h"
+#include "launcher/stop/stop_policy.h"
+#include "launcher/stop/stop_signals.h"
+#include "launcher/stop/urgent_stop.h"
+#include "launcher/tokenizer/tokenizer_files.h"
 #include "launcher/train/early_stopping.h"
-#include "launcher/train/evaluation.h"
-#include "launcher/train/profile.h"
-#include "launcher/train/progress.h"
-#include "launcher/train/run_logs.h"
 #include "launcher/train/starting_point.h"
-#include "launcher/train/stop_signals.h"
-#include "launcher/train/stopping.h"
-#include "launcher/train/urgent_stop.h"
 
 namespace moiety {
 namespace {
@@ -130,7 +130,7 @@ class TrainingLoop {
 
   // At least one unless the stop is urgent, so that even a job that is always cut short gets on.
   void take_steps() {
-    StopWatch watch(run_, world_);
+    StopPolicy policy(run_, world_);
     if (state_.has_unlogged()) {
       StepReport report;
       report.step = state_.step();
@@ -143,36 +143,36 @@ class TrainingLoop {
     for (StepReport report; take_step(report) && evaluate_and_log(report);) {
       progress_.show(report);
       is_sound() ? saver_.poll() : report_skipped_step();
-      const Urge urge = watch.after_step(saver_);
-      if (is_finished() || stops(urge)) return end(urge, Occasion::kLast);
-      save_if_due(urge, watch);
+      const StopReason reason = policy.after_step(saver_);
+      if (is_finished() || stops(reason)) return end(reason, Occasion::kLast);
+      save_if_due(reason, policy);
     }
   }
 
-  void save_if_due(Urge urge, StopWatch& watch) {
-    save_due_ =
-        save_due_ || urge == Urge::kSave || is_due(run_.checkpoint().every(), state_.step());
+  void save_if_due(StopReason reason, StopPolicy& policy) {
+    save_due_ = save_due_ || reason == StopReason::kSave ||
+                is_due(run_.checkpoint().every(), state_.step());
     const bool is_best =
         run_.checkpoint().keep_best() && state_.has_score() && state_.score() < best_score_;
-    if (!is_sound() || !(save_due_ || is_best || urge == Urge::kInterimSave)) return;
+    if (!is_sound() || !(save_due_ || is_best || reason == StopReason::kInterimSave)) return;
     if (is_best) best_score_ = state_.score();
     checkpoint::Manifest manifest = snapshot();
     manifest.set_interim(!save_due_);
     saver_.start(std::move(manifest), Occasion::kBesideTraining);
-    if (std::exchange(save_due_, false)) watch.saved();
+    if (std::exchange(save_due_, false)) policy.saved();
     check_folder();
   }
 
   // On another thread, while this one computes.
-  void stop_at_once() { end(Urge::kSignal, Occasion::kUrgent); }
+  void stop_at_once() { end(StopReason::kSignal, Occasion::kUrgent); }
 
-  void end(Urge urge, Occasion occasion) {
+  void end(StopReason reason, Occasion occasion) {
     if (!is_sound()) abandon_suspect_save();
     saver_.start(snapshot(), occasion);
     saver_.finish_publishing();
     saver_.set_status(is_finished() ? "finished" : "stopped");
     if (is_finished()) return;
-    progress_.say(concat("stopped after step ", state_.step(), ", since ", cause_of_stop(urge),
+    progress_.say(concat("stopped after step ", state_.step(), ", since ", cause_of_stop(reason),
                          ". The same command goes on from there"));
   }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "model/architecture.h"
+#include "model/config/architecture.h"
 #include "model/media/stem.h"
 
 namespace moiety {

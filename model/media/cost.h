@@ -1,7 +1,7 @@
 // What the media of one sample cost, if each clip is as long as it may be.
 #pragma once
 
-#include "model/media/shape.h"
+#include "model/config/media_shape.h"
 
 namespace moiety {
 

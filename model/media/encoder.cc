@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 #include "runtime/ops/elementwise.h"
 #include "runtime/ops/grouping.h"
 #include "runtime/ops/row_mix.h"

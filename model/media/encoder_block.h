@@ -1,9 +1,9 @@
 #pragma once
 
-#include "model/activation.h"
-#include "model/affine.h"
-#include "model/cross_attention.h"
-#include "model/media/shape.h"
+#include "model/config/media_shape.h"
+#include "model/mixers/cross_attention.h"
+#include "model/nn/activation.h"
+#include "model/nn/linear.h"
 
 namespace moiety {
 
@@ -37,7 +37,7 @@ class EncoderBlock {
   std::optional<CrossAttention> cross_attention_;
   Norm feed_forward_norm_;
   Affine up_;
-  ops::Curve curve_;
+  ops::Activation curve_;
   Affine down_;
 };
 

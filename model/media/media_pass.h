@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "model/media/shape.h"
-#include "model/observer.h"
+#include "model/config/media_shape.h"
+#include "model/nn/hooks.h"
 #include "runtime/ops/linear.h"
 
 namespace moiety {

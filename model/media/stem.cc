@@ -1,6 +1,6 @@
 #include "model/media/stem.h"
 
-#include "model/activation.h"
+#include "model/nn/activation.h"
 #include "runtime/ops/norm.h"
 
 namespace moiety {

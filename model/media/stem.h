@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/affine.h"
 #include "model/media/windows.h"
+#include "model/nn/linear.h"
 
 namespace moiety {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/row_mix.h"
 
 namespace moiety {

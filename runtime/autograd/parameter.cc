@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "runtime/kernels/update.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety {
 namespace {
@@ -13,10 +13,10 @@ Range within_slot(const Parameter& parameter, Range elements) {
   return {first, first + elements.size()};
 }
 
-Tensor elements_of(const Parameter& parameter, const Tensor& whole, Tensor Home::* at_home,
+Tensor elements_of(const Parameter& parameter, const Tensor& whole, Tensor SlotStorage::* at_home,
                    Range elements) {
   if (parameter.homes.empty()) return whole.elements(elements);
-  const Home& home = parameter.homes[elements.begin / element_count(parameter.shape)];
+  const SlotStorage& home = parameter.homes[elements.begin / element_count(parameter.shape)];
   return (home.*at_home).elements(within_slot(parameter, elements));
 }
 
@@ -29,11 +29,11 @@ void Parameter::allocate(Device& device, DType dtype) {
 }
 
 Tensor Parameter::value_of(Range elements) const {
-  return elements_of(*this, value, &Home::value, elements);
+  return elements_of(*this, value, &SlotStorage::value, elements);
 }
 
 Tensor Parameter::gradient_of(Range elements) const {
-  return elements_of(*this, grad, &Home::grad, elements);
+  return elements_of(*this, grad, &SlotStorage::grad, elements);
 }
 
 int64_t Parameter::slot_of(int32_t expert) const {
@@ -75,22 +75,23 @@ void ParameterStore::allocate(bool with_gradients) {
 
 void ParameterStore::release_frozen_gradients() {
   for (Parameter& parameter : parameters_) {
-    if (parameter.learns()) continue;
+    if (parameter.requires_grad()) continue;
     parameter.grad = {};
-    for (Home& home : parameter.homes) home.grad = {};
+    for (SlotStorage& home : parameter.homes) home.grad = {};
   }
 }
 
 void ParameterStore::follow_freezing() {
   for (Parameter& parameter : parameters_) {
-    if (!parameter.learns() || parameter.grad.defined() || !parameter.homes.empty()) continue;
+    if (!parameter.requires_grad() || parameter.grad.defined() || !parameter.homes.empty())
+      continue;
     parameter.grad = Tensor::zeros(device_, DType::kF32, parameter.value.shape());
   }
 }
 
 bool ParameterStore::any_learns(Range indices) const {
   return std::any_of(parameters_.begin() + indices.begin, parameters_.begin() + indices.end,
-                     [](const Parameter& parameter) { return parameter.learns(); });
+                     [](const Parameter& parameter) { return parameter.requires_grad(); });
 }
 
 std::vector<Slice> ParameterStore::value_slices() const {

@@ -24,7 +24,7 @@ struct ParameterSpec {
 };
 
 // Where one slot lives between passes, if its parameter's own tensors only stage it.
-struct Home {
+struct SlotStorage {
   Tensor value, grad;
 };
 
@@ -33,11 +33,11 @@ struct Parameter : ParameterSpec {
   size_t index = 0;  // in the order of declaration
   Tensor value = {};
   Tensor grad = {};  // fp32; ops add to it
-  std::vector<Home> homes = {};
+  std::vector<SlotStorage> homes = {};
   bool frozen = false;  // it changes only between steps, and on all ranks alike
 
   // If not, it has no `grad`, and ops must skip the work that would go into that.
-  bool learns() const { return trained && !frozen; }
+  bool requires_grad() const { return trained && !frozen; }
   void allocate(Device& device, DType dtype);
   // Some elements of one slot, wherever that lives.
   Tensor value_of(Range elements) const;

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety {
 
@@ -43,7 +43,7 @@ Tape Tape::passing_uses_to(Tape& other) {
 }
 
 void Tape::use(const Parameter& parameter) {
-  if (!parameter.learns()) return;
+  if (!parameter.requires_grad()) return;
   if (heir_ != nullptr) heir_->use(parameter);
   // The first use going forward is the last going backward.
   if (!recording_ || !used_.insert(&parameter).second) return;

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <set>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

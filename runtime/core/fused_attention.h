@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "runtime/core/matrix.h"
+#include "runtime/base/matrix.h"
 
 namespace moiety {
 
@@ -37,7 +37,7 @@ struct AttentionShape {
 // key that no query sees are left undefined.
 struct AttentionData {
   void *q = nullptr, *k = nullptr, *v = nullptr, *out = nullptr;
-  float* log_sums = nullptr;  // [batch, query heads, queries], from forward for backward
+  float* lse = nullptr;  // [batch, query heads, queries], from forward for backward
   int32_t *query_lengths = nullptr, *key_lengths = nullptr;  // [batch], if padded
   void *dout = nullptr, *dq = nullptr, *dk = nullptr, *dv = nullptr;
 };

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/core/error.h"
-#include "runtime/core/portable.h"
+#include "runtime/base/error.h"
+#include "runtime/base/portable.h"
 
 namespace moiety {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 #include "runtime/kernels/groups.h"
 
 namespace moiety {

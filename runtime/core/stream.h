@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/core/grouped_gemm.h"
+#include "runtime/base/grouped_gemm.h"
 #include "runtime/kernels/list.h"
 
 namespace moiety {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/base/error.h"
 #include "runtime/core/device.h"
-#include "runtime/core/error.h"
 
 namespace moiety {
 

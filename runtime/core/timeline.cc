@@ -1,10 +1,10 @@
 #include "runtime/core/timeline.h"
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 
-Timeline::Recorder::Recorder(Stream& stream, Lane lane) : stream_(stream), lane_(lane) {
+Timeline::Recorder::Recorder(Stream& stream, StreamRole lane) : stream_(stream), lane_(lane) {
   stream_.add_listener(*this);
 }
 
@@ -37,8 +37,8 @@ void Timeline::Recorder::move_to(std::vector<TimedInterval>& intervals, const Ev
 
 Timeline::Timeline(Device& device)
     : device_(device),
-      compute_(device.compute(), Lane::kCompute),
-      communication_(device.communication(), Lane::kCommunication),
+      compute_(device.compute(), StreamRole::kCompute),
+      communication_(device.communication(), StreamRole::kCommunication),
       origin_(settle()) {}
 
 // These waits are the timeline's own, so they go round the count of host waits.

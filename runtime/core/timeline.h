@@ -7,12 +7,12 @@
 
 namespace moiety {
 
-enum class Lane : uint8_t { kCompute, kCommunication };
+enum class StreamRole : uint8_t { kCompute, kCommunication };
 
 // An Interval as the device ran it, in seconds from the start of the timeline.
 struct TimedInterval {
   std::string name;
-  Lane lane = Lane::kCompute;
+  StreamRole lane = StreamRole::kCompute;
   double begin_s = 0;
   double end_s = 0;
   double own_s = 0;  // less the intervals inside it
@@ -30,7 +30,7 @@ class Timeline {
  private:
   class Recorder final : public IntervalListener {
    public:
-    Recorder(Stream& stream, Lane lane);
+    Recorder(Stream& stream, StreamRole lane);
     ~Recorder() override;
     Recorder(const Recorder&) = delete;
     Recorder& operator=(const Recorder&) = delete;
@@ -47,7 +47,7 @@ class Timeline {
     };
 
     Stream& stream_;
-    Lane lane_;
+    StreamRole lane_;
     std::vector<Entry> entries_;
     int64_t innermost_ = -1;
   };

@@ -6,11 +6,11 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 
-std::vector<NamedTime> time_by_name(const std::vector<TimedInterval>& intervals, Lane lane) {
+std::vector<NamedTime> time_by_name(const std::vector<TimedInterval>& intervals, StreamRole lane) {
   std::vector<NamedTime> times;
   std::map<std::string, size_t> places;
   for (const TimedInterval& interval : intervals) {
@@ -37,16 +37,17 @@ std::string time_table(const std::vector<NamedTime>& times) {
 
 std::string chrome_trace(const std::vector<TimedInterval>& intervals, int rank) {
   nlohmann::json events = nlohmann::json::array();
-  const auto add = [&](const std::string& name, const char* phase, Lane lane) -> nlohmann::json& {
+  const auto add = [&](const std::string& name, const char* phase,
+                       StreamRole lane) -> nlohmann::json& {
     events.push_back({{"name", name},
                       {"ph", phase},
                       {"pid", rank},
                       {"tid", 2 * rank + static_cast<int>(lane) + 1}});
     return events.back();
   };
-  add("process_name", "M", Lane::kCompute)["args"]["name"] = concat("rank ", rank);
-  add("thread_name", "M", Lane::kCompute)["args"]["name"] = "compute";
-  add("thread_name", "M", Lane::kCommunication)["args"]["name"] = "communication";
+  add("process_name", "M", StreamRole::kCompute)["args"]["name"] = concat("rank ", rank);
+  add("thread_name", "M", StreamRole::kCompute)["args"]["name"] = "compute";
+  add("thread_name", "M", StreamRole::kCommunication)["args"]["name"] = "communication";
   // Eighths of a microsecond are whole nanoseconds and exact in binary, so nesting survives.
   const auto microseconds = [](double seconds) { return std::round(seconds * 8e6) / 8; };
   for (const TimedInterval& interval : intervals) {

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety::cpu {
 

@@ -105,7 +105,7 @@ void OneThread::multiply_and_narrow(const Gemm& product) {
                                 : plain(padded_matrix(c_, block.m, block.n));
       multiply(wide);
       launch({block.m, block.n, DType::kBF16},
-             kernels::Narrow{wide.c.matrix, block.c.matrix, block.n, block.m * block.n});
+             kernels::CastFromFloat{wide.c.matrix, block.c.matrix, block.n, block.m * block.n});
     });
   });
 }
@@ -118,9 +118,9 @@ Operand OneThread::staged(const Operand& operand, int64_t rows, int64_t columns,
   const Matrix copy = padded_matrix(buffer, rows, columns);
   const Grid grid{rows, columns, operand.matrix.dtype};
   if (operand.order == nullptr) {
-    launch(grid, kernels::Widen{operand.matrix, copy, columns, rows * columns});
+    launch(grid, kernels::CastToFloat{operand.matrix, copy, columns, rows * columns});
   } else {
-    launch(grid, kernels::GatherRows{operand.matrix, copy, operand.order, operand.fan, columns});
+    launch(grid, kernels::GatherRows{operand.matrix, copy, operand.order, operand.top_k, columns});
   }
   return {copy, operand.transposed};
 }

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <optional>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 
 namespace moiety::cpu {
 namespace {

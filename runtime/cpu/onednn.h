@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/core/matrix.h"
+#include "runtime/base/matrix.h"
 
 namespace moiety::cpu {
 

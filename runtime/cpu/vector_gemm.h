@@ -32,7 +32,7 @@ struct StoredRows {
   const Operand& operand;
 
   MOIETY_SHARED const T* operator[](int64_t row) const {
-    const int64_t stored = operand.order == nullptr ? row : operand.order[row] / operand.fan;
+    const int64_t stored = operand.order == nullptr ? row : operand.order[row] / operand.top_k;
     return static_cast<const T*>(operand.matrix.data) + stored * operand.matrix.stride;
   }
 };
@@ -94,7 +94,7 @@ class Multiplication {
       }
       if (rest == 0) continue;
       for (int64_t i = 0; i < kPanelWidth; i += kLanes) store_vector(out + i, hn::Zero(Floats{}));
-      for (int64_t i = 0; i < rest; ++i) out[i] = widen(row[i]);
+      for (int64_t i = 0; i < rest; ++i) out[i] = to_float(row[i]);
     }
   }
 
@@ -115,7 +115,7 @@ class Multiplication {
         }
       }
       for (; step < depth; ++step) {
-        for (int i = 0; i < 8; ++i) out[step * kPanelWidth + i] = widen(rows[i][step]);
+        for (int i = 0; i < 8; ++i) out[step * kPanelWidth + i] = to_float(rows[i][step]);
       }
     }
   }
@@ -152,7 +152,8 @@ class Multiplication {
           hn::Store(load_vector(values, packed), packed, place);
         } else {
 #pragma GCC unroll 6
-          for (int64_t i = 0; i < kTileRows; ++i) place[i] = widen(values[smaller(i, count - 1)]);
+          for (int64_t i = 0; i < kTileRows; ++i)
+            place[i] = to_float(values[smaller(i, count - 1)]);
         }
       }
       row += count;

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety::cuda {
 

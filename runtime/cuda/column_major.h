@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "runtime/core/matrix.h"
+#include "runtime/base/matrix.h"
 
 namespace moiety::cuda {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety::cuda {
 namespace {
@@ -88,11 +88,11 @@ void describe(Graph& graph, const AttentionShape& shape, Pass pass, bool repeata
     lay_out(*tensor, id, shape).set_output(true);
   };
   if (pass == Pass::kForward) {
-    const auto [out, log_sums] = graph.sdpa(
+    const auto [out, lse] = graph.sdpa(
         input(kQ), input(kK), input(kV),
         scale_and_masks<fe::graph::SDPA_attributes>(shape, input).set_generate_stats(true));
     output(out, kOut);
-    output(log_sums, kLogSums);
+    output(lse, kLogSums);
     return;
   }
   const auto [dq, dk, dv] = graph.sdpa_backward(
@@ -174,7 +174,7 @@ class CudnnAttention final : public FusedAttention {
   void run(const AttentionShape& shape, Pass pass, const AttentionData& data,
            void* workspace) override {
     std::unordered_map<int64_t, void*> pointers{
-        {kQ, data.q}, {kK, data.k}, {kV, data.v}, {kOut, data.out}, {kLogSums, data.log_sums}};
+        {kQ, data.q}, {kK, data.k}, {kV, data.v}, {kOut, data.out}, {kLogSums, data.lse}};
     if (shape.padded) {
       pointers.insert({{kQueryLengths, data.query_lengths}, {kKeyLengths, data.key_lengths}});
     }

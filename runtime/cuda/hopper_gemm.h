@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "runtime/core/grouped_gemm.h"
+#include "runtime/base/grouped_gemm.h"
 
 namespace moiety::cuda {
 

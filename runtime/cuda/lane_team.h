@@ -90,7 +90,7 @@ MOIETY_SHARED uint32_t narrow_pair(float first, float second) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
   return word;
 #else
-  return narrow<BFloat16>(first).bits | uint32_t{narrow<BFloat16>(second).bits} << 16U;
+  return from_float<BFloat16>(first).bits | uint32_t{from_float<BFloat16>(second).bits} << 16U;
 #endif
 }
 
@@ -110,12 +110,12 @@ template <int kCount>
 struct AtElements : Columns<kCount> {
   template <class T>
   MOIETY_SHARED Pack<kCount> load(const T* row) const {
-    return Pack<kCount>::of([&](int i) { return widen(row[this->column + i]); });
+    return Pack<kCount>::of([&](int i) { return to_float(row[this->column + i]); });
   }
 
   template <class T>
   MOIETY_SHARED void store(T* row, const Pack<kCount>& pack) const {
-    for (int i = 0; i < kCount; ++i) row[this->column + i] = narrow<T>(pack.v[i]);
+    for (int i = 0; i < kCount; ++i) row[this->column + i] = from_float<T>(pack.v[i]);
   }
 };
 
@@ -128,7 +128,7 @@ struct AtQuads : Columns<kPackWidth> {
       const Quad quad = *reinterpret_cast<const Quad*>(row + column + first);
       memcpy(values + first, &quad, sizeof quad);
     }
-    return Pack<kPackWidth>::of([&](int i) { return widen(values[i]); });
+    return Pack<kPackWidth>::of([&](int i) { return to_float(values[i]); });
   }
 
   MOIETY_SHARED void store(float* row, const Pack<kPackWidth>& pack) const {

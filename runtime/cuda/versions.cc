@@ -7,7 +7,7 @@
 #include <cudnn_graph.h>
 #endif
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety::cuda {
 

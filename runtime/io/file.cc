@@ -9,7 +9,7 @@
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstring>
 
-#include "runtime/core/dtype.h"
+#include "runtime/base/dtype.h"
 
 namespace moiety {
 namespace {
@@ -62,7 +62,7 @@ void decode_floats(FloatFormat format, std::string_view bytes, std::span<float> 
       values[i] = load_unaligned<float>(bytes.data(), i);
     } else {
       const auto bits = load_unaligned<uint16_t>(bytes.data(), i);
-      values[i] = format == FloatFormat::kF16 ? from_half(bits) : widen(BFloat16{bits});
+      values[i] = format == FloatFormat::kF16 ? from_half(bits) : to_float(BFloat16{bits});
     }
   }
 }
@@ -88,7 +88,7 @@ bool encode_floats(FloatFormat format, std::string_view fp32_bytes, std::span<ch
                                  [](uint32_t bits) { return to_half(bits); });
   }
   return encode_each<uint16_t>(fp32_bytes, bytes.data(), kInfinityBits >> 16U, [](uint32_t bits) {
-    return narrow<BFloat16>(std::bit_cast<float>(bits)).bits;
+    return from_float<BFloat16>(std::bit_cast<float>(bits)).bits;
   });
 }
 

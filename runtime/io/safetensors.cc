@@ -5,7 +5,7 @@
 #include <array>
 
 #include "absl/strings/str_join.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety {
 namespace {

@@ -5,10 +5,10 @@
 namespace moiety::kernels {
 
 // GELU, Mish and Swish, in that order.
-inline constexpr int kCurves = 3;
+inline constexpr int kActivations = 3;
 
 // A weighted sum of the curves. Those with a share of 0 cost nothing.
-struct Blend {
+struct ActivationMix {
   float gelu, mish, swish;
   float beta;  // of Swish
 
@@ -17,11 +17,11 @@ struct Blend {
     Pack value, slope;
   };
 
-  MOIETY_SHARED float share(int curve) const {
-    return curve == 0 ? gelu : curve == 1 ? mish : swish;
+  MOIETY_SHARED float share(int which) const {
+    return which == 0 ? gelu : which == 1 ? mish : swish;
   }
-  MOIETY_SHARED Blend only(int curve) const {
-    return {curve == 0 ? 1.0F : 0.0F, curve == 1 ? 1.0F : 0.0F, curve == 2 ? 1.0F : 0.0F, beta};
+  MOIETY_SHARED ActivationMix only(int which) const {
+    return {which == 0 ? 1.0F : 0.0F, which == 1 ? 1.0F : 0.0F, which == 2 ? 1.0F : 0.0F, beta};
   }
 
   // Each curve is x times a soft step.
@@ -60,31 +60,31 @@ struct Activate {
   Matrix in, out;
   int64_t width;
   bool gated;
-  Blend fixed;
+  ActivationMix fixed;
   const float* beta;     // learned, or null
   const float* logits;   // of the shares, [kinds, kCurves], or null
   const int32_t* kinds;  // of each row; null if there is one kind
 
   MOIETY_SHARED int64_t kind(int64_t row) const { return kinds == nullptr ? 0 : kinds[row]; }
 
-  MOIETY_SHARED Blend blend_of(int64_t row) const {
-    Blend blend = fixed;
-    if (beta != nullptr) blend.beta = *beta;
-    if (logits == nullptr) return blend;
-    const float* own = logits + kind(row) * kCurves;
+  MOIETY_SHARED ActivationMix mix_of(int64_t row) const {
+    ActivationMix mix = fixed;
+    if (beta != nullptr) mix.beta = *beta;
+    if (logits == nullptr) return mix;
+    const float* own = logits + kind(row) * kActivations;
     const float top = fmaxf(own[0], fmaxf(own[1], own[2]));
     const float gelu = expf(own[0] - top);
     const float mish = expf(own[1] - top);
     const float swish = expf(own[2] - top);
     const float total = gelu + mish + swish;
-    return {gelu / total, mish / total, swish / total, blend.beta};
+    return {gelu / total, mish / total, swish / total, mix.beta};
   }
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
-    const Blend blend = blend_of(row);
+    const ActivationMix mix = mix_of(row);
     const auto* x = team.row(in, row);
     team.each(width, [&](auto at) {
-      const auto value = blend.at(at.load(x)).value;
+      const auto value = mix.at(at.load(x)).value;
       at.store(team.row(out, row), gated ? value * at.load(x + width) : value);
     });
   }
@@ -98,38 +98,38 @@ struct ActivateBackward {
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     const int64_t width = forward.width;
-    const Blend blend = forward.blend_of(row);
+    const ActivationMix mix = forward.mix_of(row);
     const auto* x = team.row(forward.in, row);
     const auto* dy = team.row(dout, row);
     const auto dvalue = [&](auto at) {
       return forward.gated ? at.load(dy) * at.load(x + width) : at.load(dy);
     };
     team.each(width, [&](auto at) {
-      const auto point = blend.at(at.load(x));
+      const auto point = mix.at(at.load(x));
       at.store(team.row(din, row), dvalue(at) * point.slope);
       if (forward.gated) at.store(team.row(din, row) + width, at.load(dy) * point.value);
     });
     if (dbeta_parts.present()) {
-      team.set(dbeta_parts.fp32_row(row), blend.swish * team.sum(width, [&](auto at) {
+      team.set(dbeta_parts.fp32_row(row), mix.swish * team.sum(width, [&](auto at) {
         const auto input = at.load(x);
         // The sigmoid's slope is even, and on the negative side nothing cancels.
-        const auto scaled = input * blend.beta;
+        const auto scaled = input * mix.beta;
         const auto open = sigmoid(where_less(scaled, 0.0F, scaled, 0.0F - scaled));
         return dvalue(at) * input * input * open * (1.0F - open);
       }));
     }
     if (!dlogit_parts.present()) return;
-    float dshares[kCurves];
+    float dshares[kActivations];
     float mean = 0;
-    for (int curve = 0; curve < kCurves; ++curve) {
-      const Blend one = blend.only(curve);
-      dshares[curve] =
+    for (int which = 0; which < kActivations; ++which) {
+      const ActivationMix one = mix.only(which);
+      dshares[which] =
           team.sum(width, [&](auto at) { return dvalue(at) * one.at(at.load(x)).value; });
-      mean += blend.share(curve) * dshares[curve];
+      mean += mix.share(which) * dshares[which];
     }
-    float* dlogits = dlogit_parts.fp32_row(row) + forward.kind(row) * kCurves;
-    for (int curve = 0; curve < kCurves; ++curve) {
-      team.set(dlogits + curve, blend.share(curve) * (dshares[curve] - mean));
+    float* dlogits = dlogit_parts.fp32_row(row) + forward.kind(row) * kActivations;
+    for (int which = 0; which < kActivations; ++which) {
+      team.set(dlogits + which, mix.share(which) * (dshares[which] - mean));
     }
   }
 };

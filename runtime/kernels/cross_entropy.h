@@ -22,7 +22,7 @@ struct CrossEntropy {
     const int32_t target = targets[row];
     const float weight = weights == nullptr ? 1.0F : weights[row];
     const float on_all = smoothing / static_cast<float>(width);
-    float expected = target == kNone ? 0.0F : widen(values[target]);
+    float expected = target == kNone ? 0.0F : to_float(values[target]);
     if (smoothing != 0) {
       expected = (1 - smoothing) * expected +
                  on_all * team.sum(width, [&](auto at) { return at.load(values); });

@@ -54,14 +54,14 @@ struct AddressRows {
   const int32_t* order;
   const int32_t* peer_of;
   int32_t* addresses;
-  int32_t fan, modulus;
+  int32_t top_k, modulus;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     const int32_t peer = peer_of[destinations[order[row]]];
-    const int32_t* chosen = destinations + (order[row] - order[row] % fan);
-    team.each_index(fan, [&](int64_t j) {
+    const int32_t* chosen = destinations + (order[row] - order[row] % top_k);
+    team.each_index(top_k, [&](int64_t j) {
       const bool there = chosen[j] != kNone && peer_of[chosen[j]] == peer;
-      addresses[row * fan + j] = there ? chosen[j] % modulus : kNone;
+      addresses[row * top_k + j] = there ? chosen[j] % modulus : kNone;
     });
   }
 };

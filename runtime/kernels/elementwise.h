@@ -28,7 +28,7 @@ struct AddBias {
 };
 
 // From fp32 to the storage type. The last row ends after `count` elements in all.
-struct Narrow {
+struct CastFromFloat {
   Matrix in, out;
   int64_t width, count;
 
@@ -38,8 +38,8 @@ struct Narrow {
   }
 };
 
-// The reverse of Narrow.
-struct Widen {
+// The reverse of CastFromFloat.
+struct CastToFloat {
   Matrix in, out;
   int64_t width, count;
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 
 namespace moiety::kernels {
 

@@ -36,11 +36,11 @@ struct IndexGroups {
 struct GatherRows {
   Matrix in, out;
   const int32_t* indices;
-  int32_t fan;
+  int32_t top_k;
   int64_t width;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
-    const auto* source = team.row(in, indices == nullptr ? row : indices[row] / fan);
+    const auto* source = team.row(in, indices == nullptr ? row : indices[row] / top_k);
     team.each(width, [&](auto at) { at.store(team.row(out, row), at.load(source)); });
   }
 };
@@ -62,14 +62,14 @@ struct ScatterRows {
 struct SumGathered {
   Matrix in, out;
   const int32_t* position;
-  int32_t fan;
+  int32_t top_k;
   int64_t width;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
-    const int32_t* sources = position + row * fan;
+    const int32_t* sources = position + row * top_k;
     team.each(width, [&](auto at) {
       auto total = at.fill(0);
-      for (int32_t j = 0; j < fan; ++j) {
+      for (int32_t j = 0; j < top_k; ++j) {
         if (sources[j] != kNone) total = total + at.load(team.row(in, sources[j]));
       }
       at.store(team.row(out, row), total);

@@ -64,7 +64,7 @@ struct GateRows {
   int64_t width;
 
   MOIETY_SHARED float gate(const auto& team, int64_t row) const {
-    return 1.0F / (1.0F + expf(-widen(*team.row(logits, row))));
+    return 1.0F / (1.0F + expf(-to_float(*team.row(logits, row))));
   }
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {

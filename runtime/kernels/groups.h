@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/core/grouped_gemm.h"
+#include "runtime/base/grouped_gemm.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety::kernels {

@@ -13,7 +13,7 @@ struct TypeList {
 
 // clang-format off
 using List = TypeList<
-    struct Add, struct AddBias, struct Narrow, struct Widen, struct SplitFloats,
+    struct Add, struct AddBias, struct CastFromFloat, struct CastToFloat, struct SplitFloats,
     struct SumSegments, struct SumBlocks, struct AddToTotals,
     struct IndexGroups, struct GatherRows, struct ScatterRows, struct SumGathered,
     struct AddRowsByKey, struct DescribeGroups,

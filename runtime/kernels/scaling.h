@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety::kernels {
@@ -46,7 +46,7 @@ struct Dropout {
     team.each_index(divide_up(width, kPerDraw), [&](int64_t draw) {
       uint64_t bits = random_bits(key, draw);
       for (int64_t i = draw * kPerDraw; i < smaller(width, (draw + 1) * kPerDraw); ++i) {
-        y[i] = narrow<Stored>(widen(x[i]) * ((bits & 0xffffU) < dropped ? 0.0F : scale));
+        y[i] = from_float<Stored>(to_float(x[i]) * ((bits & 0xffffU) < dropped ? 0.0F : scale));
         bits >>= 16U;
       }
     });

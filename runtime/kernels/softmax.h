@@ -10,11 +10,11 @@ struct ScoreBlock {
   Matrix scores;  // fp32, not yet scaled
   int64_t queries, keys, diagonal, window;
   float scale;
-  float* log_sums;  // for head h and query q: log_sums[q · query_step + h · head_step]
+  float* lse;  // for head h and query q: lse[q · query_step + h · head_step]
   int64_t query_step, head_step;
 
   MOIETY_SHARED float* log_sum(int64_t row) const {
-    return log_sums + row % queries * query_step + row / queries * head_step;
+    return lse + row % queries * query_step + row / queries * head_step;
   }
 
   // Sets the scores of a row's hidden keys to minus infinity. There are few, so this costs less

@@ -24,7 +24,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "runtime/core/matrix.h"
+#include "runtime/base/matrix.h"
 
 namespace moiety::kernels {
 

@@ -1,7 +1,7 @@
 // Setting and updating weights, over flat rows.
 #pragma once
 
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety::kernels {
@@ -18,7 +18,7 @@ struct Initialize {
     auto* out = team.row(values, row);
     team.each_index(flat_width(count, row), [&](int64_t column) {
       const int64_t index = first + row * kFlatWidth + column;
-      out[column] = narrow<std::remove_pointer_t<decltype(out)>>(
+      out[column] = from_float<std::remove_pointer_t<decltype(out)>>(
           deviation == 0 ? constant : deviation * random_normal(key, index));
     });
   }

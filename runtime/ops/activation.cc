@@ -1,11 +1,12 @@
 #include "runtime/ops/activation.h"
 
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/learning.h"
 
 namespace moiety::ops {
 
-Var activate(Tape& tape, const Var& x, const Curve& curve, bool gated, const Tensor& kinds) {
+Var activate(Tape& tape, const Var& x, const Activation& activation, bool gated,
+             const Tensor& kinds) {
   require(!gated || x.value.width() % 2 == 0, "activate: the width is odd");
   const int64_t width = x.value.width() / (gated ? 2 : 1);
   const auto use = [&](const Parameter* parameter) -> const float* {
@@ -14,25 +15,30 @@ Var activate(Tape& tape, const Var& x, const Curve& curve, bool gated, const Ten
     return parameter->value.data<float>();
   };
   Var out(x.value.like({x.value.rows(), width}));
-  const kernels::Activate forward{
-      x.value.matrix(),  out.value.matrix(),   width, gated, curve.fixed, use(curve.beta),
-      use(curve.logits), kinds.data<int32_t>()};
+  const kernels::Activate forward{x.value.matrix(),
+                                  out.value.matrix(),
+                                  width,
+                                  gated,
+                                  activation.fixed,
+                                  use(activation.beta),
+                                  use(activation.logits),
+                                  kinds.data<int32_t>()};
   x.value.device().compute().launch(out.value.grid(), forward);
-  tape.record([x, curve, kinds, forward, dout = out.grad] {
+  tape.record([x, activation, kinds, forward, dout = out.grad] {
     const Tensor dy = dout->take();
     const Tensor dx = x.value.like();
     const auto parts_of = [&](const Parameter* parameter) {
-      return learns(parameter)
+      return requires_grad(parameter)
                  ? Tensor::zeros(dy.device(), DType::kF32, {dy.rows(), parameter->size()})
                  : Tensor();
     };
-    const Tensor dbetas = parts_of(curve.beta);
-    const Tensor dlogits = parts_of(curve.logits);
+    const Tensor dbetas = parts_of(activation.beta);
+    const Tensor dlogits = parts_of(activation.logits);
     dy.device().compute().launch(
         dy.grid(), kernels::ActivateBackward{forward, dy.matrix(), dx.matrix(), dbetas.matrix(),
                                              dlogits.matrix()});
-    if (learns(curve.beta)) add_column_sums(curve.beta->grad, dbetas);
-    if (learns(curve.logits)) add_column_sums(curve.logits->grad, dlogits);
+    if (requires_grad(activation.beta)) add_column_sums(activation.beta->grad, dbetas);
+    if (requires_grad(activation.logits)) add_column_sums(activation.logits->grad, dlogits);
     x.grad->add(dx);
   });
   return out;

@@ -4,7 +4,7 @@
 
 #include "runtime/kernels/elementwise.h"
 #include "runtime/kernels/gather.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/attention_blocks.h"
 #include "runtime/ops/fused_attention.h"
 #include "runtime/ops/learning.h"
@@ -65,9 +65,10 @@ struct BackwardTask {
     });
     for (const int64_t side : {0, 1}) {
       const int64_t column = side * heads.key_width() + problem.key_head_of(task) * heads.size;
-      executor.launch({keys.size(), width, dkv.dtype},
-                      kernels::Narrow{sums.of(worker).from(0, side * width),
-                                      dkv.from(keys.begin, column), width, keys.size() * width});
+      executor.launch(
+          {keys.size(), width, dkv.dtype},
+          kernels::CastFromFloat{sums.of(worker).from(0, side * width),
+                                 dkv.from(keys.begin, column), width, keys.size() * width});
     }
   }
 
@@ -103,16 +104,17 @@ void attend_backward(const Problem& problem, const Parameter* bias, const Tensor
   const SquareScratch forward(device, problem);
   const SquareScratch backward(device, problem);
   const Scratch sums(device, DType::kF32, problem.longest, 2 * problem.batch * problem.heads.size);
-  const Tensor dbias_parts =
-      learns(bias) ? Tensor::zeros(device, DType::kF32, {dout.rows(), bias->size()}) : Tensor();
+  const Tensor dbias_parts = requires_grad(bias)
+                                 ? Tensor::zeros(device, DType::kF32, {dout.rows(), bias->size()})
+                                 : Tensor();
   device.run_tasks("attention backward", problem.costs(),
                    BackwardTask{problem, dout.matrix(), dq, dkv, dbias_parts.matrix(),
                                 forward.wide.view(), forward.stored.view(), backward.wide.view(),
                                 backward.stored.view(), sums.view()});
-  if (learns(bias)) add_column_sums(bias->grad, dbias_parts);
+  if (requires_grad(bias)) add_column_sums(bias->grad, dbias_parts);
 }
 
-Tensor log_sums_for(const Tensor& queries, const Heads& heads) {
+Tensor lse_for(const Tensor& queries, const Heads& heads) {
   return {queries.device(), DType::kF32, {queries.rows(), heads.queries}};
 }
 
@@ -124,12 +126,12 @@ Var attention(Tape& tape, const Var& qkv, const Heads& heads, const std::vector<
   check_heads(x, heads);
   require(rule.causal || rule.window == 0, "attention: only a causal rule has a window");
   if (auto found = fused_attention(tape, qkv, heads, spans, rule)) return *found;
-  const Tensor log_sums = log_sums_for(x, heads);
-  const Problem problem(x, x.matrix().from(0, heads.query_width()), heads, spans, rule, log_sums);
+  const Tensor lse = lse_for(x, heads);
+  const Problem problem(x, x.matrix().from(0, heads.query_width()), heads, spans, rule, lse);
   Var out(x.like({x.rows(), heads.query_width()}));
   attend(problem, out.value);
   if (rule.bias.table != nullptr) tape.use(*rule.bias.table);
-  tape.record([problem, bias = rule.bias, qkv, log_sums, dout = out.grad] {
+  tape.record([problem, bias = rule.bias, qkv, lse, dout = out.grad] {
     const Tensor dqkv = qkv.value.like();
     attend_backward(problem, bias.table, dout->take(), dqkv.matrix(),
                     dqkv.matrix().from(0, problem.heads.query_width()));
@@ -146,12 +148,12 @@ Var cross_attention(Tape& tape, const Var& q, const Var& kv, const Heads& heads,
   const auto zeros_like = [](const Tensor& x) {
     return Tensor::zeros(x.device(), x.dtype(), x.shape());
   };
-  const Tensor log_sums = log_sums_for(q.value, heads);
+  const Tensor lse = lse_for(q.value, heads);
   const Problem problem(q.value, kv.value.matrix(), heads, spans,
-                        {.causal = false, .temperature = temperature}, log_sums);
+                        {.causal = false, .temperature = temperature}, lse);
   Var out(zeros_like(q.value));
   attend(problem, out.value);
-  tape.record([problem, q, kv, log_sums, zeros_like, dout = out.grad] {
+  tape.record([problem, q, kv, lse, zeros_like, dout = out.grad] {
     const Tensor dq = zeros_like(q.value);
     const Tensor dkv = zeros_like(kv.value);
     attend_backward(problem, nullptr, dout->take(), dq.matrix(), dkv.matrix());
@@ -173,9 +175,9 @@ Tensor cached_attention(const Tensor& qkv, const Tensor& cache, const Heads& hea
                             cache.matrix().from(span.keys.end - span.queries.size()), nullptr, 1,
                             cache.width()});
   }
-  const Tensor log_sums = log_sums_for(qkv, heads);
+  const Tensor lse = lse_for(qkv, heads);
   Tensor out = qkv.like({qkv.rows(), heads.query_width()});
-  attend(Problem(qkv, cache.matrix(), heads, spans, rule, log_sums), out);
+  attend(Problem(qkv, cache.matrix(), heads, spans, rule, lse), out);
   return out;
 }
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "runtime/autograd/tape.h"
-#include "runtime/core/attention_shape.h"
+#include "runtime/base/attention_shape.h"
 
 namespace moiety::ops {
 

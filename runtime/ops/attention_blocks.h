@@ -32,7 +32,7 @@ struct Problem {
   int64_t block_queries = 0;
   int64_t longest = 0;  // the most keys in a span
   Matrix q, kv;
-  float* log_sums;    // [rows, query heads]
+  float* lse;         // [rows, query heads]
   const float* bias;  // may be null
   kernels::ScoreKinds kinds;
 
@@ -46,7 +46,7 @@ struct Problem {
         batch(queries.device().tiling().small_tasks ? 1 : heads.keys),
         q(queries.matrix()),
         kv(keys_and_values),
-        log_sums(statistics.data<float>()),
+        lse(statistics.data<float>()),
         bias(rule.bias.table == nullptr ? nullptr : rule.bias.table->value.data<float>()),
         kinds{rule.bias.query_kinds.data<float>(), rule.bias.key_kinds.data<float>(),
               rule.bias.kinds} {
@@ -151,16 +151,15 @@ struct Problem {
   kernels::ScoreBlock score(Executor& executor, const Block& block, Matrix scratch) const {
     const Operand scores = square(scratch, block);
     executor.gemm(to_square(block, queries_in(q, block), keys(block, true), scores));
-    const kernels::ScoreBlock scored{
-        scores.matrix,
-        block.queries.size(),
-        block.keys.size(),
-        block.diagonal,
-        window,
-        scale,
-        log_sums + block.queries.begin * heads.queries + block.query_head,
-        heads.queries,
-        group()};
+    const kernels::ScoreBlock scored{scores.matrix,
+                                     block.queries.size(),
+                                     block.keys.size(),
+                                     block.diagonal,
+                                     window,
+                                     scale,
+                                     lse + block.queries.begin * heads.queries + block.query_head,
+                                     heads.queries,
+                                     group()};
     if (bias != nullptr) {
       executor.launch(grid(block),
                       kernels::AddScoreBias{scored, kinds_in(block), bias + first_bias(block)});

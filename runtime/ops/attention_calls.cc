@@ -52,7 +52,7 @@ class KeySums {
     for (const auto& [column, out] : {std::pair(int64_t{0}, dk), std::pair(size_, dv)}) {
       stream_.launch(
           {sums_.rows(), size_, DType::kBF16},
-          kernels::Narrow{sums_.matrix().from(0, column), out, size_, sums_.rows() * size_});
+          kernels::CastFromFloat{sums_.matrix().from(0, column), out, size_, sums_.rows() * size_});
     }
   }
 
@@ -64,12 +64,12 @@ class KeySums {
 
 class Caller {
  public:
-  Caller(const Calls& calls, const Side& keys, const Operands& dense, const Tensor& log_sums)
-      : device_(log_sums.device()),
+  Caller(const Calls& calls, const Side& keys, const Operands& dense, const Tensor& lse)
+      : device_(lse.device()),
         cut_(calls.cut),
         keys_(keys),
         dense_(dense),
-        log_sums_(log_sums.data<float>()),
+        lse_(lse.data<float>()),
         workspace_(device_, DType::kI32, {divide_up(calls.workspace_bytes, size_of(DType::kI32))}) {
     if (whole_.padded) lengths_ = lengths_for(device_, step_, keys);
     if (cut_.splits_keys()) sums_.emplace(device_, cut_);
@@ -116,7 +116,7 @@ class Caller {
     AttentionData data{
         queries_in(dense_.q), keys_in(dense_.kv, 0), keys_in(dense_.kv, whole_.key_heads),
         queries_in(dense_.out),
-        log_sums_ + (sequence * whole_.query_heads + head) * whole_.queries + first_query};
+        lse_ + (sequence * whole_.query_heads + head) * whole_.queries + first_query};
     if (whole_.padded) {
       data.query_lengths = lengths_.data<int32_t>() + lengths_.size() - lengths_.width();
       data.key_lengths = lengths_.data<int32_t>() + sequence / step_.batch * lengths_.width();
@@ -139,7 +139,7 @@ class Caller {
   AttentionShape step_ = cut_.largest_shape();
   const Side& keys_;
   const Operands& dense_;
-  float* log_sums_;
+  float* lse_;
   Tensor workspace_;
   Tensor lengths_;
   std::optional<KeySums> sums_;
@@ -147,9 +147,8 @@ class Caller {
 
 }  // namespace
 
-void call_library(const Calls& calls, const Side& keys, const Operands& dense,
-                  const Tensor& log_sums) {
-  Caller(calls, keys, dense, log_sums).run();
+void call_library(const Calls& calls, const Side& keys, const Operands& dense, const Tensor& lse) {
+  Caller(calls, keys, dense, lse).run();
 }
 
 int64_t lengths_bytes(int64_t sequences) {

@@ -11,9 +11,8 @@ struct Operands {
   Matrix dout = {}, dq = {}, dkv = {};
 };
 
-// `dense` starts at the batch's first rows. `log_sums` is fp32 [batch, query heads, queries].
-void call_library(const Calls& calls, const Side& keys, const Operands& dense,
-                  const Tensor& log_sums);
+// `dense` starts at the batch's first rows. `lse` is fp32 [batch, query heads, queries].
+void call_library(const Calls& calls, const Side& keys, const Operands& dense, const Tensor& lse);
 
 // The memory of a padded shape's lengths, at most.
 int64_t lengths_bytes(int64_t sequences);

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "runtime/core/attention_shape.h"
+#include "runtime/base/attention_shape.h"
 #include "runtime/core/fused_attention.h"
 
 namespace moiety::ops::fused {

@@ -1,7 +1,7 @@
 // Upper bounds on the pool memory that fused attention takes. They need no device.
 #pragma once
 
-#include "runtime/core/attention_shape.h"
+#include "runtime/base/attention_shape.h"
 #include "runtime/core/fused_attention.h"
 
 namespace moiety::ops {

@@ -1,7 +1,7 @@
 #include "runtime/ops/cross_entropy.h"
 
 #include "runtime/kernels/cross_entropy.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/linear.h"
 
 namespace moiety::ops {
@@ -32,7 +32,7 @@ void score_rows(Range rows, const Tensor& x, const Parameter& head, const Tensor
                                         term.gradient_scale(), term.smoothing, dx.defined()});
     if (!dx.defined()) continue;
     stream.gemm(map.input_gradient(count, logits.matrix(), dx.matrix().from(first)));
-    if (!head.learns()) continue;
+    if (!head.requires_grad()) continue;
     stream.gemm(map.add_weight_gradient(count, logits.matrix(), inputs, head.grad.matrix()));
   }
   add_sum_to_total(term.total, losses, term.scale);

@@ -1,7 +1,7 @@
 #include "runtime/ops/diversity.h"
 
 #include "runtime/kernels/diversity.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety::ops {
 namespace {
@@ -74,7 +74,7 @@ void row_diversity(Tape& tape, const Parameter& weight, const LossTerm& term) {
   const auto pairs = static_cast<float>(n * (n - 1));
   const Cosines cosines = squared_cosines(gram, term.gradient_scale() / pairs);
   add_to_totals(term.total, cosines.sums_and_counts.matrix(), n, term.scale / pairs);
-  if (!weight.learns()) return;
+  if (!weight.requires_grad()) return;
   tape.use(weight);
   tape.record([&stream, &weight, n, coefficients = cosines.coefficients] {
     stream.gemm({n, weight.value.width(), n, plain(coefficients.matrix()),

@@ -2,7 +2,7 @@
 
 #include "runtime/kernels/gating.h"
 #include "runtime/kernels/scaling.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety::ops {
 
@@ -71,7 +71,7 @@ Var scale(Tape& tape, const Var& x, const Parameter& factor) {
   stream.launch(x.value.grid(), kernels::ScaleRows{x.value.matrix(), out.value.matrix(),
                                                    factor.value.data<float>(), x.value.width()});
   tape.use(factor);
-  tape.record([&stream, &factor, input = factor.learns() ? x.value : Tensor(), dx = x.grad,
+  tape.record([&stream, &factor, input = factor.requires_grad() ? x.value : Tensor(), dx = x.grad,
                dout = out.grad] {
     const Tensor dy = dout->take();
     const Tensor scaled = dy.like();
@@ -79,7 +79,7 @@ Var scale(Tape& tape, const Var& x, const Parameter& factor) {
     stream.launch(dy.grid(),
                   kernels::ScaleRows{dy.matrix(), scaled.matrix(), factor.value.data<float>(),
                                      dy.width(), input.matrix(), products.data<float>()});
-    if (factor.learns()) add_column_sums(factor.grad, products);
+    if (factor.requires_grad()) add_column_sums(factor.grad, products);
     dx->add(scaled);
   });
   return out;

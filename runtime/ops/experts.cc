@@ -43,7 +43,7 @@ struct Layer {
   LinearMap up, down;
   Matrix x;
   const int32_t* order;
-  int32_t fan;
+  int32_t top_k;
   const float* gates;
 
   Layer(const Tensor& input, const Tensor& gate_values, const ExpertRows& rows,
@@ -57,7 +57,7 @@ struct Layer {
         down(map_of(*weights.down)),
         x(input.matrix()),
         order(rows.by_slot.order.data<int32_t>()),
-        fan(rows.by_slot.fan()),
+        top_k(rows.by_slot.top_k()),
         gates(gate_values.data<float>()) {
     require(input.width() == up.inputs && input.rows() == rows.by_slot.position.rows() &&
                 (starts.empty() ? one_launch : std::ssize(starts) == slots + 1),
@@ -106,9 +106,9 @@ struct Layer {
 
   // The block's rows of a matrix with one for each token. The CPU's fp32 GEMM reads them in place.
   Operand gathered(Executor& executor, Range block, Matrix from, Matrix scratch) const {
-    if (gemm_gathers) return {from, false, 0, order + block.begin, fan};
+    if (gemm_gathers) return {from, false, 0, order + block.begin, top_k};
     executor.launch({block.size(), width(), from.dtype},
-                    kernels::GatherRows{from, scratch, order + block.begin, fan, width()});
+                    kernels::GatherRows{from, scratch, order + block.begin, top_k, width()});
     return plain(scratch);
   }
 
@@ -218,7 +218,8 @@ struct SavedExperts {
 
   void backward(Tape& tape, const Tensor& dy) const {
     Device& device = dy.device();
-    const bool later = tape.defers() && (weights.up->learns() || weights.down->learns());
+    const bool later =
+        tape.defers() && (weights.up->requires_grad() || weights.down->requires_grad());
     const BlockRows projections =
         weights.recomputed ? BlockRows(dy, layer, layer.up.outputs, later) : *kept_projections;
     const BlockRows activations(dy, layer, layer.inner_width(), later);
@@ -228,7 +229,7 @@ struct SavedExperts {
       const Layer& all = saved.layer;
       const BlockRows wide(dy, all, all.width(), false);
       const auto gradient_of = [&](const Parameter& weight) {
-        return Matrix{for_weights && weight.learns() ? weight.grad.raw() : nullptr,
+        return Matrix{for_weights && weight.requires_grad() ? weight.grad.raw() : nullptr,
                       weight.shape[1]};
       };
       all.each_block(
@@ -243,7 +244,7 @@ struct SavedExperts {
     const Tensor dgates =
         gates.defined() ? Tensor::zeros(device, DType::kF32, gates.value.shape()) : Tensor();
     run("experts backward", dinputs, dgates, !later);
-    x.grad->add(sum_to_sources(dinputs, rows.by_slot));
+    x.grad->add(unpermute(dinputs, rows.by_slot));
     if (gates.defined()) gates.grad->add(dgates);
     if (!later) return;
     tape.add_weight_gradient({weights.up, weights.down},
@@ -264,7 +265,7 @@ Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& ro
         x.value.device(), "experts",
         ForwardBlock{inputs.view(), projections.view(), activations.view(), outputs.matrix()});
   }
-  Var out(gates.defined() ? sum_to_sources(outputs, rows.by_slot) : outputs);
+  Var out(gates.defined() ? unpermute(outputs, rows.by_slot) : outputs);
   tape.use(*weights.up);
   tape.use(*weights.down);
   const SavedExperts saved{layer,   x,    gates,

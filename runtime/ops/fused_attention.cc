@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "runtime/kernels/gather.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/attention_calls.h"
 
 namespace moiety::ops {
@@ -108,19 +108,19 @@ class FusedOp {
       DenseRows keys(*device_, batch.keys, 2 * heads_.key_width());
       const Operands dense{queries.gathered(all.q), keys.gathered(all.kv),
                            queries.room_for(all.out)};
-      const Tensor log_sums = attend(batch, dense);
+      const Tensor lse = attend(batch, dense);
       queries.put_back(dense.out, all.out);
       // Very short sequences would keep mostly padding, and cost little to attend to again.
       const bool keeps = batch.queries.padded_rows() <= 2 * batch.queries.real_rows();
-      log_sums_.push_back(keeps && batch.backward ? log_sums : Tensor());
+      lse_.push_back(keeps && batch.backward ? lse : Tensor());
     }
   }
 
   // If spans share keys, `all.dkv` is fp32, and is added to.
   void backward(const Operands& all) const {
-    for (size_t index = 0; index < log_sums_.size(); ++index) {
+    for (size_t index = 0; index < lse_.size(); ++index) {
       const fused::Batch& batch = schedule_.batches[index];
-      const Tensor& kept = log_sums_[index];
+      const Tensor& kept = lse_[index];
       DenseRows queries(*device_, batch.queries, heads_.query_width());
       DenseRows keys(*device_, batch.keys, 2 * heads_.key_width());
       const Operands dense{queries.gathered(all.q),
@@ -142,15 +142,15 @@ class FusedOp {
 
   // Returns the log-sums.
   Tensor attend(const fused::Batch& batch, const Operands& dense) const {
-    Tensor log_sums(*device_, DType::kF32, {batch.queries.padded_rows() * heads_.queries});
-    fused::call_library(*batch.forward, batch.keys, dense, log_sums);
-    return log_sums;
+    Tensor lse(*device_, DType::kF32, {batch.queries.padded_rows() * heads_.queries});
+    fused::call_library(*batch.forward, batch.keys, dense, lse);
+    return lse;
   }
 
   Device* device_;
   Heads heads_;
   fused::Schedule schedule_;
-  std::vector<Tensor> log_sums_;  // for each batch; undefined if backward must find them again
+  std::vector<Tensor> lse_;  // for each batch; undefined if backward must find them again
 };
 
 }  // namespace

@@ -19,11 +19,11 @@ SortedKeys sort_keys(const Tensor& keys, int64_t groups) {
   return sorted;
 }
 
-Tensor gather(const Tensor& x, const Tensor& indices, int32_t fan, int64_t count) {
+Tensor gather(const Tensor& x, const Tensor& indices, int32_t top_k, int64_t count) {
   Tensor out = x.like({count, x.width()});
   x.device().compute().launch(
       out.grid(),
-      kernels::GatherRows{x.matrix(), out.matrix(), indices.data<int32_t>(), fan, x.width()});
+      kernels::GatherRows{x.matrix(), out.matrix(), indices.data<int32_t>(), top_k, x.width()});
   return out;
 }
 
@@ -40,27 +40,26 @@ Grouping group_by(const Tensor& keys, int64_t groups) {
   return grouping;
 }
 
-Var gather_rows(Tape& tape, const Var& x, const Grouping& grouping, int64_t count) {
+Var permute(Tape& tape, const Var& x, const Grouping& grouping, int64_t count) {
   require(x.value.rows() == grouping.position.rows(), "gather_rows: the rows differ");
-  Var out(gather(x.value, grouping.order, grouping.fan(), count));
-  tape.record([grouping, dx = x.grad, dout = out.grad] {
-    dx->add(sum_to_sources(dout->take(), grouping));
-  });
+  Var out(gather(x.value, grouping.order, grouping.top_k(), count));
+  tape.record(
+      [grouping, dx = x.grad, dout = out.grad] { dx->add(unpermute(dout->take(), grouping)); });
   return out;
 }
 
-Tensor sum_to_sources(const Tensor& rows, const Grouping& grouping) {
+Tensor unpermute(const Tensor& rows, const Grouping& grouping) {
   Tensor out = rows.like({grouping.position.rows(), rows.width()});
   rows.device().compute().launch(out.grid(), kernels::SumGathered{rows.matrix(), out.matrix(),
                                                                   grouping.position.data<int32_t>(),
-                                                                  grouping.fan(), rows.width()});
+                                                                  grouping.top_k(), rows.width()});
   return out;
 }
 
-Var sum_to_sources(Tape& tape, const Var& rows, const Grouping& grouping) {
-  Var out(sum_to_sources(rows.value, grouping));
+Var unpermute(Tape& tape, const Var& rows, const Grouping& grouping) {
+  Var out(unpermute(rows.value, grouping));
   tape.record([grouping, count = rows.value.rows(), drows = rows.grad, dout = out.grad] {
-    drows->add(gather(dout->take(), grouping.order, grouping.fan(), count));
+    drows->add(gather(dout->take(), grouping.order, grouping.top_k(), count));
   });
   return out;
 }
@@ -71,7 +70,7 @@ Tensor take_rows(const Tensor& table, const Tensor& indices) {
 
 Var embed(Tape& tape, const Tensor& ids, const Parameter& table, int32_t padding) {
   Var out(take_rows(table.value, ids));
-  if (!table.learns()) return out;
+  if (!table.requires_grad()) return out;
   tape.use(table);
   tape.record([&table, ids, padding, dout = out.grad] {
     const Tensor dy = dout->take();

@@ -11,19 +11,19 @@ struct Grouping {
   Tensor position;  // [source rows, fan]: each entry's place in `order`, or kNone
   Tensor starts;    // groups + 1 places in `order`
 
-  int32_t fan() const { return static_cast<int32_t>(position.width()); }
+  int32_t top_k() const { return static_cast<int32_t>(position.width()); }
 };
 
 // `keys` is int32 [rows, fan], each in [0, groups) or kNone.
 Grouping group_by(const Tensor& keys, int64_t groups);
 
 // The source row of each of the first `count` entries: those with a key. Its gradient is
-// sum_to_sources, and the other way round.
-Var gather_rows(Tape& tape, const Var& x, const Grouping& grouping, int64_t count);
+// unpermute, and the other way round.
+Var permute(Tape& tape, const Var& x, const Grouping& grouping, int64_t count);
 
 // For each source row, the sum of its entries' rows.
-Var sum_to_sources(Tape& tape, const Var& rows, const Grouping& grouping);
-Tensor sum_to_sources(const Tensor& rows, const Grouping& grouping);
+Var unpermute(Tape& tape, const Var& rows, const Grouping& grouping);
+Tensor unpermute(const Tensor& rows, const Grouping& grouping);
 
 // The rows of `table` that the int32 `indices` name.
 Tensor take_rows(const Tensor& table, const Tensor& indices);

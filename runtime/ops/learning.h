@@ -5,8 +5,8 @@
 namespace moiety::ops {
 
 // For a parameter that an op may lack.
-inline bool learns(const Parameter* parameter) {
-  return parameter != nullptr && parameter->learns();
+inline bool requires_grad(const Parameter* parameter) {
+  return parameter != nullptr && parameter->requires_grad();
 }
 
 }  // namespace moiety::ops

@@ -1,7 +1,7 @@
 #include "runtime/ops/linear.h"
 
 #include "runtime/kernels/elementwise.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/elementwise.h"
 #include "runtime/ops/learning.h"
 
@@ -52,17 +52,18 @@ Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* b
     tape.use(*bias);
   }
   tape.record([&tape, &stream, &weight, bias, map, rows,
-               input = weight.learns() ? x.value : Tensor(), grad = x.grad, dout = out.grad] {
+               input = weight.requires_grad() ? x.value : Tensor(), grad = x.grad,
+               dout = out.grad] {
     const Tensor dy = dout->take();
     const Tensor dx = grad ? dy.like({rows, map.inputs}) : Tensor();
     if (grad) stream.gemm(map.input_gradient(rows, dy.matrix(), dx.matrix()));
-    if (weight.learns()) {
+    if (weight.requires_grad()) {
       tape.add_weight_gradient({&weight}, [&stream, &weight, map, dy, input] {
         stream.gemm(
             map.add_weight_gradient(dy.rows(), dy.matrix(), input.matrix(), weight.grad.matrix()));
       });
     }
-    if (learns(bias)) add_column_sums(bias->grad, dy);
+    if (requires_grad(bias)) add_column_sums(bias->grad, dy);
     if (grad) grad->add(dx);
   });
   return out;
@@ -98,7 +99,7 @@ Var fp32_linear(Tape& tape, const Var& x, const Parameter& weight) {
     const Bf16Terms dy(dout->take(), 2);
     const Tensor dx = x.value.like();
     stream.gemm(map.input_gradient(rows, dy[0], dx.matrix()));
-    for (int64_t term = 1; term >= 0 && weight.learns(); --term) {
+    for (int64_t term = 1; term >= 0 && weight.requires_grad(); --term) {
       stream.gemm(map.add_weight_gradient(rows, dy[term], x.value.matrix(), weight.grad.matrix()));
     }
     x.grad->add(dx);

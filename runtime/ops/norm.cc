@@ -1,7 +1,7 @@
 #include "runtime/ops/norm.h"
 
 #include "runtime/kernels/layer_norm.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety::ops {
 
@@ -44,9 +44,9 @@ Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float 
     } else {
       const Tensor bias_parts = parts.like();
       stream.launch(grid, kernels::LayerNormBackward{backward, bias_parts.matrix()});
-      if (bias->learns()) add_column_sums(bias->grad, bias_parts);
+      if (bias->requires_grad()) add_column_sums(bias->grad, bias_parts);
     }
-    if (weight.learns()) add_column_sums(weight.grad, parts);
+    if (weight.requires_grad()) add_column_sums(weight.grad, parts);
     dx->add(gradient);
     if (dbranch) dbranch->add(gradient);
   });
@@ -83,8 +83,8 @@ Var group_norm(Tape& tape, const Var& x, int64_t positions, int64_t groups, cons
     const Tensor scratch = means.like({grid.rows, 2 * grid.width});
     stream.launch(grid, kernels::GroupNormBackward{forward, gradient.matrix(), dweights.matrix(),
                                                    dbiases.matrix(), scratch.matrix()});
-    if (weight.learns()) add_column_sums(weight.grad, dweights);
-    if (bias.learns()) add_column_sums(bias.grad, dbiases);
+    if (weight.requires_grad()) add_column_sums(weight.grad, dweights);
+    if (bias.requires_grad()) add_column_sums(bias.grad, dbiases);
     x.grad->add(gradient);
   });
   return out;

@@ -5,7 +5,7 @@
 
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/rotary.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/learning.h"
 
 namespace moiety::ops {
@@ -44,7 +44,7 @@ void rotate_back(const Side& side, const Tensor& input, const Tensor& gradient) 
       kernels::NormAndRotateBackward{normed ? input.matrix().from(0, side.column) : Matrix{},
                                      gradient.matrix().from(0, side.column), parts.matrix(),
                                      side.groups, count});
-  if (learns(side.norm)) add_column_sums(side.norm->grad, parts);
+  if (requires_grad(side.norm)) add_column_sums(side.norm->grad, parts);
 }
 
 }  // namespace

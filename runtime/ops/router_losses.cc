@@ -2,7 +2,7 @@
 
 #include "runtime/kernels/elementwise.h"
 #include "runtime/kernels/router_losses.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety::ops {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "runtime/kernels/update.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 
 namespace moiety {
 

@@ -1,8 +1,8 @@
 // The JSON files of a Hugging Face folder. They share a target because they share most code.
 #include "launcher/hf/weight_index.cc"
-#include "model/hf_config.cc"
-#include "model/hf_family.cc"
-#include "model/hf_settings.cc"
+#include "model/hf/config.cc"
+#include "model/hf/family.cc"
+#include "model/hf/settings.cc"
 #include "tests/fuzz/fuzz.h"
 
 void fuzz(std::string_view input) {

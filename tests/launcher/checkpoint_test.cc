@@ -3,8 +3,8 @@
 #include "absl/strings/str_format.h"
 #include "launcher/checkpoint/checksums.h"
 #include "launcher/job/resources.h"
-#include "launcher/train/step_log.h"
-#include "parallel/roll_call.h"
+#include "launcher/metrics/step_log.h"
+#include "parallel/comm/stragglers.h"
 #include "tests/support/jobs.h"
 #include "tests/support/saving.h"
 
@@ -147,12 +147,12 @@ TEST(StepLog, KeepsWholeLinesUpToTheCheckpoint) {
 
 TEST(RollCall, BlamesTheSilentThenTheBusyThenTheLinks) {
   using testing::StartsWith;
-  EXPECT_THAT(name_absentees({{"a", "sum"}, {"a", ""}, {"b", {}}}),
+  EXPECT_THAT(name_stragglers({{"a", "sum"}, {"a", ""}, {"b", {}}}),
               StartsWith("rank 2 on b did not"));
-  EXPECT_THAT(name_absentees({{"a", "sum"}, {"a", ""}}), StartsWith("rank 1 on a did not"));
-  EXPECT_THAT(name_absentees({{"a", "sum"}, {"b", "gather"}}),
+  EXPECT_THAT(name_stragglers({{"a", "sum"}, {"a", ""}}), StartsWith("rank 1 on a did not"));
+  EXPECT_THAT(name_stragglers({{"a", "sum"}, {"b", "gather"}}),
               testing::HasSubstr("rank 1 on b in gather; rank 0 on a in sum"));
-  EXPECT_THAT(name_absentees(std::vector<Attendance>(20)), testing::HasSubstr("and 12 more"));
+  EXPECT_THAT(name_stragglers(std::vector<RankStatus>(20)), testing::HasSubstr("and 12 more"));
 }
 
 TEST(GpuChoice, IsRightWhetherATaskSeesOneGpuOrAll) {

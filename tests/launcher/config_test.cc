@@ -1,6 +1,6 @@
 #include "launcher/config/parse.h"
-#include "launcher/config/resolve.h"
-#include "launcher/train/schedule.h"
+#include "launcher/job/resolve.h"
+#include "launcher/step/lr_schedule.h"
 #include "tests/support/files.h"
 #include "tests/support/rig.h"
 

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "launcher/data/feed.h"
-#include "launcher/train/evaluation.h"
+#include "launcher/eval/evaluation.h"
 #include "tests/support/data_files.h"
 #include "tests/support/rig.h"
 

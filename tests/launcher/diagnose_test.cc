@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "launcher/diagnose/examination.h"
-#include "launcher/diagnose/known_answers.h"
-#include "parallel/mpi_communicator.h"
+#include "launcher/doctor/examination.h"
+#include "launcher/doctor/known_answers.h"
+#include "parallel/comm/mpi_communicator.h"
 #include "runtime/cpu/onednn.h"
 #include "runtime/kernels/update.h"
 #include "tests/support/devices.h"

@@ -1,5 +1,5 @@
 // What moiety says will run, for GPUs that are only named.
-#include "launcher/job/paths.h"
+#include "launcher/memory/paths.h"
 
 #include <gmock/gmock.h>
 

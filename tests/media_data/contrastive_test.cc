@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "launcher/data/shares.h"
-#include "launcher/train/retrieval.h"
-#include "runtime/core/random.h"
+#include "launcher/losses/retrieval.h"
+#include "runtime/base/random.h"
 #include "tests/support/rig.h"
 
 namespace moiety::test {

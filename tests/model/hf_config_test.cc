@@ -1,5 +1,5 @@
 #include "launcher/config/parse.h"
-#include "launcher/config/resolve.h"
+#include "launcher/job/resolve.h"
 #include "tests/support/files.h"
 #include "tests/support/rig.h"
 

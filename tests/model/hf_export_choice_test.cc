@@ -1,8 +1,8 @@
-#include "model/hf_export_choice.h"
+#include "model/hf/export_choice.h"
 
 #include <set>
 
-#include "model/hf_description.h"
+#include "model/hf/description.h"
 #include "tests/support/program.h"
 #include "tests/support/rig.h"
 

@@ -1,8 +1,8 @@
-#include "model/hf_tensors.h"
+#include "model/hf/tensors.h"
 
-#include "model/architecture.h"
-#include "model/hf_config.h"
-#include "runtime/core/random.h"
+#include "model/config/architecture.h"
+#include "model/hf/config.h"
+#include "runtime/base/random.h"
 #include "tests/support/program.h"
 #include "tests/support/rig.h"
 

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "launcher/config/resolve.h"
-#include "model/hf_export_choice.h"
-#include "model/parameter_counts.h"
+#include "launcher/job/resolve.h"
+#include "model/decoder/parameter_counts.h"
+#include "model/hf/export_choice.h"
 #include "tests/multimodal/media_batches.h"
 
 namespace moiety::test {
@@ -155,11 +155,11 @@ TEST(Fusions, FreezingLeavesTheOtherGradientsAsTheyWere) {
       const Weights gradients = rig.gather(StatePart::kGradients);
       for (const Parameter& parameter : rig.model.store.all()) {
         const std::string key = parameter.key_of_expert(0);
-        ASSERT_EQ(parameter.grad.defined(), parameter.learns()) << key;
-        if (!parameter.learns()) continue;
+        ASSERT_EQ(parameter.grad.defined(), parameter.requires_grad()) << key;
+        if (!parameter.requires_grad()) continue;
         EXPECT_TRUE(all_close(gradients.at(key), expected.at(key), 1e-5)) << key;
       }
-      EXPECT_FALSE(rig.model.store.all()[patterns.front() == "embedding" ? 0 : 1].learns());
+      EXPECT_FALSE(rig.model.store.all()[patterns.front() == "embedding" ? 0 : 1].requires_grad());
     }
   }
 }

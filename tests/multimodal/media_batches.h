@@ -1,8 +1,8 @@
 // Small multimodal models, and batches of random media for them.
 #pragma once
 
-#include "model/media/shape.h"
-#include "runtime/core/random.h"
+#include "model/config/media_shape.h"
+#include "runtime/base/random.h"
 #include "tests/parallel/ranks_fixture.h"
 
 namespace moiety::test {

@@ -108,9 +108,9 @@ OpCase activate_case(const char* name, int64_t rows, int64_t width, bool gated,
       case_name(name, rows, width),
       {{kActivation, {rows, gated ? 2 * width : width}, deviation}, {kWeight, {1}}, {kWeight, {9}}},
       [=](OpInputs& in) {
-        const ops::Curve curve = shares.empty()
-                                     ? ops::Curve{{}, in.weights[1], in.weights[2]}
-                                     : ops::Curve{{shares[0], shares[1], shares[2], kBeta}};
+        const ops::Activation curve =
+            shares.empty() ? ops::Activation{{}, in.weights[1], in.weights[2]}
+                           : ops::Activation{{shares[0], shares[1], shares[2], kBeta}};
         return Vars{
             ops::activate(in.tape, in.vars[0], curve, gated, Tensor::from_host(in.device, kinds))};
       },

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "launcher/job/allotment.h"
-#include "parallel/balancer.h"
+#include "launcher/memory/memory_plan.h"
+#include "parallel/experts/balancer.h"
 #include "tests/support/reference.h"
 
 namespace moiety::test {
@@ -13,7 +13,7 @@ namespace {
 using testing::ElementsAre;
 
 // The busiest rank's rows over the mean rank's.
-double rank_load_of(const Placement& placement, const std::vector<double>& rows) {
+double rank_load_of(const ExpertPlacement& placement, const std::vector<double>& rows) {
   std::vector<double> loads;
   for (const std::vector<Slot>& slots : placement.slots) {
     double& load = loads.emplace_back();
@@ -23,23 +23,23 @@ double rank_load_of(const Placement& placement, const std::vector<double>& rows)
          std::reduce(loads.begin(), loads.end());
 }
 
-TEST(Placement, SetsDifferInSizeWhenNothingDivides) {
-  const Layout layout(std::vector<int>(5), 7, 3, 1);
-  const Placement placement = Placement::even(layout);
-  EXPECT_EQ(layout.set_of(1).size(), 2);
-  EXPECT_EQ(layout.set_of(2).size(), 3);
+TEST(ExpertPlacement, SetsDifferInSizeWhenNothingDivides) {
+  const ExpertLayout layout(std::vector<int>(5), 7, 3, 1);
+  const ExpertPlacement placement = ExpertPlacement::even(layout);
+  EXPECT_EQ(layout.ep_group_of(1).size(), 2);
+  EXPECT_EQ(layout.ep_group_of(2).size(), 3);
   EXPECT_THAT(placement.experts_of(1), ElementsAre(3, 4, 5, 6, -1));
   EXPECT_THAT(placement.holders(7)[3], ElementsAre(1, 3));
 }
 
-TEST(Placement, EveryRankHoldsAnExpertAndEverySetHoldsAll) {
+TEST(ExpertPlacement, EveryRankHoldsAnExpertAndEverySetHoldsAll) {
   for (int ranks = 1; ranks <= 13; ++ranks) {
     for (const int limit : {0, 1, 2, 4, 100}) {
-      const Layout layout(std::vector<int>(ranks), 6, limit, 2);
-      const Placement placement = Placement::even(layout);
+      const ExpertLayout layout(std::vector<int>(ranks), 6, limit, 2);
+      const ExpertPlacement placement = ExpertPlacement::even(layout);
       EXPECT_TRUE(placement.fits(layout));
       for (int rank = 0; rank < ranks; ++rank) {
-        const Range set = layout.set_of(rank);
+        const Range set = layout.ep_group_of(rank);
         EXPECT_TRUE(set.begin <= rank && rank < set.end && set.size() <= (limit == 0 ? 6 : limit));
         EXPECT_GE(placement.experts_of(rank).front(), 0);
       }
@@ -48,28 +48,29 @@ TEST(Placement, EveryRankHoldsAnExpertAndEverySetHoldsAll) {
 }
 
 TEST(Balancer, LeavesANearlyEvenLoadAlone) {
-  const Layout layout(std::vector<int>(2), 4, 0, 2);
-  const Placement even = Placement::even(layout);
+  const ExpertLayout layout(std::vector<int>(2), 4, 0, 2);
+  const ExpertPlacement even = ExpertPlacement::even(layout);
   EXPECT_EQ(rebalanced(even, layout, std::vector<double>{104, 104, 96, 96}), even);
   EXPECT_EQ(rebalanced(even, layout, std::vector<double>(4)), even);
 }
 
 TEST(Balancer, SwapsWhereThatIsEnoughAndPrefersTheSameHost) {
-  const Layout layout({0, 1, 1, 0, 1}, 10, 0, 0);
+  const ExpertLayout layout({0, 1, 1, 0, 1}, 10, 0, 0);
   std::vector<double> rows(10, 98);
   rows[0] = rows[1] = 108;
-  EXPECT_THAT(rebalanced(Placement::even(layout), layout, rows).experts_of(3), ElementsAre(0, 7));
+  EXPECT_THAT(rebalanced(ExpertPlacement::even(layout), layout, rows).experts_of(3),
+              ElementsAre(0, 7));
 
-  const Layout pair(std::vector<int>(2), 4, 0, 2);
-  const Placement swapped =
-      rebalanced(Placement::even(pair), pair, std::vector<double>{9, 9, 1, 1});
+  const ExpertLayout pair(std::vector<int>(2), 4, 0, 2);
+  const ExpertPlacement swapped =
+      rebalanced(ExpertPlacement::even(pair), pair, std::vector<double>{9, 9, 1, 1});
   EXPECT_THAT(swapped.holders(4), testing::Each(testing::SizeIs(1)));
 }
 
 TEST(Balancer, ReplicatesExpertsThatNoRankCouldCarryAndDropsReplicasLater) {
-  const Layout layout(std::vector<int>(4), 8, 0, 2);
+  const ExpertLayout layout(std::vector<int>(4), 8, 0, 2);
   const std::vector<double> rows{480, 470, 5, 10, 15, 5, 10, 5};
-  const Placement after = rebalanced(Placement::even(layout), layout, rows);
+  const ExpertPlacement after = rebalanced(ExpertPlacement::even(layout), layout, rows);
   EXPECT_LE(rank_load_of(after, rows), 1.03);
   EXPECT_THAT(rebalanced(after, layout, std::vector<double>(8, 100)).holders(8),
               testing::Each(testing::SizeIs(1)));
@@ -78,12 +79,12 @@ TEST(Balancer, ReplicatesExpertsThatNoRankCouldCarryAndDropsReplicasLater) {
 TEST(Balancer, RandomLoadsGiveValidPlacementsThatAreNeverWorse) {
   for (const auto& [ranks, experts, spare] :
        std::vector<std::array<int, 3>>{{3, 7, 0}, {5, 5, 1}, {8, 64, 2}, {32, 32, 2}}) {
-    const Layout layout(hosts_in_blocks(ranks, 4), experts, 0, spare);
-    Placement placement = Placement::even(layout);
+    const ExpertLayout layout(hosts_in_blocks(ranks, 4), experts, 0, spare);
+    ExpertPlacement placement = ExpertPlacement::even(layout);
     for (uint64_t seed = 0; seed < 6; ++seed) {
       std::vector<double> rows = reference::random_values(experts, seed);
       for (double& value : rows) value = std::round(1000 * std::exp(value));
-      const Placement next = rebalanced(placement, layout, rows);
+      const ExpertPlacement next = rebalanced(placement, layout, rows);
       ASSERT_TRUE(next.fits(layout));
       EXPECT_LE(rank_load_of(next, rows), spare == 2 ? 1.1 : rank_load_of(placement, rows));
       for (int rank = 0; rank < ranks; ++rank) {

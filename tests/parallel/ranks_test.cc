@@ -3,8 +3,8 @@
 #include <cmath>
 #include <set>
 
-#include "launcher/train/evaluation.h"
-#include "launcher/train/step_totals.h"
+#include "launcher/eval/evaluation.h"
+#include "launcher/losses/step_totals.h"
 #include "tests/parallel/ranks_fixture.h"
 #include "tests/support/files.h"
 

@@ -33,7 +33,7 @@ TEST_F(Ranks, ATokenCrossesOnceToEachRankAndOnceToEachHost) {
       std::vector<int32_t> choices(40);
       for (int32_t i = 0; i < 40; ++i) choices[i] = 4 + i % 4;
       const Tensor sent = Tensor::from_host(rig.model.store.device(), choices).reshaped({10, 4});
-      const RoutePlan plan = group.first_hop(true).plan(group.destinations(0, sent), true, 1);
+      const RoutePlan plan = group.first_stage(true).plan(group.destinations(0, sent), true, 1);
       EXPECT_EQ(plan.addresses.rows(), per_host == 4 ? 20 : 10);
     }
   });
@@ -143,7 +143,7 @@ TEST_F(Ranks, MovingExpertsKeepsEveryBitOfTheirState) {
                         rig.gather(StatePart::kVariances)};
     };
     const auto before = state();
-    Placement moved = rig.model.group.placement(0);
+    ExpertPlacement moved = rig.model.group.placement(0);
     std::swap(moved.slots[0][0], moved.slots[1][1]);
     moved.slots[2][3].parts = 156;
     moved.slots[3][5] = {3, 100};

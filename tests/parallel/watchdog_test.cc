@@ -5,7 +5,7 @@
 #include <atomic>
 #include <future>
 
-#include "parallel/communicator.h"
+#include "parallel/comm/communicator.h"
 #include "runtime/cpu/device.h"
 #include "tests/support/jobs.h"
 

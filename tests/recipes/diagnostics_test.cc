@@ -1,14 +1,14 @@
 // Diagnostics, reserved experts and task weights, on batches of text and pictures.
-#include "launcher/train/diagnostics.h"
+#include "launcher/diagnostics/diagnostics.h"
 
 #include <gmock/gmock.h>
 
 #include <numeric>
 
 #include "launcher/data/shares.h"
-#include "launcher/train/histogram.h"
-#include "launcher/train/probe.h"
-#include "model/media/shape.h"
+#include "launcher/diagnostics/histogram.h"
+#include "launcher/diagnostics/probe.h"
+#include "model/config/media_shape.h"
 #include "tests/recipes/recipe_rig.h"
 
 namespace moiety::test {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "launcher/config/recipe.h"
-#include "launcher/train/schedule.h"
+#include "launcher/step/lr_schedule.h"
 #include "tests/recipes/recipe_rig.h"
 #include "tests/support/files.h"
 
@@ -52,7 +52,7 @@ TEST(GroupMemory, AFrozenPartHasNoGradientOrMomentsAsThePlanSays) {
   const auto bytes = [](const std::string& recipe) {
     const Rig rig(small_recipe(recipe, {"model.width=128", "model.experts.width=64"}));
     return std::pair(static_cast<double>(rig.model.store.device().pool().peak_bytes_in_use()),
-                     allot(rig.run, {{0}}, Work::training()).memory.state());
+                     plan_memory(rig.run, {{0}}, Work::training()).memory.state());
   };
   const auto [whole, whole_planned] = bytes("");
   const auto [frozen, frozen_planned] = bytes(kPartlyFrozen);

@@ -19,12 +19,12 @@ Batch as_one_sequence(const Samples& samples) {
 }
 
 void expect_balance_of_joined(Rig& wide, const Samples& samples, const std::vector<Batch>& joined) {
-  Rig narrow(small_run(kBalanceAlone));
-  const StepReport expected = narrow.trainer.compute_gradients(joined);
+  Rig from_float(small_run(kBalanceAlone));
+  const StepReport expected = from_float.trainer.compute_gradients(joined);
   const StepReport report = wide.gradients(samples);
   EXPECT_NEAR(*report.terms[kBalance], *expected.terms[kBalance], 1e-5);
   EXPECT_TRUE(all_close({report.loss}, {expected.loss}, 1e-5));
-  expect_close_tensors(wide.gather(StatePart::kGradients), narrow.gather(StatePart::kGradients),
+  expect_close_tensors(wide.gather(StatePart::kGradients), from_float.gather(StatePart::kGradients),
                        2e-5);
 }
 

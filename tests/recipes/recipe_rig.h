@@ -1,7 +1,7 @@
 #pragma once
 
 #include "google/protobuf/text_format.h"
-#include "launcher/config/resolve.h"
+#include "launcher/job/resolve.h"
 #include "tests/parallel/ranks_fixture.h"
 
 namespace moiety::test {

@@ -6,9 +6,9 @@
 #include <cmath>
 #include <string>
 
-#include "launcher/diagnose/random_tensor.h"
+#include "launcher/doctor/random_tensor.h"
 #include "runtime/core/timeline.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/attention.h"
 #include "tests/support/devices.h"
 

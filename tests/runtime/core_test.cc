@@ -5,7 +5,7 @@
 #include <random>
 
 #include "runtime/cuda/column_major.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/linear.h"
 #include "tests/support/devices.h"
 #include "tests/support/reference.h"

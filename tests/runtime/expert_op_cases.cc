@@ -110,8 +110,8 @@ OpCase gather_case(const char* name, const ExpertSizes& sizes) {
           [=](OpInputs& in) {
             const ops::ExpertRows rows = sizes.rows(in.device);
             const Var gathered =
-                ops::gather_rows(in.tape, in.vars[0], rows.by_slot, rows.starts.back());
-            return Vars{ops::sum_to_sources(in.tape, gathered, rows.by_slot)};
+                ops::permute(in.tape, in.vars[0], rows.by_slot, rows.starts.back());
+            return Vars{ops::unpermute(in.tape, gathered, rows.by_slot)};
           },
           [=](const ReferenceInputs& in) {
             const Choices choices = sizes.choices();

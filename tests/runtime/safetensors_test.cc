@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 #include "tests/support/devices.h"
 #include "tests/support/files.h"
 

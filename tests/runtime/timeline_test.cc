@@ -5,7 +5,7 @@
 
 #include "runtime/core/staging.h"
 #include "runtime/core/trace.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "tests/support/devices.h"
 
 namespace moiety::test {
@@ -34,7 +34,7 @@ TEST_P(Timelines, NameAndNestTheWorkOfBothLanes) {
   const auto& transfer = intervals[3];
   EXPECT_EQ(outer.name + intervals[1].name + intervals[2].name + transfer.name,
             "outerAddAddtransfer");
-  EXPECT_EQ(transfer.lane, Lane::kCommunication);
+  EXPECT_EQ(transfer.lane, StreamRole::kCommunication);
   EXPECT_TRUE(std::ranges::is_sorted(std::array{0.0, outer.begin_s, intervals[1].begin_s,
                                                 intervals[1].end_s, intervals[2].begin_s,
                                                 intervals[2].end_s, outer.end_s, transfer.end_s}));
@@ -68,11 +68,11 @@ TEST_P(Timelines, HostPoolHoldsWhatTheCopyingStreamPutsThere) {
 }
 
 TEST(Trace, SumsOwnTimeAndWritesMicroseconds) {
-  const std::vector<TimedInterval> intervals{{"outer", Lane::kCompute, 1, 5, 1},
-                                             {"GEMM", Lane::kCompute, 1, 2, 1},
-                                             {"GEMM", Lane::kCompute, 3, 5, 2},
-                                             {"a \"send\"", Lane::kCommunication, 2, 9, 7}};
-  EXPECT_EQ(time_table(time_by_name(intervals, Lane::kCompute)),
+  const std::vector<TimedInterval> intervals{{"outer", StreamRole::kCompute, 1, 5, 1},
+                                             {"GEMM", StreamRole::kCompute, 1, 2, 1},
+                                             {"GEMM", StreamRole::kCompute, 3, 5, 2},
+                                             {"a \"send\"", StreamRole::kCommunication, 2, 9, 7}};
+  EXPECT_EQ(time_table(time_by_name(intervals, StreamRole::kCompute)),
             "        ms   share    calls  name\n"
             "  3000.000   75.0%        2  GEMM\n"
             "  1000.000   25.0%        1  outer\n");

@@ -6,9 +6,9 @@
 #include <map>
 #include <numeric>
 
-#include "parallel/nccl_communicator.h"
+#include "parallel/comm/nccl_communicator.h"
 #include "runtime/kernels/gather.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/math/arithmetic.h"
 #include "runtime/ops/linear.h"
 #include "tests/standin/core/queues.h"
 #include "tests/standin/core/settings.h"

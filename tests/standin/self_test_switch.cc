@@ -1,6 +1,6 @@
 // The program's test of its kernels takes the stand-in as long as a few small steps, on every rank.
 // The linker's --wrap sends its call here.
-#include "launcher/diagnose/known_answers.h"
+#include "launcher/doctor/known_answers.h"
 #include "tests/standin/core/settings.h"
 
 namespace moiety::standin {

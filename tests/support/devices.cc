@@ -4,8 +4,8 @@
 
 #include <cmath>
 
-#include "runtime/core/random.h"
-#include "runtime/ops/arithmetic.h"
+#include "runtime/base/random.h"
+#include "runtime/math/arithmetic.h"
 #include "tests/support/simulated_attention.h"
 
 #ifdef MOIETY_WITH_CUDA

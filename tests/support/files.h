@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety::test {
 

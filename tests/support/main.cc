@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 int main(int argc, char** argv) {
   const moiety::MpiSession session;

@@ -15,7 +15,7 @@ constexpr std::array kTermWeights{0.75F, 1.5F, 0.25F};
 
 // Values that bf16 holds exactly, so that both precisions start from the same numbers.
 Row exact_in_bf16(Row values) {
-  for (double& value : values) value = widen(narrow<BFloat16>(static_cast<float>(value)));
+  for (double& value : values) value = to_float(from_float<BFloat16>(static_cast<float>(value)));
   return values;
 }
 

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <vector>
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety::test {
 namespace {
@@ -31,7 +31,8 @@ struct PlainSequence {
     Floats values(rows * size);
     for (int64_t i = 0; i < rows; ++i) {
       const BFloat16* in = row(first, rows, stride, head, i);
-      std::transform(in, in + size, &values[i * size], [](BFloat16 value) { return widen(value); });
+      std::transform(in, in + size, &values[i * size],
+                     [](BFloat16 value) { return to_float(value); });
     }
     return values;
   }
@@ -40,7 +41,7 @@ struct PlainSequence {
     const int64_t rows = std::ssize(values) / size;
     for (int64_t i = 0; i < rows; ++i) {
       std::transform(&values[i * size], &values[i * size] + size, row(first, rows, stride, head, i),
-                     narrow<BFloat16>);
+                     from_float<BFloat16>);
     }
   }
 
@@ -73,7 +74,7 @@ struct PlainSequence {
     for (int64_t i = 0; i < queries; ++i) {
       const float* in = &scores[i * keys];
       float* out = &weights[i * keys];
-      float& log_sum = data.log_sums[(index * shape.query_heads + head) * queries + i];
+      float& log_sum = data.lse[(index * shape.query_heads + head) * queries + i];
       const auto [first, end] = seen_by(i);
       if (forward) {
         double sum = 0;
@@ -129,7 +130,7 @@ struct PlainSequence {
 };
 
 void check_pointers(const AttentionShape& shape, AttentionPass pass, const AttentionData& data) {
-  std::vector<const void*> used{data.q, data.k, data.v, data.out, data.log_sums};
+  std::vector<const void*> used{data.q, data.k, data.v, data.out, data.lse};
   if (shape.padded) used.insert(used.end(), {data.query_lengths, data.key_lengths});
   if (pass == AttentionPass::kBackward)
     used.insert(used.end(), {data.dout, data.dq, data.dk, data.dv});

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "runtime/core/attention_shape.h"
+#include "runtime/base/attention_shape.h"
 
 namespace moiety::reference {
 

@@ -1,6 +1,6 @@
 #include "tests/support/reference_model.h"
 
-#include "launcher/train/step_report.h"
+#include "launcher/metrics/step_report.h"
 
 namespace moiety::reference {
 namespace {

@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
-#include "model/architecture.h"
 #include "model/batch.h"
+#include "model/config/architecture.h"
 #include "tests/support/reference.h"
 
 namespace moiety::reference {

@@ -1,10 +1,10 @@
 #include "tests/support/rig.h"
 
 #include "launcher/config/parse.h"
-#include "launcher/config/resolve.h"
 #include "launcher/data/shares.h"
-#include "parallel/mpi_communicator.h"
-#include "runtime/core/random.h"
+#include "launcher/job/resolve.h"
+#include "parallel/comm/mpi_communicator.h"
+#include "runtime/base/random.h"
 
 namespace moiety::test {
 namespace {
@@ -22,10 +22,11 @@ DType precision_of(const config::Run& run) {
 }
 
 // Tests give samples of their own, so the run's sizes only matter to those that set them.
-Allotment allotment_of(const config::Run& run, const World& world) {
+MemoryPlan memory_plan_of(const config::Run& run, const World& world) {
   const int per_host =
       run.parallel().has_ranks_per_host() ? run.parallel().ranks_per_host() : world.size();
-  return allot(run, {hosts_in_blocks(world.size(), per_host), precision_of(run)}, Work::training());
+  return plan_memory(run, {hosts_in_blocks(world.size(), per_host), precision_of(run)},
+                     Work::training());
 }
 
 }  // namespace
@@ -65,7 +66,7 @@ Rig::Rig(config::Run settings, Device& device)
     : run(std::move(settings)),
       world(MPI_COMM_SELF),
       communicator_(std::make_unique<LoneCommunicator>(world, device)),
-      model(run, *communicator_, precision_of(run), allotment_of(run, world)),
+      model(run, *communicator_, precision_of(run), memory_plan_of(run, world)),
       trainer(run, model) {
   trainer.initialize_weights();
 }
@@ -75,7 +76,7 @@ Rig::Rig(config::Run settings, MPI_Comm ranks)
       world(ranks),
       own_device_(make_jittery_cpu(world.rank())),
       communicator_(std::make_unique<MpiCommunicator>(world, *own_device_)),
-      model(run, *communicator_, precision_of(run), allotment_of(run, world)),
+      model(run, *communicator_, precision_of(run), memory_plan_of(run, world)),
       trainer(run, model) {
   world.set_timeout_s(60);
   communicator_->set_overlap(run.parallel().overlap());
@@ -102,7 +103,7 @@ StepReport Rig::step(const Samples& samples, int64_t number) {
 reference::Weights Rig::gather(StatePart part) const {
   reference::Weights tensors;
   for (const Parameter& parameter : model.store.all()) {
-    if (!parameter.learns() && part != StatePart::kWeights) continue;
+    if (!parameter.requires_grad() && part != StatePart::kWeights) continue;
     for (int expert = 0; expert < (parameter.of_experts() ? run.model().experts().count() : 1);
          ++expert) {
       tensors[parameter.key_of_expert(expert)].resize(element_count(parameter.shape));

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/job/allotment.h"
-#include "launcher/train/trainer.h"
+#include "launcher/memory/memory_plan.h"
+#include "launcher/step/trainer.h"
 #include "tests/support/devices.h"
 #include "tests/support/reference_model.h"
 

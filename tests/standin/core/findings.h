@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/core/error.h"
+#include "runtime/base/error.h"
 
 namespace moiety::standin {
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <map>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 #include "tests/standin/core/findings.h"
 #include "tests/standin/core/settings.h"
 #include "tests/standin/core/tally.h"

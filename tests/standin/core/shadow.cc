@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 #include "tests/standin/core/findings.h"
 
 namespace moiety::standin {

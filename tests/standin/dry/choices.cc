@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "runtime/core/random.h"
+#include "runtime/base/random.h"
 #include "tests/standin/core/settings.h"
 
 namespace moiety::standin {

@@ -1,5 +1,5 @@
 // Every rank's tokens choose alike, so one rank's made-up choices give the whole table of counts
-// that Hop::plan reads.
+// that AllToAllStage::plan reads.
 #include "tests/standin/dry/routing.h"
 
 #include <algorithm>

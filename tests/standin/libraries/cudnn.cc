@@ -55,7 +55,7 @@ class StandInAttention final : public test::PlainAttention {
     execution.begin_block();  // so that a result which overlaps an input shows as a race
     const Access of_forward = call.pass == AttentionPass::kForward ? Access::kWrite : Access::kRead;
     touch_heads(data.out, queries, shape.out_stride, query_width, of_forward);
-    touch_values(data.log_sums, queries * shape.query_heads, of_forward);
+    touch_values(data.lse, queries * shape.query_heads, of_forward);
     touch_heads(data.dq, queries, shape.q_stride, query_width, Access::kWrite);
     for (void** side : {&data.dk, &data.dv})
       touch_heads(*side, keys, shape.dkv_stride, key_width, Access::kWrite);

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "parallel/mpi_wait.h"
+#include "parallel/comm/mpi_wait.h"
 #include "tests/standin/core/findings.h"
 #include "tests/standin/core/memory.h"
 #include "tests/standin/core/queues.h"

@@ -32,14 +32,14 @@ void read_dense(const ColumnMajorMatrix& matrix, int64_t member, std::vector<flo
   dense.resize(matrix.rows * matrix.columns);
   each_column(matrix, member, Access::kRead, [&](const auto* stored, int64_t first) {
     std::transform(stored, stored + matrix.rows, &dense[first],
-                   [](auto value) { return widen(value); });
+                   [](auto value) { return to_float(value); });
   });
 }
 
 void write_dense(const ColumnMajorMatrix& matrix, int64_t member, const std::vector<float>& dense) {
   each_column(matrix, member, Access::kWrite, [&]<class T>(T* stored, int64_t first) {
     std::transform(&dense[first], &dense[first] + matrix.rows, stored,
-                   [](float value) { return narrow<T>(value); });
+                   [](float value) { return from_float<T>(value); });
   });
 }
 

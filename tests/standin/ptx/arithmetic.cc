@@ -4,7 +4,7 @@
 #include <limits>
 #include <unordered_map>
 
-#include "runtime/core/dtype.h"
+#include "runtime/base/dtype.h"
 #include "tests/standin/core/findings.h"
 #include "tests/standin/ptx/lanes.h"
 #include "tests/standin/ptx/steps.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 #include "tests/standin/core/findings.h"
 #include "tests/standin/ptx/warp.h"
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "runtime/core/portable.h"
+#include "runtime/base/portable.h"
 #include "tests/standin/core/findings.h"
 #include "tests/standin/ptx/steps.h"
 

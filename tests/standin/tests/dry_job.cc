@@ -5,11 +5,11 @@
 #include <cmath>
 
 #include "launcher/config/recipe.h"
-#include "launcher/job/memory.h"
+#include "launcher/diagnostics/diagnostics.h"
+#include "launcher/job/reserve_memory.h"
 #include "launcher/plan/prediction.h"
-#include "launcher/train/diagnostics.h"
-#include "model/media/shape.h"
-#include "runtime/core/random.h"
+#include "model/config/media_shape.h"
+#include "runtime/base/random.h"
 #include "tests/standin/core/queues.h"
 #include "tests/standin/core/settings.h"
 #include "tests/standin/cuda/identity.h"
@@ -81,9 +81,9 @@ Batch fullest_sequence(const config::Run& run, uint64_t seed) {
 
 class DryJob {
  public:
-  DryJob(const config::Run& run, const Backend& backend, const Allotment& allotment)
+  DryJob(const config::Run& run, const Backend& backend, const MemoryPlan& memory_plan)
       : run_(run),
-        model_(run, *backend.communicator, backend.precision, allotment),
+        model_(run, *backend.communicator, backend.precision, memory_plan),
         trainer_(run, model_) {
     trainer_.initialize_weights();
   }
@@ -133,12 +133,12 @@ void set_loads(double least, double most) {
 
 }  // namespace
 
-Allotment plan_for(const config::Run& run, const DryCluster& cluster) {
-  return predict(run, hardware_of(cluster), cluster.ranks).allotment;
+MemoryPlan plan_for(const config::Run& run, const DryCluster& cluster) {
+  return predict(run, hardware_of(cluster), cluster.ranks).memory_plan;
 }
 
 DryFigures run_dry(config::Run run, const DryCluster& cluster) {
-  const Allotment plan = plan_for(run, cluster);
+  const MemoryPlan plan = plan_for(run, cluster);
   const auto host_bytes =
       static_cast<double>(resources_of(hardware_of(cluster), run, cluster.ranks).host_bytes);
   run.mutable_memory()->set_host_budget_gib(host_bytes / (1 << 30));
@@ -148,19 +148,19 @@ DryFigures run_dry(config::Run run, const DryCluster& cluster) {
   World world;
   const Backend backend = start_backend(world, run);
   Device& device = *backend.device;
-  const Allotment allotment =
+  const MemoryPlan memory_plan =
       reserve_memory(run, backend, survey_resources(run, backend), Work::training());
-  EXPECT_EQ(allotment.micro_batch, plan.micro_batch);
-  EXPECT_EQ(allotment.memory.reserved(), plan.memory.reserved());
+  EXPECT_EQ(memory_plan.micro_batch, plan.micro_batch);
+  EXPECT_EQ(memory_plan.memory.reserved(), plan.memory.reserved());
   const int64_t segments = device.counters().system_allocations;
 
   DryFigures figures{.reserved = device.pool().bytes_reserved()};
-  DryJob job(run, backend, allotment);
+  DryJob job(run, backend, memory_plan);
   for (int step = 0; step < 2; ++step) job.train();
   figures.even_peak = device.pool().peak_bytes_in_use();
   figures.even = standin::tally();
 
-  const double limit = allotment.load_limit;
+  const double limit = memory_plan.load_limit;
   const std::array<std::pair<double, double>, 4> loads{{{0.97 * limit, 0.97 * limit},
                                                         {0, 1.5 * limit},
                                                         {cluster.ranks, cluster.ranks},

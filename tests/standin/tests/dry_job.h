@@ -1,7 +1,7 @@
 // One rank of a job of any size, which takes its memory and queues its work but computes nothing.
 #pragma once
 
-#include "launcher/job/allotment.h"
+#include "launcher/memory/memory_plan.h"
 #include "tests/standin/core/tally.h"
 
 namespace moiety::test {
@@ -15,7 +15,7 @@ struct DryCluster {
 };
 
 // What `moiety plan` says for it.
-Allotment plan_for(const config::Run& run, const DryCluster& cluster);
+MemoryPlan plan_for(const config::Run& run, const DryCluster& cluster);
 
 struct DryFigures {
   int64_t reserved = 0;        // by the device's pool, at start-up

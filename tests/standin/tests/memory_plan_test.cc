@@ -7,7 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "launcher/config/parse.h"
-#include "launcher/config/resolve.h"
+#include "launcher/job/resolve.h"
 #include "tests/standin/core/settings.h"
 #include "tests/standin/tests/dry_job.h"
 
@@ -28,7 +28,7 @@ config::Run run_from(const std::string& example, const std::string& overrides) {
 
 double gib(int64_t bytes) { return static_cast<double>(bytes) / kGiB; }
 
-void expect_promise_kept(const Allotment& plan, const DryFigures& figures) {
+void expect_promise_kept(const MemoryPlan& plan, const DryFigures& figures) {
   EXPECT_LE(gib(figures.worst_peak), plan.memory.peak() / kGiB);
   EXPECT_EQ(figures.later_segments, 0);
 }
@@ -65,7 +65,7 @@ using LargeExamples = testing::TestWithParam<LargeJob>;
 TEST_P(LargeExamples, TakeWhatThePlanSays) {
   const auto& [example, cluster] = GetParam();
   const config::Run run = run_from(example, "");
-  const Allotment plan = plan_for(run, cluster);
+  const MemoryPlan plan = plan_for(run, cluster);
   const std::string job = absl::StrFormat("| %s | %d | %.0f |", example, cluster.ranks,
                                           std::ceil(cluster.card_gib / 10) * 10);
   if (!plan.fits()) {
@@ -161,7 +161,7 @@ TEST_P(RandomJobs, NeedNoMoreThanTheyTookAtStartUp) {
                       " on a host, sm_", cluster.capability, " of ", cluster.card_gib,
                       " GiB: ", overrides));
   const config::Run run = run_from("", overrides);
-  const Allotment plan = plan_for(run, cluster);
+  const MemoryPlan plan = plan_for(run, cluster);
   if (!plan.fits()) {
     EXPECT_THROW(run_dry(run, cluster), AgreedFailure);
     return;

@@ -1,0 +1,44 @@
+#include "launcher/bench/benchmarks.h"
+#include "launcher/bench/synthetic_training.h"
+#include "runtime/core/trace.h"
+
+namespace moiety {
+
+Benchmark bench_step(World& world, const config::Run& run, int repeats) {
+  const Backend backend = start_backend(world, run);
+  Device& device = *backend.device;
+  SyntheticTraining training(run, backend);
+  Record figures = describe_job(*backend.communicator, backend.precision);
+  figures.update(training.time(repeats));
+  figures["peak_bytes"] = device.pool().peak_bytes_in_use();
+  figures["reserved_bytes"] = device.pool().bytes_reserved();
+  figures["activation_bytes"] = device.pool().peak_bytes_in_use() - device.pool().bytes_in_use();
+
+  // A timeline slows the step, so that one is not among the timed ones.
+  Timeline timeline(device);
+  const Counters before = device.counters();
+  training.step();
+  const Counters counted = device.counters() - before;
+  figures["launches"] = counted.launches;
+  figures["host_waits"] = counted.host_waits;
+  figures["system_allocations"] = counted.system_allocations;
+  const std::vector<TimedInterval> intervals = timeline.take();
+  const std::vector<NamedTime> kernels = time_by_name(intervals, StreamRole::kCompute);
+  for (const auto& [name, calls, seconds] : kernels) {
+    figures["kernels"].push_back({{"name", name}, {"calls", calls}, {"seconds", seconds}});
+  }
+  const std::string summary =
+      table_of(Record::array({figures}), {{"step_s", "step s", 4},
+                                          {"tokens_per_s", "tokens/s"},
+                                          {"flops_per_rank", "TFLOP/s a rank", 3, 1e12},
+                                          {"peak_bytes", "peak GB", 3, 1e9},
+                                          {"activation_bytes", "activations GB", 3, 1e9},
+                                          {"launches", "launches"},
+                                          {"host_waits", "host waits"},
+                                          {"system_allocations", "allocations"}});
+  return {figures,
+          summary + "\n" + time_table(kernels),
+          {{"timeline.json", chrome_trace(intervals, world.rank())}}};
+}
+
+}  // namespace moiety

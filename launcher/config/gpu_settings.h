@@ -1,0 +1,16 @@
+#pragma once
+
+#include "launcher/config/gpu.pb.h"
+#include "runtime/cuda/fast_paths.h"
+
+namespace moiety {
+
+inline cuda::FastPaths fast_paths_of(const config::Gpu& settings) {
+  using Attention = cuda::FastPaths::Attention;
+  cuda::FastPaths paths{.grouped_gemm = settings.grouped_gemm()};
+  if (settings.attention() == config::Gpu::FASTEST) paths.attention = Attention::kFastest;
+  if (settings.attention() == config::Gpu::GEMMS) paths.attention = Attention::kGemms;
+  return paths;
+}
+
+}  // namespace moiety

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "launcher/job/local_model.h"
+#include "model/nn/hooks.h"
+
+namespace moiety {
+
+// Looks into forward passes, and sums up what all ranks saw. docs/diagnostics.md has the figures.
+class Probe final : public Observer {
+ public:
+  using Json = nlohmann::ordered_json;
+
+  // `sequences` is the count over all ranks.
+  Probe(const config::Run& run, const LocalModel& model, double sequences);
+
+  void activations(const std::string& site, const Tensor& values,
+                   const Tensor& modalities) override;
+  void cross_attention(const std::string& site, const CrossAttention& attention) override;
+  void gate(const Parameter& gate) override;
+  void routing(int layer, const ops::Routing& routing, const Tensor& modalities) override;
+  LossTerm similarity(int layer) override;
+
+  // All ranks call this together.
+  void add_figures(Json& line) const;
+
+ private:
+  // Offsets into the sums of one MoE layer.
+  enum RouterSum : uint8_t { kTokenSum, kEntropySum, kSimilaritySum, kLoadSums };
+
+  int64_t sums_per_router() const { return kLoadSums + kModalities * experts_; }
+  Json router_figures(std::span<const double> sums) const;
+  Json all_router_figures() const;
+
+  const config::Run& run_;
+  const World& world_;
+  int64_t experts_;
+  double sequences_;
+  // By site, in the order of the pass.
+  Json activations_ = Json::object(), maps_ = Json::object(), gates_ = Json::object();
+  std::vector<double> router_sums_;
+  Tensor similarities_;
+};
+
+}  // namespace moiety

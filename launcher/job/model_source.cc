@@ -1,0 +1,206 @@
+#include "launcher/job/model_source.h"
+
+#include "launcher/checkpoint/checksums.h"
+#include "launcher/checkpoint/manifest_file.h"
+#include "launcher/config/parse.h"
+#include "launcher/config/run_folder.h"
+#include "launcher/config/schema.h"
+#include "launcher/job/model_tokens.h"
+#include "launcher/tokenizer/tokenizer_files.h"
+#include "model/hf/config.h"
+#include "model/hf/encoder.h"
+#include "model/hf/settings.h"
+#include "runtime/base/error.h"
+#include "runtime/io/file.h"
+
+namespace moiety {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string absolute_folder(const fs::path& path) {
+  const fs::path whole = fs::absolute(path);
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
+std::vector<std::string> import_config(const fs::path& path, config::Run& run) {
+  const HfArchitecture imported = parse_hf_config(read_small_file(path), path, run.model());
+  *run.mutable_model() = imported.model;
+  run.mutable_model()->clear_hf_config();
+  if (run.loss().has_balance() || !imported.aux_loss_coefficient) return {};
+  run.mutable_loss()->set_balance(*imported.aux_loss_coefficient * imported.model.router().top_k());
+  return {concat("loss.balance is ", run.loss().balance(), ": router_aux_loss_coef (",
+                 *imported.aux_loss_coefficient,
+                 ") times top_k, since Hugging Face's loss is top_k times ours")};
+}
+
+// Empty if `output` holds no run yet.
+config::Run run_in_output(const config::Run& run) {
+  const fs::path path = RunFolder(run.output()).config();
+  config::Run stored;
+  if (!run.output().empty() && fs::exists(path)) parse_file(path, stored);
+  return stored;
+}
+
+// That of the weights which this run resumes or branches from.
+std::optional<config::Model> earlier_model(const config::Run& run) {
+  const fs::path source = run.checkpoint().branch_from();
+  const fs::path source_run = source.empty() ? source : RunFolder::around(source).path();
+  for (const fs::path& folder : {fs::path(run.output()), source, source_run}) {
+    if (std::error_code unreadable; !fs::is_directory(folder, unreadable)) continue;
+    std::vector<fs::path> checkpoints = RunFolder(folder).checkpoints();
+    checkpoints.push_back(folder);
+    for (const fs::path& checkpoint : checkpoints) {
+      try {
+        return read_manifest(checkpoint).run().model();
+      } catch (const DamagedCheckpoint&) {
+        continue;  // loading it says what is wrong
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+[[noreturn]] void refuse_folder(const std::string& field, const fs::path& folder) {
+  refuse(field, ": ", folder.string(), " is not a folder with a config.json",
+         fs::exists(folder) ? ""
+                            : ". To get a model from the Hub: hf download NAME --local-dir FOLDER");
+}
+
+// Takes what the folder said from the run in `output`, if that started from it.
+bool recall_pretrained(config::Run& run) {
+  config::Run stored = run_in_output(run);
+  if (stored.model().pretrained() != run.model().pretrained()) return false;
+  amend(*stored.mutable_model(), run.model());
+  *run.mutable_model() = stored.model();
+  if (!run.loss().has_balance()) run.mutable_loss()->set_balance(stored.loss().balance());
+  return true;
+}
+
+std::vector<std::string> import_pretrained(config::Run& run) {
+  const fs::path folder = run.model().pretrained();
+  if (!fs::exists(folder / "config.json")) {
+    if (recall_pretrained(run)) return {};
+    refuse_folder("model.pretrained", folder);
+  }
+  const bool has_own_stop_tokens = run.model().stop_tokens_size() > 0;
+  std::vector<std::string> notices = import_config(folder / "config.json", run);
+  config::Model& model = *run.mutable_model();
+  if (const fs::path path = folder / "generation_config.json";
+      !has_own_stop_tokens && fs::exists(path)) {
+    add_stop_tokens(read_small_file(path), path, model);
+  }
+  if (!model.has_tokenizer() && fs::exists(folder / "tokenizer.json") &&
+      !has_byte_tokenizer(folder)) {
+    model.set_tokenizer(folder);
+  }
+  return notices;
+}
+
+void remember_pretrained_config(config::Model& model) {
+  const fs::path path = fs::path(model.pretrained()) / "config.json";
+  if (model.has_pretrained_config() || !fs::exists(path)) return;
+  model.set_pretrained_config(parse_settings(read_small_file(path), path).dump());
+}
+
+// An encoder that has trained goes on seeing images as it did, whatever its folder says now.
+void keep_preprocessing(const config::Image& earlier, config::Image& image) {
+  if (earlier.encoder().pretrained().empty()) return;
+  *image.mutable_mean() = earlier.mean();
+  *image.mutable_deviation() = earlier.deviation();
+  image.set_resize(earlier.resize());
+  earlier.has_filter() ? image.set_filter(earlier.filter()) : image.clear_filter();
+}
+
+// Only the settings of one modality.
+config::Model medium_of(const config::Model& model, Modality modality) {
+  config::Model part;
+  modality == Modality::kImage ? part.mutable_image()->CopyFrom(model.image())
+                               : part.mutable_audio()->CopyFrom(model.audio());
+  return part;
+}
+
+void import_encoder(config::Run& run, Modality modality) {
+  config::Model& model = *run.mutable_model();
+  const MediaShape shape(model, modality);
+  if (!shape.enabled() || shape.encoder().pretrained().empty()) return;
+  const fs::path folder = absolute_folder(shape.encoder().pretrained());
+  (shape.is_image() ? model.mutable_image()->mutable_encoder()
+                    : model.mutable_audio()->mutable_encoder())
+      ->set_pretrained(folder);
+  if (shape.encoder().has_family()) return;
+  config::Model imported;
+  if (fs::exists(folder / "config.json")) {
+    imported = read_hf_encoder(folder);
+    if (imported.has_image() != shape.is_image()) {
+      refuse("model.", name_of(modality), ".encoder.pretrained: ", folder.string(),
+             " holds an encoder of ", shape.is_image() ? "audio" : "images");
+    }
+    if (const auto earlier = earlier_model(run); earlier && shape.is_image()) {
+      keep_preprocessing(earlier->image(), *imported.mutable_image());
+    }
+  } else {
+    imported = medium_of(run_in_output(run).model(), modality);
+    if (MediaShape(imported, modality).encoder().pretrained() != folder) {
+      refuse_folder(concat("model.", name_of(modality), ".encoder.pretrained"), folder);
+    }
+  }
+  amend(imported, model);
+  model = imported;
+}
+
+// A run that has begun keeps the value that it began with, whatever the default is now.
+void recall_initial_gate(config::Run& run) {
+  if (!has_gated_fusion(run.model()) || run.model().cross_attention().has_initial_gate()) return;
+  const config::Model stored = run_in_output(run).model();
+  if (!has_gated_fusion(stored)) return;
+  run.mutable_model()->mutable_cross_attention()->set_initial_gate(
+      stored.cross_attention().initial_gate());
+}
+
+void resolve_tokenizer(config::Run& run) {
+  config::Model& model = *run.mutable_model();
+  if (model.tokenizer().empty()) {
+    model.clear_tokenizer();
+    return;
+  }
+  fs::path folder = absolute_folder(model.tokenizer());
+  if (folder.filename() == "tokenizer.json") folder = folder.parent_path();
+  if (!fs::exists(folder / "tokenizer.json")) {
+    if (run.output().empty() || !fs::exists(kept_tokenizer(run.output()) / "tokenizer.json")) {
+      refuse("model.tokenizer: ", folder.string(), " is not a folder with a tokenizer.json");
+    }
+    folder = kept_tokenizer(run.output());
+  }
+  model.set_tokenizer(folder);
+}
+
+}  // namespace
+
+std::vector<std::string> import_model(config::Run& run) {
+  std::vector<std::string> notices;
+  const bool has_stop_tokens = run.model().stop_tokens_size() > 0;
+  if (!run.model().pretrained().empty()) {
+    if (!run.model().hf_config().empty())
+      refuse("set model.pretrained or model.hf_config, not both");
+    run.mutable_model()->set_pretrained(absolute_folder(run.model().pretrained()));
+    // With a family, the architecture has been spelled out already.
+    if (!run.model().has_family()) notices = import_pretrained(run);
+    remember_pretrained_config(*run.mutable_model());
+  } else if (!run.model().hf_config().empty()) {
+    const fs::path path = run.model().hf_config();
+    notices = import_config(fs::is_directory(path) ? path / "config.json" : path, run);
+  }
+  recall_initial_gate(run);
+  for (const Modality modality : kMedia) import_encoder(run, modality);
+  resolve_tokenizer(run);
+  check_limits(run);
+  gather_end_tokens(run, has_stop_tokens);
+  if (const config::Model& model = run.model();
+      !model.router().has_scoring() || !model.attention().has_qk_norm()) {
+    choose_exportable_defaults(*run.mutable_model(), earlier_model(run), notices);
+  }
+  return notices;
+}
+
+}  // namespace moiety

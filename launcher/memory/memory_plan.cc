@@ -1,0 +1,189 @@
+#include "launcher/memory/memory_plan.h"
+
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+
+namespace moiety {
+namespace {
+
+using Recompute = ExecutionOptions::Recompute;
+
+constexpr int kSpareSlots = 2;
+// Room up to here is worth a smaller micro-batch.
+constexpr double kAmpleLoad = 2;
+
+class MemoryPlanner {
+ public:
+  MemoryPlanner(const config::Run& run, const Resources& ranks, Work work)
+      : run_(run),
+        settings_(run.memory()),
+        ranks_(ranks),
+        training_(work.trains()),
+        memory_(run, ranks, work),
+        length_(run.data().sequence_length()),
+        result_{{layout_with(training_ ? run.parallel().spare_slots() : 0)}} {}
+
+  MemoryPlan plan_memory() {
+    set_micro_batch(run_.train().has_micro_batch() ? run_.train().micro_batch() : 1);
+    economise_for(kLeastGoodLoad);
+    if (!fits(kLeastGoodLoad)) economise_for(1);
+    save_in_background();
+    if (!run_.train().has_micro_batch()) grow_micro_batch();
+    add_spare_slots();
+    limit_load();
+    result_.memory = memory_.use(result_, result_.load_limit);
+    result_.shortage = shortage(result_.memory);
+    return result_;
+  }
+
+ private:
+  ExpertLayout layout_with(int spare_slots) const {
+    return {ranks_.hosts, run_.model().experts().count(), run_.parallel().expert(),
+            run_.parallel().rebalance_every() > 0 ? spare_slots : 0};
+  }
+  // Sets differ by at most one rank, and the last is a large one.
+  int64_t most_peers() const {
+    return result_.layout.ep_group(result_.layout.ep_groups() - 1).size();
+  }
+
+  double possible(double load) const {
+    return std::min(settings_.has_load_limit() ? settings_.load_limit() : load,
+                    memory_.most_load(result_.layout));
+  }
+  bool fits(double load) const { return shortage(memory_.use(result_, possible(load))).empty(); }
+
+  static std::string lack(double needed, const char* where, double there, const char* whose) {
+    return needed <= there
+               ? ""
+               : concat("a rank needs ", in_gib(needed), where, ", but ", whose, in_gib(there));
+  }
+
+  std::string device_shortage(const MemoryUse& use) const {
+    const double budget = settings_.budget_gib() * (1 << 30);
+    if (settings_.has_budget_gib() && use.peak() > budget) {
+      return lack(use.peak(), " for its tensors", budget, "memory.budget_gib allows ");
+    }
+    if (ranks_.gpu_capability == 0) return "";
+    return lack(use.reserved(), " on its GPU", static_cast<double>(ranks_.device_bytes),
+                "the libraries and any other processes leave ");
+  }
+
+  std::string shortage(const MemoryUse& use) const {
+    if (std::string found = device_shortage(use); !found.empty()) return found;
+    return lack(host_bytes_of(use, ranks_), " of host memory",
+                static_cast<double>(ranks_.host_bytes), "its share is ");
+  }
+
+  // Recomputes and offloads as little as lets that load fit, or else as much as helps.
+  void economise_for(double load) {
+    ExecutionOptions& options = result_.options;
+    options.resident_share = settings_.has_resident_share() ? settings_.resident_share() : 1;
+    options.recompute = Recompute::kNothing;
+    for (const auto& [setting, recompute] :
+         {std::pair(config::Memory::EXPERTS, Recompute::kExperts),
+          {config::Memory::BLOCKS, Recompute::kBlocks}}) {
+      const bool needed = settings_.recompute() == config::Memory::AUTO && !fits(load);
+      if (training_ && (needed || settings_.recompute() == setting)) options.recompute = recompute;
+    }
+    // On the CPU, the host's memory is another place only if the device has a budget of its own.
+    if (settings_.has_resident_share() ||
+        (ranks_.gpu_capability == 0 && !settings_.has_budget_gib()))
+      return;
+    const double all_resident = memory_.use(result_, possible(load)).peak();
+    for (int percent = 95; percent >= 0 && !fits_device(load); percent -= 5)
+      options.resident_share = percent / 100.0;
+    if (memory_.use(result_, possible(load)).peak() > all_resident) options.resident_share = 1;
+  }
+
+  bool fits_device(double load) const {
+    return device_shortage(memory_.use(result_, possible(load))).empty();
+  }
+
+  // On the CPU the copy takes memory from the passes, so it must leave them as much again.
+  void save_in_background() {
+    result_.saves_in_background = training_ && run_.checkpoint().background();
+    MemoryUse use = memory_.use(result_, possible(kLeastGoodLoad));
+    if (ranks_.gpu_capability == 0) use.save_copy *= 2;
+    if (host_bytes_of(use, ranks_) > static_cast<double>(ranks_.host_bytes))
+      result_.saves_in_background = false;
+  }
+
+  void set_micro_batch(int64_t wanted) {
+    // Rows are numbered in 32 bits, one for each choice, and a rank may receive all of its set's.
+    const int64_t addressable =
+        INT32_MAX / 2 / (length_ * run_.model().router().top_k() * most_peers());
+    const int64_t share = divide_up(run_.train().global_batch(), result_.layout.ranks());
+    result_.micro_batch = larger(1, smaller(wanted, smaller(share, addressable)));
+    const bool hides = run_.parallel().overlap() && most_peers() > 1;
+    ExecutionOptions& options = result_.options;
+    options.halves = hides && training_ && result_.micro_batch > 1;
+    options.chunks = options.halves || !hides ? 1 : 2;
+    if (hides && run_.parallel().has_chunks()) options.chunks = run_.parallel().chunks();
+  }
+
+  void grow_micro_batch() {
+    Range candidates{1, run_.train().global_batch() + 1};
+    while (candidates.size() > 1) {
+      const int64_t middle = candidates.begin + candidates.size() / 2;
+      set_micro_batch(middle);
+      (fits(kAmpleLoad) ? candidates.begin : candidates.end) = middle;
+    }
+    set_micro_batch(candidates.begin);
+  }
+
+  // They may take some of the room for uneven load, which they prevent.
+  void add_spare_slots() {
+    if (!training_ || run_.parallel().has_spare_slots()) return;
+    for (int spare = kSpareSlots; spare >= 0; --spare) {
+      result_.layout = layout_with(spare);
+      if (fits((kLeastGoodLoad + kAmpleLoad) / 2)) return;
+    }
+  }
+
+  void limit_load() {
+    const double most = memory_.most_load(result_.layout);
+    double good = fits(most) ? most : 1;
+    for (double bad = most; bad - good > 0.01;) {
+      const double middle = (good + bad) / 2;
+      (fits(middle) ? good : bad) = middle;
+    }
+    result_.load_limit = possible(good);
+    if (result_.load_limit == most && !settings_.has_load_limit()) return;
+    const int64_t at_once = divide_up(result_.micro_batch, result_.options.halves ? 2 : 1);
+    const auto choices = static_cast<double>(at_once * length_ * run_.model().router().top_k());
+    result_.options.most_rows =
+        larger(1, std::llround(std::min(result_.load_limit * choices, INT32_MAX / 2.0)));
+  }
+
+  const config::Run& run_;
+  const config::Memory& settings_;
+  const Resources& ranks_;
+  bool training_;
+  MemoryModel memory_;
+  int64_t length_;
+  MemoryPlan result_;
+};
+
+}  // namespace
+
+MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Work work) {
+  return MemoryPlanner(run, ranks, work).plan_memory();
+}
+
+double host_bytes_of(const MemoryUse& memory, const Resources& ranks) {
+  return memory.on_host + memory.save_copy + memory.diagnostics + memory.samples +
+         (ranks.gpu_capability == 0 ? memory.reserved() : 0);
+}
+
+std::vector<int> hosts_in_blocks(int ranks, int ranks_per_host) {
+  std::vector<int> hosts(ranks);
+  for (int rank = 0; rank < ranks; ++rank) hosts[rank] = rank / ranks_per_host;
+  return hosts;
+}
+
+std::string in_gib(double bytes) {
+  return absl::StrFormat("%.*f GiB", bytes < (1 << 30) ? 3 : 1, bytes / (1 << 30));
+}
+
+}  // namespace moiety

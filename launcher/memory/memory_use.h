@@ -1,0 +1,122 @@
+// The memory that a rank needs, given how its job is run. It is arithmetic alone.
+#pragma once
+
+#include "launcher/config/config.pb.h"
+#include "launcher/memory/learning.h"
+#include "model/decoder/footprint.h"
+
+namespace moiety {
+
+// What a job does with its model, with the sizes that only its input can tell.
+struct Work {
+  enum class Kind : uint8_t { kTraining, kEvaluation, kGeneration };
+
+  Kind kind;
+  int64_t validation_samples = 0;  // of the largest source
+  // All prompts go through the model at once, from one rank.
+  int64_t prompts = 0, prompt_length = 0, cache_length = 0;
+  ItemCounts items = {};
+
+  static Work training(int64_t validation_samples = 0) {
+    return {Kind::kTraining, validation_samples};
+  }
+  static Work evaluation(int64_t validation_samples) {
+    return {Kind::kEvaluation, validation_samples};
+  }
+  static Work generation(int64_t prompts, int64_t prompt_length, int64_t new_tokens) {
+    return {Kind::kGeneration, 0, prompts, prompt_length, prompt_length + new_tokens};
+  }
+
+  // The same work, on samples that may also hold so many images and clips.
+  Work with(ItemCounts more) const {
+    Work work = *this;
+    work.items.cover(more);
+    return work;
+  }
+
+  bool trains() const { return kind == Kind::kTraining; }
+};
+
+// What the choices depend on. It is the same on all ranks.
+struct Resources {
+  static constexpr int64_t kPlenty = INT64_MAX / 4;
+
+  std::vector<int> hosts;  // a number for each rank
+  DType precision = DType::kF32;
+  Tiling tiling = kCpuTiling;
+  int workers = 1;
+  int gpu_capability = 0;  // times 10. 0 for the CPU, whose device memory is the host's
+  // In bytes on each rank: for its device's pool, and on its host in all.
+  int64_t device_bytes = kPlenty;
+  int64_t host_bytes = kPlenty;
+  int64_t whole_host_bytes = kPlenty;  // its share of all that the host has
+};
+
+// All that the configuration may leave open.
+struct Choices {
+  ExpertLayout layout;
+  ExecutionOptions options = {};
+  int64_t micro_batch = 1;
+  bool saves_in_background = false;
+};
+
+// In bytes, on the fullest rank.
+struct MemoryUse {
+  // On the device, with an even load.
+  double weights = 0;
+  double gradients = 0;
+  double optimizer = 0;    // moments, and master weights in bf16
+  double activations = 0;  // or what the work between passes takes, if that is more
+  double buffers = 0;
+  // Beyond that: for the most load that a rank accepts and the experts that may move to it, and for
+  // the gaps between tensors.
+  double uneven_load = 0;
+  double gaps = 0;
+
+  // On the host.
+  double on_host = 0;    // its pool: experts that are not resident, and frozen master weights
+  double save_copy = 0;  // that a background save writes from
+  double diagnostics = 0;
+  double samples = 0;  // of this step and the next
+
+  double state() const { return weights + gradients + optimizer; }
+  double total() const { return state() + activations + buffers; }
+  double peak() const { return total() + uneven_load; }
+  double reserved() const { return peak() + gaps; }
+};
+
+class MemoryModel {
+ public:
+  MemoryModel(const config::Run& run, const Resources& ranks, Work work);
+
+  // If no layer brings a rank more than `load_limit` times the mean rank's rows.
+  MemoryUse use(const Choices& choices, double load_limit) const;
+  // The load if every token of the set chooses one rank's experts.
+  double most_load(const ExpertLayout& layout) const;
+
+ private:
+  struct ExpertState;
+
+  ExpertState expert_state(const Choices& choices, const Learning& learning,
+                           bool after_moves) const;
+  MemoryUse use_in_stage(const Choices& choices, const Learning& learning) const;
+  double passes(const Choices& choices, double load, bool worst_routing) const;
+  double between_passes(const Choices& choices, bool with_moves) const;
+  double buffers(const Choices& choices, const Learning& learning) const;
+  double generation(PassShape pass) const;
+  double samples(const ExpertLayout& layout) const;
+  bool trains() const { return work_.trains(); }
+
+  const config::Run& run_;
+  const config::Model& model_;
+  const Resources& ranks_;
+  Work work_;
+  std::vector<Learning> stages_;
+  // Outside the routed experts.
+  double replicated_ = 0;
+  double always_fp32_ = 0;
+  double largest_tensor_ = 0;
+  int64_t tensors_ = 0;
+};
+
+}  // namespace moiety

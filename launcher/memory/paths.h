@@ -1,0 +1,46 @@
+// Which way a run's experts and attention are computed, and why if it is a slow one.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/config/config.pb.h"
+#include "runtime/base/attention_shape.h"
+#include "runtime/core/device.h"
+#include "runtime/cuda/fast_paths.h"
+
+namespace moiety {
+
+struct Path {
+  std::string part;      // of the model, such as "experts"
+  std::string method;    // such as "CUTLASS grouped GEMM"
+  std::string why = {};  // it is not the fast one. Empty if it is, and on the CPU
+};
+
+// A GPU, real or planned.
+struct GpuKind {
+  int capability = 90;  // times 10
+#ifdef MOIETY_WITH_CUDA
+  cuda::Libraries libraries = cuda::kBuiltLibraries;
+#else
+  cuda::Libraries libraries = {};  // this build cannot run what it plans, so a full one will
+#endif
+};
+
+// These two need no device. They hold unless cuDNN itself objects, which only a GPU can ask it.
+bool experts_are_grouped(const config::Run& run, DType precision, const GpuKind& gpu);
+// The decoder's own attention, unless `heads` are given: those of an encoder or of cross-attention.
+bool attention_is_fused(const config::Run& run, DType precision, const GpuKind& gpu,
+                        const Heads* heads = nullptr);
+
+// If there is a `library`, it is asked too, about a micro-batch of the longest sequences.
+std::vector<Path> gpu_paths(const config::Run& run, DType precision, const GpuKind& gpu,
+                            FusedAttention* library = nullptr, int64_t micro_batch = 1);
+
+std::vector<Path> paths_on(Device& device, const config::Run& run, DType precision,
+                           int64_t micro_batch = 1);
+
+// One line, such as "experts: CUTLASS grouped GEMM; attention: cuDNN, repeatable".
+std::string paths_as_text(const std::vector<Path>& paths);
+
+}  // namespace moiety

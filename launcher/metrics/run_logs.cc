@@ -1,0 +1,20 @@
+#include "launcher/metrics/run_logs.h"
+
+#include "launcher/diagnostics/diagnostics.h"
+
+namespace moiety {
+
+RunLogs::RunLogs(const RunFolder& folder, const config::Run& run, int64_t last_step)
+    : metrics_(folder.metrics(), last_step), events_(folder.path() / "tensorboard", last_step) {
+  if (run.diagnostics().every() > 0 || std::filesystem::exists(folder.diagnostics())) {
+    diagnostics_ = open_diagnostics(folder.diagnostics(), last_step);
+  }
+}
+
+void RunLogs::append(int64_t step, const std::string& metrics, const std::string& diagnostics) {
+  if (diagnostics_ && !diagnostics.empty()) diagnostics_->append(diagnostics);
+  metrics_.append(metrics);
+  events_.append(step, metrics);
+}
+
+}  // namespace moiety

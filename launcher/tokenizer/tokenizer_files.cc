@@ -1,0 +1,89 @@
+#include "launcher/tokenizer/tokenizer_files.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "runtime/io/file.h"
+
+namespace moiety {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kTokenizerFiles{"tokenizer.json",     "tokenizer_config.json",
+                                     "tokenizer.model",    "special_tokens_map.json",
+                                     "added_tokens.json",  "vocab.json",
+                                     "merges.txt",         "chat_template.jinja",
+                                     "chat_template.json", "generation_config.json"};
+
+// Byte-level tokenizers spell a printable Latin-1 byte as itself, and the others from U+0100 up.
+nlohmann::json byte_vocabulary() {
+  nlohmann::json vocabulary;
+  unsigned next_stand_in = 0x100;
+  for (unsigned byte = 0; byte < 256; ++byte) {
+    const bool printable = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
+    const unsigned code = printable ? byte : next_stand_in++;
+    const std::string letter = code < 0x80 ? std::string(1, static_cast<char>(code))
+                                           : std::string{static_cast<char>(0xc0U | code >> 6U),
+                                                         static_cast<char>(0x80U | (code & 0x3fU))};
+    vocabulary[letter] = byte;
+  }
+  return vocabulary;
+}
+
+std::string byte_tokenizer() {
+  auto tokenizer = nlohmann::json::parse(R"({
+    "version": "1.0",
+    "added_tokens": [{"id": 256, "content": "<|endoftext|>", "special": true, "normalized": false,
+                      "single_word": false, "lstrip": false, "rstrip": false}],
+    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false,
+                      "use_regex": false},
+    "model": {"type": "BPE", "merges": []}})");
+  tokenizer["decoder"] = tokenizer["pre_tokenizer"];
+  tokenizer["model"]["vocab"] = byte_vocabulary();
+  return tokenizer.dump(2) + "\n";
+}
+
+// transformers cannot read JSON that has a byte order mark.
+void copy_one(const fs::path& from, const fs::path& to, const fs::path& name) {
+  if (std::error_code missing; !fs::exists(from / name) || fs::equivalent(from, to, missing))
+    return;
+  fs::create_directories((to / name).parent_path());
+  const MappedFile file(from / name);
+  write_atomically(to / name, name.extension() == ".json" ? without_byte_order_mark(file.bytes())
+                                                          : file.bytes());
+}
+
+}  // namespace
+
+void copy_tokenizer_files(const fs::path& from, const fs::path& to) {
+  for (const char* name : kTokenizerFiles) copy_one(from, to, name);
+  const fs::path templates = "additional_chat_templates";
+  std::error_code missing;
+  for (const fs::path& path : fs::directory_iterator(from / templates, missing)) {
+    if (path.extension() == ".jinja") copy_one(from, to, templates / path.filename());
+  }
+}
+
+fs::path kept_tokenizer(const fs::path& run_folder) {
+  return fs::absolute(run_folder / "tokenizer");
+}
+
+void keep_tokenizer(const config::Model& model, const fs::path& run_folder) {
+  const std::string& from = model.has_tokenizer() ? model.tokenizer() : model.pretrained();
+  if (from.empty()) return;
+  copy_tokenizer_files(from, kept_tokenizer(run_folder));
+  // The family has a say in how transformers, and so moiety-tokenize, reads the other files.
+  if (model.has_tokenizer()) copy_one(from, kept_tokenizer(run_folder), "config.json");
+}
+
+void write_byte_tokenizer(const fs::path& folder) {
+  write_atomically(folder / "tokenizer.json", byte_tokenizer());
+}
+
+bool has_byte_tokenizer(const fs::path& folder) {
+  const fs::path path = folder / "tokenizer.json";
+  return fs::exists(path) && MappedFile(path).bytes() == byte_tokenizer();
+}
+
+}  // namespace moiety

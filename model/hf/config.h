@@ -1,0 +1,33 @@
+// From a Hugging Face config.json to an architecture.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "model/hf/family.h"
+
+namespace moiety {
+
+struct HfArchitecture {
+  config::Model model;  // not yet resolved
+  // Hugging Face's `router_aux_loss_coef`, which multiplies top_k times our balance loss.
+  std::optional<double> aux_loss_coefficient;
+};
+
+// Reads the text of the file `name`, and applies `amendments` on top. A setting that moiety does
+// not implement is refused by name.
+HfArchitecture parse_hf_config(std::string_view text, const std::string& name,
+                               const config::Model& amendments = {});
+
+// Does nothing if it is one already, or outside the vocabulary.
+void add_stop_token(int id, config::Model& model);
+// Adds the `eos_token_id` of a generation_config.json to the stop tokens.
+void add_stop_tokens(std::string_view text, const std::string& name, config::Model& model);
+
+// Sets the fields that `amendments` has. A list replaces a list.
+void amend(config::Model& model, const config::Model& amendments);
+
+// Whether experts were added to a dense family.
+bool is_upcycled(const config::Model& model);
+
+}  // namespace moiety

@@ -1,0 +1,167 @@
+#include "model/hf/encoder.h"
+#include "model/hf/settings.h"
+#include "runtime/io/file.h"
+
+namespace moiety {
+namespace {
+
+using nlohmann::json;
+
+// What transformers takes for a key that a family's files leave out.
+constexpr const char* kVitDefaults = R"({"hidden_act": "gelu", "layer_norm_eps": 1e-12,
+  "patch_size": 16, "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5],
+  "do_center_crop": false, "resample": 2})";
+constexpr const char* kClipDefaults = R"({"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5,
+  "patch_size": 32, "image_mean": [0.48145466, 0.4578275, 0.40821073],
+  "image_std": [0.26862954, 0.26130258, 0.27577711], "do_center_crop": true,
+  "resample": 3})";
+constexpr const char* kVisionDefaults = R"({"hidden_size": 768, "num_hidden_layers": 12,
+  "num_attention_heads": 12, "intermediate_size": 3072, "image_size": 224, "num_channels": 3,
+  "qkv_bias": true, "do_rescale": true, "rescale_factor": 0.00392156862745098,
+  "do_normalize": true})";
+constexpr const char* kWhisperDefaults = R"({"d_model": 384, "encoder_layers": 4,
+  "encoder_attention_heads": 6, "encoder_ffn_dim": 1536, "activation_function": "gelu",
+  "num_mel_bins": 80, "max_source_positions": 1500, "sampling_rate": 16000, "n_fft": 400,
+  "hop_length": 160})";
+
+class EncoderSettings {
+ public:
+  explicit EncoderSettings(const std::filesystem::path& folder) : name_(folder.string()) {
+    const auto read = [](const std::filesystem::path& path) {
+      return parse_settings(read_small_file(path), path);
+    };
+    // transformers 5 saves a processor's parts in one file, and then ignores the older one.
+    if (const auto path = folder / "processor_config.json"; std::filesystem::exists(path)) {
+      const json parts = read(path);
+      for (const char* key : {"image_processor", "audio_processor", "feature_extractor"}) {
+        add(parts.value(key, json()));
+      }
+    }
+    if (const auto path = folder / "preprocessor_config.json";
+        values_.empty() && std::filesystem::exists(path)) {
+      add(read(path));
+    }
+    const json model = read(folder / "config.json");
+    add(model);
+    family_ = values_.contains("model_type") ? get<std::string>("model_type") : "unknown";
+    if (family_ == "clip") {
+      for (const char* key : {"vision_config", "vision_config_dict"}) add(model.value(key, json()));
+    }
+    if (family_ == "clip_vision_model") family_ = "clip";
+    if (family_ != "vit" && family_ != "clip" && family_ != "whisper") {
+      refuse(name_, ": model_type ", family_,
+             " is not supported as an encoder. moiety reads vit, clip and whisper");
+    }
+    const json given = values_;
+    values_ = json::parse(family_ == "whisper" ? kWhisperDefaults : kVisionDefaults);
+    if (family_ != "whisper") add(json::parse(family_ == "vit" ? kVitDefaults : kClipDefaults));
+    add(given);
+  }
+
+  const std::string& family() const { return family_; }
+
+  template <class T>
+  T get(const char* key) const {
+    if (!HfSettings::holds<T>(values_.at(key))) refuse_value(key);
+    return values_[key].get<T>();
+  }
+
+  config::Activation activation(const char* key) const {
+    const std::map<std::string, config::Activation> known{{"gelu", config::GELU},
+                                                          {"quick_gelu", config::QUICK_GELU},
+                                                          {"silu", config::SILU},
+                                                          {"swish", config::SILU},
+                                                          {"mish", config::MISH}};
+    const auto found = known.find(get<std::string>(key));
+    if (found == known.end()) refuse_value(key);
+    return found->second;
+  }
+
+  // For pixels in [0, 1], whatever range the model's own processor first scales them to.
+  void read_per_channel(const char* key, double neutral,
+                        google::protobuf::RepeatedField<double>& values) const {
+    const double range = 255 * (get<bool>("do_rescale") ? get<double>("rescale_factor") : 1);
+    std::vector<double> given{neutral};
+    if (get<bool>("do_normalize")) {
+      given =
+          values_[key].is_array() ? get<std::vector<double>>(key) : std::vector{get<double>(key)};
+    }
+    if (get<int>("num_channels") == 1) given.resize(1);
+    for (const double value : given) values.Add(value / range);
+  }
+
+  [[noreturn]] void refuse_value(const char* key) const {
+    refuse(name_, ": ", key, " cannot be ", values_.at(key).dump());
+  }
+
+ private:
+  void add(const json& more) {
+    if (!more.is_object()) return;
+    for (const auto& [key, value] : more.items()) {
+      if (!value.is_null()) values_[key] = value;
+    }
+  }
+
+  std::string name_;
+  std::string family_;
+  json values_ = json::object();
+};
+
+config::Image::Filter filter_in(const EncoderSettings& settings) {
+  constexpr std::array kByPillowsNumber{config::Image::NEAREST, config::Image::LANCZOS,
+                                        config::Image::BILINEAR, config::Image::BICUBIC};
+  const int number = settings.get<int>("resample");
+  if (number < 0 || number >= std::ssize(kByPillowsNumber)) settings.refuse_value("resample");
+  return kByPillowsNumber[number];
+}
+
+void read_vision(const EncoderSettings& settings, config::Image& image) {
+  if (!settings.get<bool>("qkv_bias")) settings.refuse_value("qkv_bias");
+  image.set_size(settings.get<int>("image_size"));
+  image.set_channels(settings.get<int>("num_channels"));
+  image.set_patch(settings.get<int>("patch_size"));
+  image.set_resize(settings.get<bool>("do_center_crop") ? config::Image::CROP
+                                                        : config::Image::STRETCH);
+  image.set_filter(filter_in(settings));
+  settings.read_per_channel("image_mean", 0, *image.mutable_mean());
+  settings.read_per_channel("image_std", 1, *image.mutable_deviation());
+  config::Encoder& encoder = *image.mutable_encoder();
+  encoder.set_family(settings.family());
+  encoder.set_width(settings.get<int>("hidden_size"));
+  encoder.set_layers(settings.get<int>("num_hidden_layers"));
+  encoder.set_heads(settings.get<int>("num_attention_heads"));
+  encoder.set_inner_width(settings.get<int>("intermediate_size"));
+  encoder.set_activation(settings.activation("hidden_act"));
+  encoder.set_norm_epsilon(settings.get<double>("layer_norm_eps"));
+}
+
+void read_whisper(const EncoderSettings& settings, config::Audio& audio) {
+  const int positions = settings.get<int>("max_source_positions");
+  if (positions < 0 || positions > INT32_MAX / 2) settings.refuse_value("max_source_positions");
+  audio.set_rate(settings.get<int>("sampling_rate"));
+  audio.set_bins(settings.get<int>("num_mel_bins"));
+  audio.set_window(settings.get<int>("n_fft"));
+  audio.set_hop(settings.get<int>("hop_length"));
+  audio.set_max_frames(2 * positions);
+  audio.set_patch(2);
+  config::Encoder& encoder = *audio.mutable_encoder();
+  encoder.set_family(settings.family());
+  encoder.set_width(settings.get<int>("d_model"));
+  encoder.set_layers(settings.get<int>("encoder_layers"));
+  encoder.set_heads(settings.get<int>("encoder_attention_heads"));
+  encoder.set_inner_width(settings.get<int>("encoder_ffn_dim"));
+  encoder.set_activation(settings.activation("activation_function"));
+  encoder.set_stem(true);
+}
+
+}  // namespace
+
+config::Model read_hf_encoder(const std::filesystem::path& folder) {
+  const EncoderSettings settings(folder);
+  config::Model model;
+  settings.family() == "whisper" ? read_whisper(settings, *model.mutable_audio())
+                                 : read_vision(settings, *model.mutable_image());
+  return model;
+}
+
+}  // namespace moiety

@@ -1,0 +1,29 @@
+// Which Hugging Face family a model is exported as.
+#pragma once
+
+#include <string>
+
+#include "model/hf/family.h"
+
+namespace moiety {
+
+struct ExportChoice {
+  const HfFamily* family = nullptr;  // null if none computes exactly what the model does
+  // Whether llama.cpp or vLLM would compute something else or fail, so that the user must ask.
+  bool transformers_only = false;
+  bool unties = false;      // whether the export has a copy of the embedding as its head
+  std::string explanation;  // why there is none, or what the user should know of this one
+
+  bool needs_no_option() const { return family != nullptr && !transformers_only; }
+};
+
+// A pretrained architecture that has not changed keeps its family. Any other resolved one gets the
+// first that is right in transformers, llama.cpp and vLLM, or failing that in transformers. Its own
+// family is tried first.
+ExportChoice choose_export_family(const config::Model& model,
+                                  TokenizerKind tokenizer = TokenizerKind::kUnknown);
+
+// Whether llama.cpp's converter for the family reads such a tokenizer.
+bool converts_with(const HfFamily& family, TokenizerKind tokenizer);
+
+}  // namespace moiety

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "runtime/base/portable.h"
+
+namespace moiety {
+
+enum class DType : uint8_t { kF32, kBF16, kI32, kF64 };
+
+// Storage only: all arithmetic is fp32.
+struct BFloat16 {
+  uint16_t bits;
+};
+
+MOIETY_SHARED float to_float(float value) { return value; }
+
+MOIETY_SHARED float to_float(BFloat16 value) {
+  const uint32_t bits = static_cast<uint32_t>(value.bits) << 16U;
+  float result = 0;
+  memcpy(&result, &bits, sizeof result);
+  return result;
+}
+
+// Rounds to nearest, ties to even, and keeps a NaN a NaN.
+template <class Storage>
+MOIETY_SHARED Storage from_float(float value) {
+  if constexpr (std::is_same_v<Storage, float>) {
+    return value;
+  } else {
+    uint32_t bits = 0;
+    memcpy(&bits, &value, sizeof bits);
+    const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+    return {static_cast<uint16_t>(is_nan ? 0x7fffU : (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U)};
+  }
+}
+
+MOIETY_SHARED constexpr int64_t size_of(DType dtype) {
+  if (dtype == DType::kBF16) return 2;
+  return dtype == DType::kF64 ? 8 : 4;
+}
+
+template <class T>
+constexpr DType dtype_of() {
+  if constexpr (std::is_same_v<T, float>) {
+    return DType::kF32;
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return DType::kBF16;
+  } else if constexpr (std::is_same_v<T, int32_t>) {
+    return DType::kI32;
+  } else {
+    static_assert(std::is_same_v<T, double>);
+    return DType::kF64;
+  }
+}
+
+}  // namespace moiety

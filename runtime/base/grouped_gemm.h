@@ -1,0 +1,69 @@
+#pragma once
+
+#include "runtime/base/matrix.h"
+
+namespace moiety {
+
+// One product for each group of consecutive rows, each with its own weights.
+//
+// `whole` is written for a block of rows and the weights of group 0. If its `a` is transposed, the
+// rows are summed over and `c` is the stack of weights; otherwise `b` is. A group may be empty, and
+// rows outside every group are neither read nor written.
+struct GroupedGemm {
+  Gemm whole;
+  const int32_t* starts = nullptr;  // group g is rows starts[g] to starts[g + 1]
+  Range groups;                     // at least those that meet the block
+  int64_t first_row = 0;            // of the block
+
+  // An empty group's product has m = 0, whichever size its rows are.
+  MOIETY_SHARED Gemm part(int64_t group) const {
+    const int64_t block_rows = whole.a.transposed ? whole.k : whole.m;
+    const int64_t first = smaller(larger(starts[group] - first_row, 0), block_rows);
+    const int64_t rows = smaller(larger(starts[group + 1] - first_row, 0), block_rows) - first;
+    Gemm product = whole;
+    if (rows == 0) {
+      product.m = 0;
+      return product;
+    }
+    product.a.matrix = whole.a.matrix.from(first);
+    if (whole.a.transposed) {
+      product.k = rows;
+      product.b.matrix = whole.b.matrix.from(first);
+      product.c.matrix = whole.c.matrix.from(0, group * whole.m * whole.n);
+    } else {
+      product.m = rows;
+      product.b.matrix = whole.b.matrix.from(0, group * whole.n * whole.k);
+      product.c.matrix = whole.c.matrix.from(first);
+    }
+    return product;
+  }
+};
+
+// The parts of a GroupedGemm in device memory, as the arrays that a grouped kernel reads.
+struct GroupTable {
+  struct Sizes {
+    int32_t m, n, k;
+  };
+  enum Side : uint8_t { kA, kB, kC, kSides };
+  static constexpr int64_t kBytesPerGroup =
+      kSides * (sizeof(void*) + sizeof(int64_t)) + sizeof(Sizes);
+
+  void* memory = nullptr;
+  int64_t groups = 0;
+
+  MOIETY_SHARED void** pointers(Side side) const {
+    return static_cast<void**>(memory) + side * groups;
+  }
+  MOIETY_SHARED int64_t* strides(Side side) const {
+    return reinterpret_cast<int64_t*>(pointers(kSides)) + side * groups;
+  }
+  MOIETY_SHARED Sizes* sizes() const { return reinterpret_cast<Sizes*>(strides(kSides)); }
+};
+
+// A grouped kernel moves rows 16 bytes at a time, and cannot check that itself.
+inline bool rows_are_aligned(const Matrix& matrix) {
+  return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
+         matrix.stride * size_of(matrix.dtype) % 16 == 0;
+}
+
+}  // namespace moiety
