@@ -1,5 +1,6 @@
 add_library(moiety_runtime STATIC)
-moiety_add_folders(moiety_runtime autograd core cpu io math ops optim EXCEPT vector_kernels)
+moiety_add_folders(moiety_runtime autograd core cpu io math ops ops/attention optim
+                   EXCEPT vector_kernels)
 target_include_directories(moiety_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(moiety_runtime INTERFACE cxx_std_20)
 target_link_libraries(moiety_runtime

@@ -5,11 +5,12 @@
 #include "launcher/doctor/random_tensor.h"
 #include "runtime/kernels/team.h"
 #include "runtime/math/arithmetic.h"
+#include "runtime/ops/attention/attention.h"
+#include "runtime/ops/attention/rope.h"
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/ops/experts.h"
 #include "runtime/ops/linear.h"
 #include "runtime/ops/norm.h"
-#include "runtime/ops/rotary.h"
 #include "runtime/ops/route.h"
 #include "runtime/optim/adamw.h"
 
@@ -123,8 +124,8 @@ void try_experts(Trial& trial, int64_t drop_one_in) {
 void try_attention(Trial& trial, int64_t first, int64_t window) {
   const Range one{0, first};
   const Range other{first, trial.rows};
-  trial.finish(ops::attention(trial.tape, trial.input("qkv", trial.heads.width()), trial.heads,
-                              {{one, one}, {other, other}}, {window}));
+  const ops::Qkv qkv = ops::qkv_views(trial.input("qkv", trial.heads.width()), trial.heads);
+  trial.finish(ops::attention(trial.tape, qkv, {{one, one}, {other, other}}, {window}).out);
 }
 
 // The later queries see more of the same keys, and neither span has a standard length.
@@ -132,9 +133,11 @@ void try_cross_attention(Trial& trial) {
   const Var q = trial.input("the queries", trial.heads.query_width());
   const Var kv = trial.input("the keys and values", 2 * trial.heads.key_width());
   const int64_t first = trial.length / 3;
-  trial.finish(ops::cross_attention(
-      trial.tape, q, kv, trial.heads,
-      {{{0, first}, {0, first}}, {{first, trial.length}, {0, trial.length - 1}}}, 1.5F));
+  const std::vector<Span> spans{{{0, first}, {0, first}},
+                                {{first, trial.length}, {0, trial.length - 1}}};
+  const ops::AttentionOptions options{.causal = false,
+                                      .scale = ops::softmax_scale(trial.heads.size, 1.5F)};
+  trial.finish(ops::attention(trial.tape, ops::qkv_views(q, kv, trial.heads), spans, options).out);
 }
 
 void try_norm(Trial& trial) {
@@ -146,12 +149,14 @@ void try_norm(Trial& trial) {
 
 void try_rotation(Trial& trial) {
   const Tensor positions = trial.indices(1, [](int64_t row, int64_t) { return row; });
-  const ops::Rotation rotation{positions.reshaped({trial.rows}),
-                               ops::rotary_angles(trial.device, trial.rows, trial.heads.size, 1e4),
-                               &trial.weight("the query norm", {trial.heads.size}),
-                               &trial.weight("the key norm", {trial.heads.size}), 1e-5F};
-  trial.finish(ops::norm_and_rotate(trial.tape, trial.input("qkv", trial.heads.width()),
-                                    trial.heads, rotation));
+  const Heads& heads = trial.heads;
+  const Tensor table =
+      ops::rope_table(trial.device, trial.rows, ops::rope_frequencies(heads.size, 1e4));
+  trial.finish(
+      ops::norm_and_rotate(trial.tape, trial.input("qkv", heads.width()),
+                           {{heads.query_columns(), &trial.weight("the query norm", {heads.size})},
+                            {heads.key_columns(), &trial.weight("the key norm", {heads.size})}},
+                           {positions.reshaped({trial.rows}), table, 1e-5F}));
 }
 
 void try_routing(Trial& trial) {

@@ -4,8 +4,8 @@
 #include "launcher/config/gpu_settings.h"
 #include "model/config/architecture.h"
 #include "model/config/media_shape.h"
+#include "runtime/ops/attention/fused.h"
 #include "runtime/ops/experts.h"
-#include "runtime/ops/fused_attention.h"
 
 #ifdef MOIETY_WITH_CUDA
 #include "runtime/cuda/device.h"
@@ -21,7 +21,7 @@ struct AttentionSite {
   std::string part;
   Heads heads;
   int64_t queries, keys;
-  ops::AttentionRule rule = {.causal = false};
+  ops::AttentionOptions rule = {.causal = false};
   bool cross = false;
   bool biased = false;
 };
@@ -42,8 +42,10 @@ std::vector<AttentionSite> attention_sites(const config::Run& run) {
                      false,
                      model.attention().modality_bias()});
   }
-  const ops::AttentionRule crossing{
-      .causal = false, .temperature = static_cast<float>(model.cross_attention().temperature())};
+  const auto crossing = [&](const Heads& heads) -> ops::AttentionOptions {
+    const auto temperature = static_cast<float>(model.cross_attention().temperature());
+    return {.causal = false, .scale = ops::softmax_scale(heads.size, temperature)};
+  };
   const int64_t frames = model.audio().max_frames();
   int64_t gated_features = 0;
   for (const Modality modality : kMedia) {
@@ -58,13 +60,13 @@ std::vector<AttentionSite> attention_sites(const config::Run& run) {
     if (shape.fusion() == config::QUERY) {
       sites.push_back({name + " queries", shape.heads(), features, features});
       sites.push_back({name + " queries", shape.heads(), features, shape.pooled_patches(frames),
-                       crossing, true});
+                       crossing(shape.heads()), true});
     }
     if (shape.fusion() == config::GATED) gated_features = larger(gated_features, features);
   }
   if (gated_features > 0) {
-    sites.push_back(
-        {"cross-attention", cross_heads_of(model), length, gated_features, crossing, true});
+    sites.push_back({"cross-attention", cross_heads_of(model), length, gated_features,
+                     crossing(cross_heads_of(model)), true});
   }
   return sites;
 }

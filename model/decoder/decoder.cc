@@ -76,8 +76,9 @@ Pass Decoder::begin_pass(Tape& tape, const std::vector<int64_t>& lengths, std::v
   }
   Device& device = store_.device();
   if (angles_.rows() < longest) {
-    angles_ = ops::rotary_angles(device, static_cast<int64_t>(std::bit_ceil<uint64_t>(longest)),
-                                 model_.attention().head_size(), model_.attention().rope_theta());
+    angles_ = ops::rope_table(
+        device, static_cast<int64_t>(std::bit_ceil<uint64_t>(longest)),
+        ops::rope_frequencies(model_.attention().head_size(), model_.attention().rope_theta()));
   }
   return {tape, ops::Sequences(device, lengths), std::move(spans),
           Tensor::from_host(device, positions), angles_};

@@ -5,7 +5,7 @@
 
 #include <bit>
 
-#include "runtime/ops/attention_memory.h"
+#include "runtime/ops/attention/fused.h"
 
 namespace moiety {
 namespace {
@@ -157,11 +157,11 @@ class PassFootprint {
                            int64_t items = 1) const {
     const int64_t rows = half_tokens_ / pass_.length * items * length;
     if (fused) {
-      return real(
-          std::max(ops::fused_attention_scratch_bytes(heads, rows, length, 0, pass_.repeatable,
-                                                      packed, false),
-                   ops::fused_attention_scratch_bytes(heads, rows, length, 0, pass_.repeatable,
-                                                      packed, pass_.with_backward)));
+      const auto bytes = [&](bool backward) {
+        return real(ops::fused_attention_scratch_bytes({heads, backward, {pass_.repeatable}}, rows,
+                                                       length, 0, packed));
+      };
+      return std::max(bytes(false), bytes(pass_.with_backward));
     }
     // Scores and weights with their gradients, and the fp32 sums for keys and values.
     const Tiling& tiling = pass_.tiling;
@@ -181,10 +181,9 @@ class PassFootprint {
       return attention_scratch(heads, false, larger(keys, pass_.length), false);
     const int64_t sequences = half_tokens_ / pass_.length;
     return real(ops::fused_cross_attention_scratch_bytes(
-        heads,
+        {heads, pass_.with_backward, {pass_.repeatable}},
         {larger(std::ssize(kMedia), media_.gated_items) * sequences, pass_.length, keys,
-         keys * sequences},
-        pass_.repeatable, pass_.with_backward));
+         keys * sequences}));
   }
 
   double in_attention() const {

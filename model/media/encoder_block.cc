@@ -32,7 +32,7 @@ Var EncoderBlock::dropped(Tape& tape, const EncoderPass& pass, const Var& x, int
 
 void EncoderBlock::forward(Tape& tape, const EncoderPass& pass, ops::Residual& residual) const {
   Var x = qkv_.forward(tape, attention_norm_.forward(tape, residual));
-  x = ops::attention(tape, x, heads_, pass.spans, {.causal = false});
+  x = ops::attention(tape, ops::qkv_views(x, heads_), pass.spans, {.causal = false}).out;
   residual.branch = dropped(tape, pass, output_.forward(tape, x), 0);
   if (cross_attention_) {
     x = cross_norm_->forward(tape, residual);

@@ -1,7 +1,5 @@
 #include "model/mixers/cross_attention.h"
 
-#include <cmath>
-
 #include "runtime/ops/elementwise.h"
 #include "runtime/ops/linear.h"
 
@@ -23,11 +21,13 @@ Var CrossAttention::keys_and_values(Tape& tape, const Var& features) const {
 Var CrossAttention::forward(Tape& tape, const Var& x, const Var& kv, const std::vector<Span>& spans,
                             Observer* observer) const {
   const Var q = ops::linear(tape, x, query_);
+  const float scale = ops::softmax_scale(heads_.size, temperature_);
   if (observer != nullptr) {
-    const float scale = 1.0F / std::sqrt(static_cast<float>(heads_.size)) / temperature_;
     observer->cross_attention(site_, {q.value, kv.value, heads_, scale, spans});
   }
-  return ops::linear(tape, ops::cross_attention(tape, q, kv, heads_, spans, temperature_), output_);
+  const ops::Attended found =
+      ops::attention(tape, ops::qkv_views(q, kv, heads_), spans, {.causal = false, .scale = scale});
+  return ops::linear(tape, found.out, output_);
 }
 
 GatedCrossAttention::GatedCrossAttention(const config::Model& model, int layer,

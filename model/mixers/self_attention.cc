@@ -26,17 +26,21 @@ SelfAttention::SelfAttention(const config::Model& model, int layer, const Declar
 }
 
 Var SelfAttention::forward(const Pass& pass, const Var& x) const {
-  const Var qkv =
-      ops::norm_and_rotate(pass.tape, ops::linear(pass.tape, x, *qkv_, qkv_bias_), heads_,
-                           {pass.positions, pass.angles, query_norm_, key_norm_, epsilon_});
+  const Var qkv = ops::norm_and_rotate(
+      pass.tape, ops::linear(pass.tape, x, *qkv_, qkv_bias_),
+      {{heads_.query_columns(), query_norm_}, {heads_.key_columns(), key_norm_}},
+      {pass.positions, pass.angles, epsilon_});
   const Tensor& kinds = pass.kinds.numbers;
-  const ops::AttentionRule rule{.window = window_,
-                                .bias = {modality_bias_, kModalities, kinds,
-                                         pass.cache == nullptr ? kinds : pass.cache->kinds}};
-  const Var mixed = pass.cache == nullptr
-                        ? ops::attention(pass.tape, qkv, heads_, pass.spans, rule)
-                        : Var(ops::cached_attention(qkv.value, pass.cache->layers[layer_], heads_,
-                                                    pass.spans, rule));
+  ops::AttentionOptions options{.window = window_,
+                                .bias = {modality_bias_, kModalities, kinds, kinds}};
+  ops::Qkv views = ops::qkv_views(qkv, heads_);
+  if (pass.cache != nullptr) {
+    const Tensor& cache = pass.cache->layers[layer_];
+    ops::append_to_cache(cache, qkv.value, heads_.query_width(), pass.spans);
+    views = ops::qkv_views(qkv, Var(cache), heads_);
+    options.bias.key_kinds = pass.cache->kinds;
+  }
+  const Var mixed = ops::attention(pass.tape, views, pass.spans, options).out;
   return ops::linear(pass.tape, mixed, *output_, output_bias_);
 }
 

@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "model/nn/objective.h"
-#include "runtime/ops/rotary.h"
+#include "runtime/ops/attention/attention.h"
+#include "runtime/ops/attention/rope.h"
 
 namespace moiety {
 

@@ -9,6 +9,13 @@
 
 namespace moiety {
 
+// The elements from one row of a tensor to the next, and from one head to the next.
+struct HeadStrides {
+  int64_t row = 0, head = 0;
+
+  auto operator<=>(const HeadStrides&) const = default;
+};
+
 // bf16 attention over `batch` sequences of one size, whose rows follow each other.
 struct AttentionShape {
   int64_t batch = 0;
@@ -16,18 +23,18 @@ struct AttentionShape {
   int64_t keys = 0;
   int64_t query_heads = 0;
   int64_t key_heads = 0;
-  int64_t head_size = 0;
+  int64_t head_size = 0;  // of queries and keys
+  int64_t value_size = 0;
   float scale = 1;  // multiplies the products of queries and keys
   // If so, the last query stands at the last key, and no query sees a key after its own.
   bool causal = true;
-  int64_t window = 0;      // a causal query sees this many keys up to its own; 0 for all
-  bool padded = false;     // whether AttentionData's lengths mask the ends. Never if causal
-  int64_t q_stride = 0;    // of q, and of its gradient
-  int64_t kv_stride = 0;   // of k and v
-  int64_t dkv_stride = 0;  // of their gradients
-  int64_t out_stride = 0;  // of out, and of its gradient
+  int64_t window = 0;            // a causal query sees this many keys up to its own; 0 for all
+  bool padded = false;           // whether AttentionData's lengths mask the ends. Never if causal
+  HeadStrides q = {}, out = {};  // also of their gradients
+  HeadStrides k = {}, v = {}, dk = {}, dv = {};
 
   int64_t group() const { return query_heads / key_heads; }
+  int64_t kv_size() const { return head_size + value_size; }
   int64_t scores() const { return batch * query_heads * queries * keys; }
 
   auto operator<=>(const AttentionShape&) const = default;
@@ -50,7 +57,13 @@ inline constexpr int64_t kMostRepeatableScores = int64_t{1} << 30;
 struct AttentionLimits {
   bool repeatable = true;  // whether the gradients are the same bits in every run
   int64_t largest_head = 128;
+  bool latent_heads = false;  // whether it also takes keys of 192 with values of 128
   int64_t most_scores = kMostRepeatableScores;  // in one repeatable call going backward
+
+  bool take_heads(int64_t size, int64_t value_size) const {
+    if (latent_heads && size == 192 && value_size == 128) return true;
+    return size % 8 == 0 && value_size % 8 == 0 && larger(size, value_size) <= largest_head;
+  }
 };
 
 // The most workspace that cuDNN asks for, on any GPU. Memory is planned by this.
@@ -61,7 +74,7 @@ inline int64_t attention_workspace_bytes(const AttentionShape& shape, AttentionP
   const int64_t heads = shape.batch * shape.query_heads;
   const int64_t row_sums = 4 * heads * shape.queries;
   // Each query head of a group has its own dK and dV in bf16, until they are summed.
-  const int64_t shares = shape.group() > 1 ? 4 * heads * shape.keys * shape.head_size : 0;
+  const int64_t shares = shape.group() > 1 ? 2 * heads * shape.keys * shape.kv_size() : 0;
   // dQ is summed in fp32, and Ampere's engine has a second copy of it.
   if (!repeatable) return kCounters + row_sums + shares + 2 * row_sums * shape.head_size;
   // Blackwell stores no scores, but keeps the shares in fp32.

@@ -15,30 +15,19 @@ using fe::graph::Graph;
 using fe::graph::Tensor_attributes;
 using Pass = AttentionPass;
 
-enum Id : uint8_t {
-  kQ = 1,
-  kK,
-  kV,
-  kOut,
-  kLogSums,
-  kQueryLengths,
-  kKeyLengths,
-  kDOut,
-  kDQ,
-  kDK,
-  kDV
-};
+enum Id : uint8_t { kQ = 1, kK, kV, kOut, kLse, kQueryLengths, kKeyLengths, kDOut, kDQ, kDK, kDV };
 
-int64_t stride_of(Id id, const AttentionShape& shape) {
-  if (id == kQ || id == kDQ) return shape.q_stride;
-  if (id == kK || id == kV) return shape.kv_stride;
-  return id == kDK || id == kDV ? shape.dkv_stride : shape.out_stride;
+HeadStrides strides_of(Id id, const AttentionShape& shape) {
+  if (id == kQ || id == kDQ) return shape.q;
+  if (id == kOut || id == kDOut) return shape.out;
+  if (id == kK || id == kV) return id == kK ? shape.k : shape.v;
+  return id == kDK ? shape.dk : shape.dv;
 }
 
 // cuDNN's axes are batch, head, position and column, whatever their order in memory.
 Tensor_attributes& lay_out(Tensor_attributes& tensor, Id id, const AttentionShape& shape) {
   tensor.set_uid(id);
-  if (id == kLogSums) {
+  if (id == kLse) {
     return tensor.set_data_type(fe::DataType_t::FLOAT)
         .set_dim({shape.batch, shape.query_heads, shape.queries, 1})
         .set_stride({shape.query_heads * shape.queries, shape.queries, 1, 1});
@@ -50,10 +39,12 @@ Tensor_attributes& lay_out(Tensor_attributes& tensor, Id id, const AttentionShap
   }
   const bool of_keys = id == kK || id == kV || id == kDK || id == kDV;
   const int64_t rows = of_keys ? shape.keys : shape.queries;
-  const int64_t stride = stride_of(id, shape);
+  const bool of_values = id == kV || id == kDV || id == kOut || id == kDOut;
+  const HeadStrides strides = strides_of(id, shape);
   return tensor.set_data_type(fe::DataType_t::BFLOAT16)
-      .set_dim({shape.batch, of_keys ? shape.key_heads : shape.query_heads, rows, shape.head_size})
-      .set_stride({rows * stride, shape.head_size, stride, 1});
+      .set_dim({shape.batch, of_keys ? shape.key_heads : shape.query_heads, rows,
+                of_values ? shape.value_size : shape.head_size})
+      .set_stride({rows * strides.row, strides.head, strides.row, 1});
 }
 
 template <class Attributes>
@@ -92,13 +83,13 @@ void describe(Graph& graph, const AttentionShape& shape, Pass pass, bool repeata
         input(kQ), input(kK), input(kV),
         scale_and_masks<fe::graph::SDPA_attributes>(shape, input).set_generate_stats(true));
     output(out, kOut);
-    output(lse, kLogSums);
+    output(lse, kLse);
     return;
   }
-  const auto [dq, dk, dv] = graph.sdpa_backward(
-      input(kQ), input(kK), input(kV), input(kOut), input(kDOut), input(kLogSums),
-      scale_and_masks<fe::graph::SDPA_backward_attributes>(shape, input)
-          .set_deterministic_algorithm(repeatable));
+  const auto [dq, dk, dv] =
+      graph.sdpa_backward(input(kQ), input(kK), input(kV), input(kOut), input(kDOut), input(kLse),
+                          scale_and_masks<fe::graph::SDPA_backward_attributes>(shape, input)
+                              .set_deterministic_algorithm(repeatable));
   output(dq, kDQ);
   output(dk, kDK);
   output(dv, kDV);
@@ -174,7 +165,7 @@ class CudnnAttention final : public FusedAttention {
   void run(const AttentionShape& shape, Pass pass, const AttentionData& data,
            void* workspace) override {
     std::unordered_map<int64_t, void*> pointers{
-        {kQ, data.q}, {kK, data.k}, {kV, data.v}, {kOut, data.out}, {kLogSums, data.lse}};
+        {kQ, data.q}, {kK, data.k}, {kV, data.v}, {kOut, data.out}, {kLse, data.lse}};
     if (shape.padded) {
       pointers.insert({{kQueryLengths, data.query_lengths}, {kKeyLengths, data.key_lengths}});
     }

@@ -45,7 +45,8 @@ struct FastPaths {
   // The largest head is that of cuDNN's backward pass.
   AttentionLimits attention_limits(int capability) const {
     return {.repeatable = attention == Attention::kRepeatable,
-            .largest_head = capability / 10 == 9 ? 256 : 128};
+            .largest_head = capability / 10 == 9 ? 256 : 128,
+            .latent_heads = capability / 10 == 10};
   }
 };
 

@@ -19,7 +19,7 @@ using List = TypeList<
     struct AddRowsByKey, struct DescribeGroups,
     struct RmsNorm, struct RmsNormBackward,
     struct NormAndRotate, struct NormAndRotateBackward,
-    struct MaskedSoftmax, struct MaskedSoftmaxBackward,
+    struct MaskedSoftmax, struct MaskedSoftmaxBackward, struct TransposeLse, struct FoldLseGradient,
     struct SwiGlu, struct SwiGluBackward, struct GateRows, struct GateRowsBackward,
     struct LayerNorm, struct LayerNormBackward, struct GroupNorm, struct GroupNormBackward,
     struct UnitLength, struct AddScoreBias, struct ScoreBiasBackward, struct MixRows,

@@ -4,22 +4,23 @@
 
 namespace moiety::kernels {
 
-// A token's queries or keys as `groups` runs of `width` columns, each normalised as one and
-// holding one or more heads. A head's first half turns against its second half.
+// A token's heads as `groups` runs of `width` columns, `stride` apart. A group is normalised as one
+// and holds one or more heads. The first half of a head's rotated columns pairs with the second.
 struct HeadGroups {
   const int32_t* positions;
-  Matrix angles;        // for each position, head_size / 2 cosines and then the sines
-  const float* weight;  // null for no norm
-  int64_t groups, width, head_size;
+  Matrix table;         // for each position, a cosine for each pair and then the sines
+  const float* weight;  // of the norm; may be null
+  int64_t groups, width, stride, head_size;
+  Range rotated;  // within a head
   float epsilon;
 
-  // `direction` is 1, or -1 to turn back. `factor(at, column)` scales the input first.
+  // `direction` is 1, or -1 for the transpose. `factor(at, column)` scales the input first.
   template <class Team, class T, class Factor>
   MOIETY_SHARED void rotate(const Team& team, int64_t token, const T* x, T* y, float direction,
                             const Factor& factor) const {
-    const int64_t half = head_size / 2;
-    const float* cosines = angles.fp32_row(positions[token]);
-    for (int64_t head = 0; head < width; head += head_size) {
+    const int64_t half = rotated.size() / 2;
+    const float* cosines = table.fp32_row(positions[token]);
+    for (int64_t head = rotated.begin; head < width; head += head_size) {
       team.each(half, [&](auto at) {
         const auto cosine = at.load(cosines);
         const auto sine = at.load(cosines + half) * direction;
@@ -39,13 +40,24 @@ struct NormAndRotate {
 
   MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
     const int64_t token = index / heads.groups;
-    const int64_t offset = index % heads.groups * heads.width;
+    const int64_t offset = index % heads.groups * heads.stride;
     const auto* x = team.row(in, token) + offset;
     const bool normed = heads.weight != nullptr;
     const float scale = normed ? inverse_rms(team, heads.width, x, heads.epsilon) : 1.0F;
-    heads.rotate(team, token, x, team.row(out, token) + offset, 1, [&](auto at, int64_t column) {
+    const auto factor = [&](auto at, int64_t column) {
       return normed ? at.load(heads.weight + column) * scale : at.fill(1);
-    });
+    };
+    auto* y = team.row(out, token) + offset;
+    heads.rotate(team, token, x, y, 1, factor);
+    if (heads.rotated.size() == heads.head_size) return;
+    const auto only_norm = [&](int64_t first, int64_t count) {
+      team.each(count,
+                [&](auto at) { at.store(y + first, at.load(x + first) * factor(at, first)); });
+    };
+    for (int64_t head = 0; head < heads.width; head += heads.head_size) {
+      only_norm(head, heads.rotated.begin);
+      only_norm(head + heads.rotated.end, heads.head_size - heads.rotated.end);
+    }
   }
 };
 
@@ -62,7 +74,7 @@ struct NormAndRotateBackward {
     const int64_t end = smaller(count, (part + 1) * kNormRowsPerTeam);
     for (int64_t index = part * kNormRowsPerTeam; index < end; ++index) {
       const int64_t token = index / heads.groups;
-      const int64_t offset = index % heads.groups * heads.width;
+      const int64_t offset = index % heads.groups * heads.stride;
       auto* dy = team.row(gradient, token) + offset;
       heads.rotate(team, token, dy, dy, -1, [](auto at, int64_t) { return at.fill(1); });
       if (!normed) continue;

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "runtime/ops/activation.h"
-#include "runtime/ops/attention.h"
 #include "runtime/ops/elementwise.h"
 #include "runtime/ops/norm.h"
 #include "runtime/ops/row_mix.h"
@@ -227,97 +226,15 @@ OpCase split_and_join_case(int64_t rows, int64_t width) {
           }};
 }
 
-double kind_of(int64_t row) { return static_cast<double>(row * row / 5 % 3); }
-
-// A row of `kv` has its keys from column `first` on.
-Rows attended(const Rows& q, const Rows& kv, int64_t first, const Heads& heads,
-              const std::vector<Span>& spans, const ops::AttentionRule& rule, const Row& bias) {
-  Rows y(q.size(), Row(heads.query_width()));
-  for (const auto& [queries, keys] : spans) {
-    for (int64_t index = 0; index < queries.size() * heads.queries; ++index) {
-      const int64_t row = queries.begin + index / heads.queries;
-      const int64_t head = index % heads.queries;
-      const int64_t column = first + head / (heads.queries / heads.keys) * heads.size;
-      const Range seen{rule.window == 0 ? keys.begin : larger(keys.begin, row - rule.window + 1),
-                       rule.causal ? row + 1 : keys.end};
-      const double* query = q[row].data() + head * heads.size;
-      Row scores;
-      for (int64_t key = seen.begin; key < seen.end; ++key) {
-        const double product = std::inner_product(query, query + heads.size, &kv[key][column], 0.0);
-        const int64_t entry = 9 * head + std::lround(3 * kind_of(row) + kind_of(key));
-        scores.push_back(product / std::sqrt(heads.size) / rule.temperature +
-                         (bias.empty() ? 0 : bias[entry]));
-      }
-      const Row weights = softmax_of(scores);
-      for (int64_t i = 0; i < seen.size() * heads.size; ++i) {
-        y[row][head * heads.size + i % heads.size] +=
-            weights[i / heads.size] *
-            kv[seen.begin + i / heads.size][column + heads.key_width() + i % heads.size];
-      }
-    }
-  }
-  return y;
-}
-
-OpCase self_attention_case(const char* name, const std::vector<int64_t>& ends, Heads heads,
-                           const ops::AttentionRule& rule, bool biased) {
-  std::vector<Span> spans;
-  Range rows;
-  for (const int64_t end : ends) {
-    rows = {rows.end, end};
-    spans.push_back({rows, rows});
-  }
-  Row kinds;
-  for (int64_t row = 0; row < rows.end; ++row) kinds.push_back(kind_of(row));
-  return {concat("attention_", name),
-          {{kActivation, {rows.end, heads.width()}}, {kWeight, {9 * heads.queries}}},
-          [=](OpInputs& in) {
-            ops::AttentionRule whole = rule;
-            const Tensor numbers = upload(in.device, kinds, {rows.end});
-            if (biased) whole.bias = {in.weights[1], 3, numbers, numbers};
-            return Vars{ops::attention(in.tape, in.vars[0], heads, spans, whole)};
-          },
-          [=](const ReferenceInputs& in) {
-            const Rows qkv = in.rows(0);
-            return Expected{{attended(qkv, qkv, heads.query_width(), heads, spans, rule,
-                                      biased ? in.flat(1) : Row())}};
-          }};
-}
-
-OpCase cross_attention_case(const char* name, int64_t queries, int64_t keys, Heads heads,
-                            const std::vector<Span>& spans) {
-  return {
-      concat("cross_attention_", name),
-      {{kActivation, {queries, heads.query_width()}}, {kActivation, {keys, 2 * heads.key_width()}}},
-      [=](OpInputs& in) {
-        return Vars{ops::cross_attention(in.tape, in.vars[0], in.vars[1], heads, spans, 1.5F)};
-      },
-      [=](const ReferenceInputs& in) {
-        return Expected{{attended(in.rows(0), in.rows(1), 0, heads, spans, {0, false, 1.5F}, {})}};
-      }};
-}
-
 std::vector<OpCase> media_op_cases() {
-  std::vector<OpCase> cases{
-      group_norm_case(0, 4, 8), group_norm_case(3, 9, 8), group_norm_case(2, 3, 40),
-      group_norm_case(1, 2, 520), activate_case("gelu", 5, 37, false, {1, 0, 0}),
-      activate_case("mish", 5, 37, true, {0, 1, 0}),
-      activate_case("quick_gelu", 5, 37, false, {0, 0, 1}),
-      activate_case("saturated_mixture", 3, 40, false, {}, 60),
-      self_attention_case("full_empty", {}, {2, 2, 4}, {.causal = false}, true),
-      self_attention_case("full", {37, 38, 43}, {2, 2, 5}, {.causal = false}, false),
-      self_attention_case("biased_window", {40, 49}, {4, 2, 4}, {.window = 11}, true),
-      // A GPU's library takes the first three in bf16, but not a bias.
-      self_attention_case("full_padded", {70, 75}, {2, 1, 8}, {.causal = false}, false),
-      self_attention_case("warm", {20}, {2, 1, 8}, {.temperature = 2}, false),
-      self_attention_case("full_aligned", {128}, {1, 1, 8}, {.causal = false}, false),
-      self_attention_case("biased_aligned", {128}, {1, 1, 8}, {}, true),
-      cross_attention_case("empty", 3, 0, {2, 2, 4}, {}),
-      cross_attention_case("aligned", 12, 16, {2, 1, 8}, {{{1, 5}, {0, 7}}, {{5, 11}, {0, 15}}}),
-      // Some queries see nothing, some keys are not seen, and three spans share their first keys.
-      cross_attention_case(
-          "growing", 40, 46, {4, 2, 6},
-          {{{2, 5}, {0, 7}}, {{5, 26}, {0, 21}}, {{26, 27}, {0, 40}}, {{30, 39}, {42, 45}}})};
+  std::vector<OpCase> cases{group_norm_case(0, 4, 8),
+                            group_norm_case(3, 9, 8),
+                            group_norm_case(2, 3, 40),
+                            group_norm_case(1, 2, 520),
+                            activate_case("gelu", 5, 37, false, {1, 0, 0}),
+                            activate_case("mish", 5, 37, true, {0, 1, 0}),
+                            activate_case("quick_gelu", 5, 37, false, {0, 0, 1}),
+                            activate_case("saturated_mixture", 3, 40, false, {}, 60)};
   for (const auto& [rows, width] :
        std::vector<std::pair<int64_t, int64_t>>{{0, 8}, {19, 21}, {2, 531}}) {
     cases.insert(cases.end(), {layer_norm_case(rows, width), unit_length_case(rows, width),

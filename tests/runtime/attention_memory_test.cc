@@ -1,9 +1,7 @@
 // How fused attention keeps to its planned memory, on a CPU with the simulated library.
-#include "runtime/ops/attention_memory.h"
-
 #include <gmock/gmock.h>
 
-#include "runtime/ops/fused_attention.h"
+#include "runtime/ops/attention/fused.h"
 #include "tests/runtime/attention_trial.h"
 #include "tests/support/simulated_attention.h"
 
@@ -62,19 +60,24 @@ AttentionBytes measured_bytes(const AttentionTrial& trial, MeteredDevice& device
   const std::vector<Var> in = trial.inputs(device, DType::kBF16);
   const int64_t before = device.pool().bytes_in_use();
   Tape tape;
-  Var out;
+  std::vector<Var> outputs;
   AttentionBytes bytes;
-  bytes.forward = device.peak_of([&] { out = trial.forward(tape, in); });
-  bytes.kept = device.pool().bytes_in_use() - before - held(out.value);
-  bytes.forward -= held(out.value) + bytes.kept;
-  out.grad->add(Tensor::zeros(device, DType::kBF16, out.value.shape()));
+  bytes.forward = device.peak_of([&] { outputs = trial.forward(tape, in); });
+  const int64_t added = device.pool().bytes_in_use() - before;
+  bytes.forward -= added;
+  bytes.kept = added;
+  for (const Var& out : outputs) {
+    bytes.kept -= held(out.value);
+    out.grad->add(Tensor::zeros(device, out.value.dtype(), out.value.shape()));
+  }
   bytes.backward = device.peak_of([&] { tape.backward(); });
   for (const Var& each : in) bytes.backward -= held(each.value);
   return bytes;
 }
 
 AttentionBytes planned_bytes(const AttentionTrial& trial, bool repeatable) {
-  ops::CrossAttentionSizes sizes{.spans = std::ssize(trial.spans), .key_rows = trial.key_rows};
+  ops::CrossAttentionSizes sizes{
+      .spans = std::ssize(trial.spans), .key_rows = trial.key_rows, .query_rows = trial.rows()};
   for (const Span& span : trial.spans) {
     sizes.queries = larger(sizes.queries, span.queries.size());
     sizes.keys = larger(sizes.keys, span.keys.size());
@@ -82,11 +85,15 @@ AttentionBytes planned_bytes(const AttentionTrial& trial, bool repeatable) {
   const bool cross = trial.key_rows > 0;
   const bool packed = cross || sizes.spans * sizes.queries != trial.rows();
   const auto scratch = [&](bool backward) {
-    return cross ? ops::fused_cross_attention_scratch_bytes(trial.heads, sizes, repeatable,
-                                                            backward, kFewScores)
-                 : ops::fused_attention_scratch_bytes(trial.heads, trial.rows(), sizes.queries,
-                                                      trial.rule.window, repeatable, packed,
-                                                      backward, kFewScores);
+    const ops::FusedAttentionPass pass{
+        .heads = trial.heads,
+        .backward = backward,
+        .limits = {.repeatable = repeatable, .most_scores = kFewScores},
+        .with_lse = trial.options.with_lse,
+        .other_columns = trial.gap_columns()};
+    return cross ? ops::fused_cross_attention_scratch_bytes(pass, sizes)
+                 : ops::fused_attention_scratch_bytes(pass, trial.rows(), sizes.queries,
+                                                      trial.options.window, packed);
   };
   return {ops::fused_attention_kept_bytes(trial.heads, trial.rows(), sizes.queries, packed),
           scratch(false), scratch(true)};
@@ -115,6 +122,8 @@ TEST(AttentionMemory, TheBoundsAreReached) {
          {AttentionTrial{"in place", heads, spans_of_lengths({512})},
           AttentionTrial{"window", heads, spans_of_lengths({512}), {.window = 64}},
           AttentionTrial{"padded", heads, spans_of_lengths({200, 200})},
+          AttentionTrial{
+              "strided", {4, 2, 48, 32}, spans_of_lengths({200, 200}), {.with_lse = true}, 0, true},
           AttentionTrial{"the worst packing", heads, spans_of_lengths(single_tokens)}}) {
       SCOPED_TRACE(concat(trial.name, repeatable ? ", repeatable" : ", fastest"));
       MeteredDevice device(repeatable);
@@ -171,7 +180,7 @@ TEST(AttentionMemory, QwensHeadsStayFusedAtAnyLengthWithFewPlans) {
               "");
     EXPECT_EQ(library.plans(), plans);
     // Beyond the scores, it is the shares of two groups at 8,192, or one key head's sums.
-    EXPECT_LE(ops::fused_attention_scratch_bytes(heads, length, length, window, true, false, true),
+    EXPECT_LE(ops::fused_attention_scratch_bytes({heads, true}, length, length, window, false),
               2 * kMostRepeatableScores + larger(65 << 20, 2048 * length));
   }
 }

@@ -9,7 +9,7 @@
 #include "launcher/doctor/random_tensor.h"
 #include "runtime/core/timeline.h"
 #include "runtime/math/arithmetic.h"
-#include "runtime/ops/attention.h"
+#include "runtime/ops/attention/attention.h"
 #include "tests/support/devices.h"
 
 namespace moiety::test {
@@ -41,8 +41,11 @@ struct AttentionTrial {
   std::string name;
   Heads heads;
   std::vector<Span> spans;
-  ops::AttentionRule rule = {};
+  ops::AttentionOptions options = {};
   int64_t key_rows = 0;  // of cross-attention; 0 for self-attention
+  bool strided = false;  // q, k and v have a tensor each, with a gap before each head
+
+  static constexpr int64_t kGap = 8;
 
   int64_t rows() const { return spans.back().queries.end; }
 
@@ -51,25 +54,44 @@ struct AttentionTrial {
     return ops::converted(random_tensor(device, DType::kBF16, shape, key), precision);
   }
 
+  int64_t gap_columns() const { return strided ? kGap * (heads.queries + 2 * heads.keys) : 0; }
+
   std::vector<Var> inputs(Device& device, DType precision) const {
-    if (key_rows == 0) return {Var(input(device, precision, {rows(), heads.width()}, "qkv"))};
-    return {Var(input(device, precision, {rows(), heads.query_width()}, "q")),
-            Var(input(device, precision, {key_rows, 2 * heads.key_width()}, "kv"))};
+    const auto var = [&](int64_t count, int64_t width, const char* key) {
+      return Var(input(device, precision, {count == 0 ? rows() : count, width}, key));
+    };
+    if (strided) {
+      return {var(rows(), heads.queries * (kGap + heads.size), "q"),
+              var(key_rows, heads.keys * (kGap + heads.size), "k"),
+              var(key_rows, heads.keys * (kGap + heads.value_size), "v")};
+    }
+    if (key_rows == 0) return {var(rows(), heads.width(), "qkv")};
+    return {var(rows(), heads.query_width(), "q"), var(key_rows, heads.kv_width(), "kv")};
   }
 
-  Var forward(Tape& tape, const std::vector<Var>& in) const {
-    return key_rows == 0 ? ops::attention(tape, in[0], heads, spans, rule)
-                         : ops::cross_attention(tape, in[0], in[1], heads, spans, rule.temperature);
+  ops::Qkv views(const std::vector<Var>& in) const {
+    if (in.size() == 1) return ops::qkv_views(in[0], heads);
+    if (in.size() == 2) return ops::qkv_views(in[0], in[1], heads);
+    return {{in[0], {kGap, heads.queries, heads.size, kGap + heads.size}},
+            {in[1], {kGap, heads.keys, heads.size, kGap + heads.size}},
+            {in[2], {kGap, heads.keys, heads.value_size, kGap + heads.value_size}}};
   }
 
-  // The output, and then each input's gradient.
+  std::vector<Var> forward(Tape& tape, const std::vector<Var>& in) const {
+    const auto [out, lse] = ops::attention(tape, views(in), spans, options);
+    return options.with_lse ? std::vector{out, lse} : std::vector{out};
+  }
+
+  // The outputs, and then each input's gradient.
   std::vector<Tensor> run(Device& device, DType precision) const {
     Tape tape;
     const std::vector<Var> in = inputs(device, precision);
-    const Var out = forward(tape, in);
-    out.grad->add(input(device, precision, out.value.shape(), "dout"));
+    std::vector<Tensor> results;
+    for (const Var& out : forward(tape, in)) {
+      out.grad->add(input(device, out.value.dtype(), out.value.shape(), "dout"));
+      results.push_back(out.value);
+    }
     tape.backward();
-    std::vector<Tensor> results{out.value};
     for (const Var& each : in) results.push_back(each.grad->take());
     return results;
   }
@@ -95,7 +117,7 @@ struct AttentionTrial {
     const std::vector<Tensor> actual = run_on_path(device, fused);
     const std::vector<Tensor> expected = run(reference, DType::kF32);
     for (size_t i = 0; i < actual.size(); ++i) {
-      SCOPED_TRACE(i == 0 ? "the output" : concat("the gradient of input ", i - 1));
+      SCOPED_TRACE(concat("result ", i));
       expect_bf16_close(download(actual[i]), download(expected[i]));
     }
   }
@@ -120,8 +142,9 @@ struct AttentionTrial {
 // One for each way to cut and to pad, if a call may have kFewScores.
 inline constexpr int64_t kFewScores = 8 * 128 * 128;
 inline std::vector<AttentionTrial> small_attention_trials() {
-  const ops::AttentionRule full{.causal = false};
-  const ops::AttentionRule warm{.causal = false, .temperature = 1.5F};
+  const ops::AttentionOptions full{.causal = false};
+  const ops::AttentionOptions warm{.causal = false, .scale = ops::softmax_scale(8, 1.5F)};
+  const ops::AttentionOptions lse{.with_lse = true};
   return {
       {"by sequence", {4, 2, 8}, spans_of_lengths({128, 128, 128, 128})},
       {"by query head", {8, 2, 8}, spans_of_lengths({256, 256})},
@@ -130,7 +153,17 @@ inline std::vector<AttentionTrial> small_attention_trials() {
       {"by block, window", {2, 1, 8}, spans_of_lengths({768}), {.window = 100}},
       {"by block, window of 129", {1, 1, 8}, spans_of_lengths({513}), {.window = 129}},
       {"by block, wide window", {1, 1, 8}, spans_of_lengths({768}), {.window = 300}},
-      {"temperature", {2, 2, 8}, spans_of_lengths({128}), {.temperature = 0.5F}},
+      {"scale", {2, 2, 8}, spans_of_lengths({128}), {.scale = 0.7F}},
+      {"two sizes, by query head", {4, 1, 24, 16}, spans_of_lengths({256})},
+      {"lse", {4, 2, 8}, spans_of_lengths({128, 128, 130, 3}), lse},
+      {"strided, in place", {4, 2, 8, 16}, spans_of_lengths({128}), lse, 0, true},
+      {"strided, by block, padded", {2, 2, 16, 8}, spans_of_lengths({400, 5}), {}, 0, true},
+      {"strided, shared keys",
+       {2, 2, 8},
+       {{{1, 5}, {0, 7}}, {{5, 90}, {0, 128}}},
+       {.causal = false, .with_lse = true},
+       130,
+       true},
       {"encoder, in place", {2, 2, 8}, spans_of_lengths({128, 128}), full},
       {"encoder, padded", {3, 3, 8}, spans_of_lengths({100, 1, 128, 77, 90, 197, 17}), full},
       {"encoder, by block", {2, 1, 8}, spans_of_lengths({390, 500}), full},

@@ -9,7 +9,7 @@
 
 #include "runtime/cuda/cudnn_attention.h"
 #include "runtime/cuda/fast_paths.h"
-#include "runtime/ops/fused_attention.h"
+#include "runtime/ops/attention/fused.h"
 #include "tests/runtime/attention_trial.h"
 
 namespace moiety::test {
@@ -48,29 +48,44 @@ std::vector<cuda::DescribedGpu> described_gpus() {
           described_gpu(100, 148, 227), described_gpu(120, 170, 99)};
 }
 
-// Collects the calls that the op would make.
+// Collects the calls that the op would make. A strided trial's heads get gaps as wide as
+// themselves.
 class ShapeCollector final : public FusedAttention {
  public:
   explicit ShapeCollector(bool repeatable) : FusedAttention({.repeatable = repeatable}) {}
 
   void add(const AttentionTrial& trial) {
-    ops::fused_attention_objection(*this, trial.heads, trial.spans, trial.rule, trial.key_rows > 0);
+    strided_ = trial.strided;
+    ops::fused_attention_objection(*this, trial.heads, trial.spans, trial.options,
+                                   trial.key_rows > 0);
   }
 
   Support prepare(const AttentionShape& shape, AttentionPass pass) override {
-    calls.emplace(shape, pass);
+    AttentionShape call = shape;
+    if (strided_) {
+      for (HeadStrides* strides : {&call.q, &call.k, &call.v, &call.dk, &call.dv}) {
+        *strides = {2 * strides->row, 2 * strides->head};
+      }
+    }
+    calls.emplace(call, pass);
     return {};
   }
   void run(const AttentionShape& /*shape*/, AttentionPass /*pass*/, const AttentionData& /*data*/,
            void* /*workspace*/) override {}
 
   std::set<std::pair<AttentionShape, AttentionPass>> calls;
+
+ private:
+  bool strided_ = false;
 };
 
 std::vector<AttentionTrial> real_attention_trials() {
-  const ops::AttentionRule full{.causal = false};
+  const ops::AttentionOptions full{.causal = false};
   return {{"OLMoE", {16, 16, 128}, spans_of_lengths({4096, 4096, 4096, 4096})},
           {"Qwen3-30B", {32, 4, 128}, spans_of_lengths({4096, 4096, 8192, 16384, 1 << 17})},
+          {"latent", {16, 16, 192, 128}, spans_of_lengths({4096, 4096})},
+          {"two sizes", {16, 4, 128, 64}, spans_of_lengths({4096, 4096})},
+          {"wide values", {16, 4, 64, 128}, spans_of_lengths({4096, 4096})},
           {"windows", {8, 2, 64}, spans_of_lengths({1536, 1 << 17}), {.window = 200}},
           {"short", {4, 2, 8}, spans_of_lengths(std::vector<int64_t>(256, 100)), {.window = 1}},
           {"ViT", {12, 12, 64}, spans_of_lengths(std::vector<int64_t>(64, 197)), full},
@@ -83,8 +98,9 @@ std::string text_of(const cuda::DescribedGpu& gpu, const AttentionShape& shape,
                     AttentionPass pass) {
   return concat("capability ", gpu.capability, pass == AttentionPass::kForward ? "" : ", backward",
                 ": ", shape.batch, " x ", shape.queries, " x ", shape.keys, ", heads ",
-                shape.query_heads, "/", shape.key_heads, " of ", shape.head_size, ", causal ",
-                shape.causal, ", window ", shape.window, ", padded ", shape.padded);
+                shape.query_heads, "/", shape.key_heads, " of ", shape.head_size, "/",
+                shape.value_size, ", causal ", shape.causal, ", window ", shape.window, ", padded ",
+                shape.padded);
 }
 
 class Cudnn : public testing::Test {
@@ -107,12 +123,17 @@ TEST_F(Cudnn, HasKernelsForOurCallsWithThePlannedWorkspace) {
     for (const AttentionTrial& trial : small_attention_trials()) collector.add(trial);
     for (const auto& [shape, pass] : collector.calls) {
       const int64_t bytes = attention_workspace_bytes(shape, pass, repeatable);
+      // The formula's second copy of dQ is Ampere's, which takes no larger heads.
+      const bool one_dq = !repeatable && shape.head_size > 128;
+      const int64_t spare = 4096 + (one_dq ? 4 * shape.scores() / shape.keys * shape.head_size : 0);
       bool reached = pass == AttentionPass::kForward;
       for (const cuda::DescribedGpu& gpu : described_gpus()) {
+        const AttentionLimits limits = cuda::FastPaths{}.attention_limits(gpu.capability);
+        if (!limits.take_heads(shape.head_size, shape.value_size)) continue;
         EXPECT_EQ(cuda::cudnn_objection(gpu, shape, pass, repeatable, bytes), "")
             << text_of(gpu, shape, pass) << ", repeatable " << repeatable;
-        reached =
-            reached || !cuda::cudnn_objection(gpu, shape, pass, repeatable, bytes - 4097).empty();
+        reached = reached ||
+                  !cuda::cudnn_objection(gpu, shape, pass, repeatable, bytes - spare - 1).empty();
       }
       EXPECT_TRUE(reached) << text_of({}, shape, pass) << ", repeatable " << repeatable;
     }
@@ -122,8 +143,10 @@ TEST_F(Cudnn, HasKernelsForOurCallsWithThePlannedWorkspace) {
 TEST_F(Cudnn, TakesTheHeadSizesThatPlansCountOn) {
   for (const cuda::DescribedGpu& gpu : described_gpus()) {
     const AttentionLimits limits = cuda::FastPaths{}.attention_limits(gpu.capability);
-    for (int64_t size = 8; size <= 264; size += 8) {
-      const Heads heads{4, 2, size};
+    std::vector<Heads> all{
+        {4, 4, 192, 128}, {4, 2, 192, 128}, {4, 4, 128, 192}, {4, 4, 256, 128}, {4, 4, 64, 264}};
+    for (int64_t size = 8; size <= 264; size += 8) all.push_back({4, 2, size});
+    for (const Heads& heads : all) {
       ShapeCollector collector(true);
       collector.add({"", heads, spans_of_lengths({256})});
       bool taken = true;
@@ -132,7 +155,8 @@ TEST_F(Cudnn, TakesTheHeadSizesThatPlansCountOn) {
         taken = taken && cuda::cudnn_objection(gpu, shape, pass, true, bytes).empty();
       }
       EXPECT_EQ(taken, ops::fused_attention_obstacle(limits, DType::kBF16, heads, false).empty())
-          << "capability " << gpu.capability << ", heads of " << size;
+          << "capability " << gpu.capability << ", heads of " << heads.size << "/"
+          << heads.value_size;
     }
   }
 }

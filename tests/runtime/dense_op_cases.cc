@@ -3,14 +3,12 @@
 #include "runtime/ops/grouping.h"
 #include "runtime/ops/linear.h"
 #include "runtime/ops/norm.h"
-#include "runtime/ops/rotary.h"
 #include "tests/runtime/op_cases.h"
 #include "tests/support/devices.h"
 
 namespace moiety::test {
 namespace {
 
-using reference::Lengths;
 using reference::Row;
 using reference::Rows;
 
@@ -147,75 +145,14 @@ OpCase cross_entropy_case(int64_t rows, int64_t width, int64_t vocabulary) {
           }};
 }
 
-enum class Norm : uint8_t { kNone, kPerHead, kAllHeads };
-
-OpCase rotate_case(const char* name, const Lengths& lengths, Heads heads, Norm norm) {
-  std::vector<int32_t> positions;
-  for (const int64_t length : lengths) {
-    for (int32_t i = 0; i < length; ++i) positions.push_back(i);
-  }
-  const bool whole = norm == Norm::kAllHeads;
-  const bool normed = norm != Norm::kNone;
-  return {concat("rotate_", name),
-          {{kActivation, {std::ssize(positions), heads.width()}},
-           {kWeight, {whole ? heads.query_width() : heads.size}},
-           {kWeight, {whole ? heads.key_width() : heads.size}}},
-          [=](OpInputs& in) {
-            return Vars{ops::norm_and_rotate(
-                in.tape, in.vars[0], heads,
-                {Tensor::from_host(in.device, positions),
-                 ops::rotary_angles(in.device, 32, heads.size, 500),
-                 normed ? in.weights[1] : nullptr, normed ? in.weights[2] : nullptr, kEpsilon})};
-          },
-          [=](const ReferenceInputs& in) {
-            return Expected{{reference::norm_and_rotate(in.rows(0), heads, lengths, 500,
-                                                        normed ? in.flat(1) : Row(),
-                                                        normed ? in.flat(2) : Row(), kEpsilon)}};
-          }};
-}
-
-OpCase attention_case(const char* name, const Lengths& lengths, Heads heads, int64_t window) {
-  std::vector<Span> spans;
-  Range rows;
-  for (const int64_t length : lengths) {
-    rows = {rows.end, rows.end + length};
-    spans.push_back({rows, rows});
-  }
-  return {concat("attention_", name),
-          {{kActivation, {rows.end, heads.width()}}},
-          [=](OpInputs& in) {
-            return Vars{ops::attention(in.tape, in.vars[0], heads, spans, {window})};
-          },
-          [=](const ReferenceInputs& in) {
-            return Expected{{reference::attention(in.rows(0), heads, lengths, window)}};
-          }};
-}
-
 }  // namespace
 
 std::vector<OpCase> dense_op_cases() {
-  std::vector<OpCase> cases{swiglu_case(3, 40, 60),
-                            linear_case(0, 5, 3),
-                            linear_case(1, 1, 1),
-                            fp32_linear_case(0, 5, 3),
-                            fp32_linear_case(7, 19, 5),
-                            fp32_linear_case(9, 64, 16),
-                            linear_case(37, 19, 1),
-                            linear_case(9, 32, 301),
-                            cross_entropy_case(0, 4, 5),
-                            cross_entropy_case(7, 9, 2311),
-                            cross_entropy_case(1100, 3, 11),
-                            rotate_case("empty", {}, {2, 1, 4}, Norm::kPerHead),
-                            rotate_case("plain", {5, 1, 9}, {3, 1, 6}, Norm::kNone),
-                            rotate_case("per_head", {19}, {4, 2, 22}, Norm::kPerHead),
-                            rotate_case("all_heads", {4, 3}, {6, 2, 128}, Norm::kAllHeads),
-                            attention_case("empty", {}, {2, 1, 4}, 0),
-                            attention_case("one_token", {1}, {1, 1, 2}, 0),
-                            attention_case("ragged", {37, 1, 16, 5}, {2, 2, 6}, 0),
-                            attention_case("grouped", {33}, {6, 2, 16}, 0),
-                            attention_case("wide_heads", {18, 18}, {2, 1, 64}, 0),
-                            attention_case("window", {70, 9}, {4, 2, 8}, 11),
-                            attention_case("window_of_one", {20}, {2, 1, 4}, 1)};
+  std::vector<OpCase> cases{
+      swiglu_case(3, 40, 60),         linear_case(0, 5, 3),           linear_case(1, 1, 1),
+      fp32_linear_case(0, 5, 3),      fp32_linear_case(7, 19, 5),     fp32_linear_case(9, 64, 16),
+      linear_case(37, 19, 1),         linear_case(9, 32, 301),        cross_entropy_case(0, 4, 5),
+      cross_entropy_case(7, 9, 2311), cross_entropy_case(1100, 3, 11)};
   // Widths for one lane, part of a warp, a warp and a block, with and without a tail.
   for (const auto& [rows, width] :
        std::vector<std::pair<int64_t, int64_t>>{{0, 8}, {1, 3}, {35, 21}, {4, 256}, {3, 2093}}) {
@@ -223,17 +160,6 @@ std::vector<OpCase> dense_op_cases() {
                  {add_case(rows, width), cast_case(rows, width), swiglu_case(rows, width),
                   gate_rows_case(rows, width), norm_case(rows, width, false),
                   norm_case(rows, width, true), embed_case(rows, width)});
-  }
-  return cases;
-}
-
-std::vector<OpCase> fused_attention_cases(bool full_size) {
-  std::vector<OpCase> cases{attention_case("in_place", {128, 128, 128}, {2, 2, 8}, 0),
-                            attention_case("packed", {128, 130, 5, 128, 1}, {4, 2, 8}, 0),
-                            attention_case("window", {256}, {3, 3, 16}, 40)};
-  if (full_size) {
-    cases.insert(cases.end(), {attention_case("grouped_query", {1024, 1024}, {8, 2, 128}, 0),
-                               attention_case("documents", {700, 33, 650, 90}, {4, 4, 64}, 200)});
   }
   return cases;
 }

@@ -21,44 +21,48 @@ struct PlainSequence {
   int64_t index;
   int queries = static_cast<int>(shape.queries);
   int keys = static_cast<int>(shape.keys);
-  int size = static_cast<int>(shape.head_size);
+  int64_t size = shape.head_size;
+  int64_t value_size = shape.value_size;
 
-  BFloat16* row(void* first, int64_t rows, int64_t stride, int64_t head, int64_t position) const {
-    return static_cast<BFloat16*>(first) + (index * rows + position) * stride + head * size;
+  BFloat16* row(void* first, int64_t rows, HeadStrides strides, int64_t head, int64_t i) const {
+    return static_cast<BFloat16*>(first) + (index * rows + i) * strides.row + head * strides.head;
   }
 
-  Floats read(void* first, int64_t rows, int64_t stride, int64_t head) const {
-    Floats values(rows * size);
+  Floats read(void* first, int64_t rows, int64_t width, HeadStrides strides, int64_t head) const {
+    Floats values(rows * width);
     for (int64_t i = 0; i < rows; ++i) {
-      const BFloat16* in = row(first, rows, stride, head, i);
-      std::transform(in, in + size, &values[i * size],
+      const BFloat16* in = row(first, rows, strides, head, i);
+      std::transform(in, in + width, &values[i * width],
                      [](BFloat16 value) { return to_float(value); });
     }
     return values;
   }
 
-  void write(void* first, int64_t stride, int64_t head, const Floats& values) const {
-    const int64_t rows = std::ssize(values) / size;
+  void write(void* first, int64_t rows, HeadStrides strides, int64_t head,
+             const Floats& values) const {
+    const int64_t width = std::ssize(values) / rows;
     for (int64_t i = 0; i < rows; ++i) {
-      std::transform(&values[i * size], &values[i * size] + size, row(first, rows, stride, head, i),
-                     from_float<BFloat16>);
+      std::transform(&values[i * width], &values[i * width] + width,
+                     row(first, rows, strides, head, i), from_float<BFloat16>);
     }
   }
 
   // a · bᵀ
   Floats pairs(const Floats& a, const Floats& b) const {
+    const int64_t width = std::ssize(a) / queries;
     Floats result(shape.queries * keys);
-    dnnl_sgemm('N', 'T', queries, keys, size, 1, a.data(), size, b.data(), size, 0, result.data(),
-               keys);
+    dnnl_sgemm('N', 'T', queries, keys, width, 1, a.data(), width, b.data(), width, 0,
+               result.data(), keys);
     return result;
   }
 
   // sum + weights · rows, or sum + weightsᵀ · rows
   Floats plus_mixed(Floats sum, const Floats& weights, bool transposed, const Floats& rows) const {
     const auto [outer, inner] = transposed ? std::pair(keys, queries) : std::pair(queries, keys);
-    sum.resize(outer * shape.head_size);
-    dnnl_sgemm(transposed ? 'T' : 'N', 'N', outer, size, inner, 1, weights.data(), keys,
-               rows.data(), size, 1, sum.data(), size);
+    const int64_t width = std::ssize(rows) / inner;
+    sum.resize(outer * width);
+    dnnl_sgemm(transposed ? 'T' : 'N', 'N', outer, width, inner, 1, weights.data(), keys,
+               rows.data(), width, 1, sum.data(), width);
     return sum;
   }
 
@@ -68,64 +72,65 @@ struct PlainSequence {
     return {shape.window == 0 ? 0 : larger(0, end - shape.window), end};
   }
 
-  // Backward trusts the log-sums that forward left, as cuDNN does.
+  // Backward trusts the lse that forward left, as cuDNN does.
   Floats softmax(const Floats& scores, int64_t head, bool forward) const {
     Floats weights(scores.size());
     for (int64_t i = 0; i < queries; ++i) {
       const float* in = &scores[i * keys];
       float* out = &weights[i * keys];
-      float& log_sum = data.lse[(index * shape.query_heads + head) * queries + i];
+      float& lse = data.lse[(index * shape.query_heads + head) * queries + i];
       const auto [first, end] = seen_by(i);
       if (forward) {
         double sum = 0;
         for (int64_t j = first; j < end; ++j) sum += std::exp(double{in[j] * shape.scale});
-        log_sum = static_cast<float>(std::log(sum));
+        lse = static_cast<float>(std::log(sum));
       }
-      for (int64_t j = first; j < end; ++j) out[j] = expf(in[j] * shape.scale - log_sum);
+      for (int64_t j = first; j < end; ++j) out[j] = expf(in[j] * shape.scale - lse);
     }
     return weights;
   }
 
-  void write_key_gradient(void* first, int64_t head, Floats values) const {
-    std::fill(values.begin(), values.begin() + seen_by(0).begin * size, NAN);
-    std::fill(values.begin() + seen_by(queries - 1).end * size, values.end(), NAN);
-    write(first, shape.dkv_stride, head, values);
+  void write_key_gradient(void* first, HeadStrides strides, int64_t head, Floats values) const {
+    const int64_t width = std::ssize(values) / keys;
+    std::fill(values.begin(), values.begin() + seen_by(0).begin * width, NAN);
+    std::fill(values.begin() + seen_by(queries - 1).end * width, values.end(), NAN);
+    write(first, keys, strides, head, values);
   }
 
   void run(int64_t key_head, bool forward) const {
     require(!shape.padded || (data.query_lengths[index] == queries && data.key_lengths[index] > 0 &&
                               data.key_lengths[index] <= keys),
             "fused attention: a length is wrong");
-    const Floats k = read(data.k, keys, shape.kv_stride, key_head);
-    const Floats v = read(data.v, keys, shape.kv_stride, key_head);
+    const Floats k = read(data.k, keys, size, shape.k, key_head);
+    const Floats v = read(data.v, keys, value_size, shape.v, key_head);
     Floats dk;
     Floats dv;
     for (int64_t head = key_head * shape.group(); head < (key_head + 1) * shape.group(); ++head) {
-      const Floats q = read(data.q, queries, shape.q_stride, head);
+      const Floats q = read(data.q, queries, size, shape.q, head);
       const Floats weights = softmax(pairs(q, k), head, forward);
       if (forward) {
-        write(data.out, shape.out_stride, head, plus_mixed({}, weights, false, v));
+        write(data.out, queries, shape.out, head, plus_mixed({}, weights, false, v));
         continue;
       }
-      const Floats out = read(data.out, queries, shape.out_stride, head);
-      const Floats dout = read(data.dout, queries, shape.out_stride, head);
+      const Floats out = read(data.out, queries, value_size, shape.out, head);
+      const Floats dout = read(data.dout, queries, value_size, shape.out, head);
       Floats dscores = pairs(dout, v);
       for (int64_t i = 0; i < queries; ++i) {
-        const float mean =
-            std::inner_product(&out[i * size], &out[i * size] + size, &dout[i * size], 0.0F);
+        const float mean = std::inner_product(
+            &out[i * value_size], &out[i * value_size] + value_size, &dout[i * value_size], 0.0F);
         float* gradient = &dscores[i * keys];
         const float* weight = &weights[i * keys];
         for (int64_t j = 0; j < keys; ++j) {
           gradient[j] = weight[j] * (gradient[j] - mean) * shape.scale;
         }
       }
-      write(data.dq, shape.q_stride, head, plus_mixed({}, dscores, false, k));
+      write(data.dq, queries, shape.q, head, plus_mixed({}, dscores, false, k));
       dk = plus_mixed(dk, dscores, true, q);
       dv = plus_mixed(dv, weights, true, dout);
     }
     if (forward) return;
-    write_key_gradient(data.dk, key_head, dk);
-    write_key_gradient(data.dv, key_head, dv);
+    write_key_gradient(data.dk, shape.dk, key_head, dk);
+    write_key_gradient(data.dv, shape.dv, key_head, dv);
   }
 };
 
@@ -143,20 +148,20 @@ void check_pointers(const AttentionShape& shape, AttentionPass pass, const Atten
 }  // namespace
 
 FusedAttention::Support PlainAttention::prepare(const AttentionShape& shape, AttentionPass pass) {
-  for (const int64_t step :
-       {shape.head_size, shape.q_stride, shape.kv_stride, shape.dkv_stride, shape.out_stride}) {
-    require(step > 0 && step % 8 == 0, "fused attention: a row is not aligned");
+  for (const auto [row, head] : {shape.q, shape.k, shape.v, shape.out, shape.dk, shape.dv}) {
+    require(row > 0 && row % 8 == 0 && head > 0 && head % 8 == 0,
+            "fused attention: a head is not aligned");
   }
-  require(
-      shape.queries % 128 == 0 && shape.keys % 128 == 0 && shape.query_heads % shape.key_heads == 0,
-      "fused attention: the sizes are not standard");
+  require(shape.head_size % 8 == 0 && shape.value_size % 8 == 0 && shape.queries % 128 == 0 &&
+              shape.keys % 128 == 0 && shape.query_heads % shape.key_heads == 0,
+          "fused attention: the sizes are not standard");
   require(shape.causal ? !shape.padded && shape.queries <= shape.keys : shape.window == 0,
           "fused attention: the masks do not go together");
   const bool smallest = shape.batch * shape.query_heads * shape.queries == 128;
   require(pass == AttentionPass::kForward || !limits().repeatable || smallest ||
               shape.scores() <= limits().most_scores,
           "fused attention: the workspace is not bounded");
-  if (shape.head_size > limits().largest_head) return {"the head is too large"};
+  if (!limits().take_heads(shape.head_size, shape.value_size)) return {"the head is too large"};
   prepared_.emplace(shape, pass);
   return {.workspace_bytes = attention_workspace_bytes(shape, pass, limits().repeatable)};
 }

@@ -104,56 +104,91 @@ Rows rms_norm(const Rows& x, const Row& weight, double epsilon) {
   return y;
 }
 
-Rows norm_and_rotate(Rows qkv, const Heads& heads, const Lengths& lengths, double theta,
-                     const Row& query_norm, const Row& key_norm, double epsilon) {
-  const int64_t half = heads.size / 2;
-  const int64_t rotated = heads.query_width() + heads.key_width();
+Rows norm_heads(Rows x, const HeadColumns& heads, const Row& weight, double epsilon) {
+  for (Row& row : x) {
+    for (int64_t head = 0; head < heads.count; head += std::ssize(weight) / heads.size) {
+      norm_in_place(&row[heads.start_of(head)], weight, epsilon);
+    }
+  }
+  return x;
+}
+
+Row rope_frequencies(int64_t size, double theta) {
+  Row frequencies;
+  for (int64_t i = 0; i < size; i += 2) {
+    frequencies.push_back(std::pow(theta, -static_cast<double>(i) / static_cast<double>(size)));
+  }
+  return frequencies;
+}
+
+Rows rotate_heads(Rows x, const HeadColumns& heads, const Lengths& lengths, const Row& frequencies,
+                  int64_t first_rotated, double amplitude) {
+  const int64_t pairs = std::ssize(frequencies);
   each_sequence(lengths, [&](int64_t first, int64_t end) {
     for (int64_t token = first; token < end; ++token) {
-      Row& x = qkv[token];
-      for (int64_t column = 0; column < rotated && !query_norm.empty();) {
-        const Row& weight = column < heads.query_width() ? query_norm : key_norm;
-        norm_in_place(&x[column], weight, epsilon);
-        column += std::ssize(weight);
-      }
-      for (int64_t i = 0; i < rotated; ++i) {
-        if (i % heads.size >= half) continue;
-        const double angle =
-            static_cast<double>(token - first) /
-            std::pow(theta, static_cast<double>(i % heads.size) / static_cast<double>(half));
-        const double a = x[i];
-        const double b = x[i + half];
-        x[i] = a * std::cos(angle) - b * std::sin(angle);
-        x[i + half] = b * std::cos(angle) + a * std::sin(angle);
+      for (int64_t i = 0; i < heads.count * pairs; ++i) {
+        const double angle = static_cast<double>(token - first) * frequencies[i % pairs];
+        double* pair = &x[token][heads.start_of(i / pairs) + first_rotated + i % pairs];
+        const double a = amplitude * pair[0];
+        const double b = amplitude * pair[pairs];
+        pair[0] = a * std::cos(angle) - b * std::sin(angle);
+        pair[pairs] = b * std::cos(angle) + a * std::sin(angle);
       }
     }
   });
+  return x;
+}
+
+std::pair<Rows, Rows> attention(const HeadRows& q, const HeadRows& k, const HeadRows& v,
+                                const std::vector<Span>& spans, const Scores& scores) {
+  const int64_t heads = q.columns.count;
+  const int64_t size = v.columns.size;
+  Rows out(q.rows.size(), Row(heads * size));
+  Rows lse(q.rows.size(), Row(heads));
+  for (const auto& [queries, keys] : spans) {
+    for (int64_t index = 0; index < queries.size() * heads; ++index) {
+      const int64_t query = queries.begin + index / heads;
+      const int64_t head = index % heads;
+      const int64_t key_head = head / (heads / k.columns.count);
+      const int64_t end = scores.causal ? keys.end - (queries.end - 1 - query) : keys.end;
+      const int64_t oldest =
+          scores.window == 0 ? keys.begin : larger(keys.begin, end - scores.window);
+      Row logits;
+      for (int64_t key = oldest; key < end; ++key) {
+        const double product = dot(&q.rows[query][q.columns.start_of(head)],
+                                   &k.rows[key][k.columns.start_of(key_head)], q.columns.size);
+        logits.push_back(product * scores.scale +
+                         (scores.bias ? scores.bias(head, query, key) : 0));
+      }
+      lse[query][head] = log_sum_exp(logits);
+      double* mixed = &out[query][head * size];
+      for (int64_t key = oldest; key < end; ++key) {
+        const double weight = std::exp(logits[key - oldest] - lse[query][head]);
+        const double* value = &v.rows[key][v.columns.start_of(key_head)];
+        for (int64_t i = 0; i < size; ++i) mixed[i] += weight * value[i];
+      }
+    }
+  }
+  return {out, lse};
+}
+
+Rows norm_and_rotate(Rows qkv, const Heads& heads, const Lengths& lengths, double theta,
+                     const Row& query_norm, const Row& key_norm, double epsilon) {
+  for (const auto& [columns, norm] :
+       {std::pair(heads.query_columns(), query_norm), std::pair(heads.key_columns(), key_norm)}) {
+    if (!norm.empty()) qkv = norm_heads(qkv, columns, norm, epsilon);
+    qkv = rotate_heads(qkv, columns, lengths, rope_frequencies(heads.size, theta));
+  }
   return qkv;
 }
 
 Rows attention(const Rows& qkv, const Heads& heads, const Lengths& lengths, int64_t window) {
-  Rows out(qkv.size(), Row(heads.query_width()));
-  each_sequence(lengths, [&](int64_t first, int64_t end) {
-    for (int64_t query = first; query < end; ++query) {
-      const int64_t oldest = window == 0 ? first : std::max(first, query - window + 1);
-      for (int64_t head = 0; head < heads.queries; ++head) {
-        const int64_t keys = heads.query_width() + head / (heads.queries / heads.keys) * heads.size;
-        Row scores;
-        for (int64_t key = oldest; key <= query; ++key) {
-          scores.push_back(dot(&qkv[query][head * heads.size], &qkv[key][keys], heads.size) /
-                           std::sqrt(heads.size));
-        }
-        const Row weights = scores_of(scores, false);
-        for (int64_t key = oldest; key <= query; ++key) {
-          for (int64_t i = 0; i < heads.size; ++i) {
-            out[query][head * heads.size + i] +=
-                weights[key - oldest] * qkv[key][keys + heads.key_width() + i];
-          }
-        }
-      }
-    }
-  });
-  return out;
+  std::vector<Span> spans;
+  each_sequence(lengths,
+                [&](int64_t first, int64_t end) { spans.push_back({{first, end}, {first, end}}); });
+  return attention({qkv, heads.query_columns()}, {qkv, heads.key_columns()},
+                   {qkv, heads.value_columns()}, spans, {1 / std::sqrt(heads.size), true, window})
+      .first;
 }
 
 double cross_entropy(const Rows& logits, const std::vector<int32_t>& targets) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "runtime/base/attention_shape.h"
@@ -25,7 +26,28 @@ Rows linear(const Rows& x, const Rows& weight, const Row& bias = {});
 Row swiglu(const Row& x);
 Rows rms_norm(const Rows& x, const Row& weight, double epsilon);
 
-// Positions restart with each sequence. An empty norm weight means no norm.
+// The weight is as wide as one head, or as all of them.
+Rows norm_heads(Rows x, const HeadColumns& heads, const Row& weight, double epsilon);
+Row rope_frequencies(int64_t size, double theta);
+// Positions restart with each sequence.
+Rows rotate_heads(Rows x, const HeadColumns& heads, const Lengths& lengths, const Row& frequencies,
+                  int64_t first_rotated = 0, double amplitude = 1);
+
+struct HeadRows {
+  Rows rows;
+  HeadColumns columns;
+};
+struct Scores {
+  double scale;
+  bool causal = true;
+  int64_t window = 0;
+  std::function<double(int64_t head, int64_t query, int64_t key)> bias = {};
+};
+// The output and the lse.
+std::pair<Rows, Rows> attention(const HeadRows& q, const HeadRows& k, const HeadRows& v,
+                                const std::vector<Span>& spans, const Scores& scores);
+
+// These two are on packed QKV rows. An empty norm weight means no norm.
 Rows norm_and_rotate(Rows qkv, const Heads& heads, const Lengths& lengths, double theta,
                      const Row& query_norm, const Row& key_norm, double epsilon);
 Rows attention(const Rows& qkv, const Heads& heads, const Lengths& lengths, int64_t window);

@@ -14,10 +14,18 @@ namespace {
 
 // Each of these checks an access, and points `data` to the bytes.
 
-void touch_heads(void*& data, int64_t rows, int64_t stride, int64_t width, Access access) {
+struct HeadExtent {
+  int64_t rows, heads, size;
+};
+
+void touch_heads(void*& data, const HeadExtent& extent, HeadStrides strides, Access access) {
   if (data == nullptr) return;
-  for (int64_t row = 0; row < rows; ++row) {
-    touch(static_cast<BFloat16*>(data) + row * stride, width * size_of(DType::kBF16), access);
+  const int64_t at_once = strides.head == extent.size ? extent.heads : 1;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    for (int64_t head = 0; head < extent.heads; head += at_once) {
+      touch(static_cast<BFloat16*>(data) + row * strides.row + head * strides.head,
+            at_once * extent.size * size_of(DType::kBF16), access);
+    }
   }
   data = bytes_at(data);
 }
@@ -43,22 +51,24 @@ class StandInAttention final : public test::PlainAttention {
     AttentionData& data = call.data;
     const int64_t queries = shape.batch * shape.queries;
     const int64_t keys = shape.batch * shape.keys;
-    const int64_t query_width = shape.query_heads * shape.head_size;
-    const int64_t key_width = shape.key_heads * shape.head_size;
-    touch_heads(data.q, queries, shape.q_stride, query_width, Access::kRead);
-    touch_heads(data.dout, queries, shape.out_stride, query_width, Access::kRead);
-    for (void** side : {&data.k, &data.v})
-      touch_heads(*side, keys, shape.kv_stride, key_width, Access::kRead);
+    const HeadExtent q{queries, shape.query_heads, shape.head_size};
+    const HeadExtent k{keys, shape.key_heads, shape.head_size};
+    const HeadExtent v{keys, shape.key_heads, shape.value_size};
+    const HeadExtent out{queries, shape.query_heads, shape.value_size};
+    touch_heads(data.q, q, shape.q, Access::kRead);
+    touch_heads(data.k, k, shape.k, Access::kRead);
+    touch_heads(data.v, v, shape.v, Access::kRead);
+    touch_heads(data.dout, out, shape.out, Access::kRead);
     for (int32_t** lengths : {&data.query_lengths, &data.key_lengths})
       touch_values(*lengths, shape.batch, Access::kRead);
 
     execution.begin_block();  // so that a result which overlaps an input shows as a race
     const Access of_forward = call.pass == AttentionPass::kForward ? Access::kWrite : Access::kRead;
-    touch_heads(data.out, queries, shape.out_stride, query_width, of_forward);
+    touch_heads(data.out, out, shape.out, of_forward);
     touch_values(data.lse, queries * shape.query_heads, of_forward);
-    touch_heads(data.dq, queries, shape.q_stride, query_width, Access::kWrite);
-    for (void** side : {&data.dk, &data.dv})
-      touch_heads(*side, keys, shape.dkv_stride, key_width, Access::kWrite);
+    touch_heads(data.dq, q, shape.q, Access::kWrite);
+    touch_heads(data.dk, k, shape.dk, Access::kWrite);
+    touch_heads(data.dv, v, shape.dv, Access::kWrite);
     touch_workspace(call.workspace, call.workspace_bytes);
     return call;
   }

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cmath>
+#include <optional>
+#include <vector>
+
+#include "runtime/autograd/tape.h"
+#include "runtime/base/attention_shape.h"
+
+namespace moiety::ops {
+
+struct HeadView {
+  Var var;  // [rows, any width]
+  HeadColumns columns;
+};
+
+// Views of one Var must not overlap. They share one gradient tensor, with zeros in other columns.
+struct Qkv {
+  HeadView q, k, v;
+};
+
+// Views of packed QKV rows; or of the first columns of `q`, and of rows of keys and then values.
+Qkv qkv_views(const Var& qkv, const Heads& heads);
+Qkv qkv_views(const Var& q, const Var& kv, const Heads& heads);
+
+inline float softmax_scale(int64_t head_size, float temperature = 1) {
+  return 1.0F / std::sqrt(static_cast<float>(head_size)) / temperature;
+}
+
+// A learned term in each score, by head, kind of query and kind of key.
+struct ScoreBias {
+  const Parameter* table = nullptr;  // fp32 [query heads, kinds, kinds]
+  int64_t kinds = 0;
+  Tensor query_kinds = {}, key_kinds = {};  // fp32, one whole number for each row
+};
+
+struct AttentionOptions {
+  int64_t window = 0;  // how many keys a causal query sees; 0 for all
+  // If so, a span's last query stands at its last key, and no query sees a key after its own.
+  bool causal = true;
+  std::optional<float> scale = {};  // multiplies q · k; by default softmax_scale(head size)
+  ScoreBias bias = {};
+  bool with_lse = false;
+};
+
+struct Attended {
+  Var out;  // [query rows, query heads · value size]
+  // fp32 [query rows, query heads], if asked for: the log-sum-exp of each query's scores. With
+  // cuDNN, its gradient is lost where a head's output has none (see kernels::FoldLseGradient). That
+  // cannot happen if it only rescales the output, as for sinks.
+  Var lse;
+};
+
+// Attention within each span, which has at least one key. Spans share no queries, and a query in no
+// span gets zeros. A span may start at the same key as the one before it and end later; otherwise
+// they share no keys.
+Attended attention(Tape& tape, const Qkv& qkv, const std::vector<Span>& spans,
+                   const AttentionOptions& options = {});
+
+// For generation. Copies each span's query rows of `x`, from `first_column` on, to the last of the
+// span's key rows in `cache`.
+void append_to_cache(const Tensor& cache, const Tensor& x, int64_t first_column,
+                     const std::vector<Span>& spans);
+
+}  // namespace moiety::ops

@@ -1,0 +1,116 @@
+#include "runtime/ops/attention/rope.h"
+
+#include <cmath>
+
+#include "runtime/kernels/gather.h"
+#include "runtime/kernels/rotary.h"
+#include "runtime/math/arithmetic.h"
+#include "runtime/ops/learning.h"
+
+namespace moiety::ops {
+namespace {
+
+// Each pass asks anew, since the norm's weight may move between them.
+kernels::HeadGroups groups_of(const RopeHeads& set, const Rope& rope) {
+  const HeadColumns& heads = set.columns;
+  const int64_t width = set.norm == nullptr ? heads.size : set.norm->size();
+  require(width == heads.size || (width == heads.count * heads.size && heads.stride == heads.size),
+          "QK-norm: the weight fits no heads");
+  return {.positions = rope.positions.data<int32_t>(),
+          .table = rope.table.matrix(),
+          .weight = set.norm == nullptr ? nullptr : set.norm->value.data<float>(),
+          .groups = heads.count * heads.size / width,
+          .width = width,
+          .stride = heads.stride,
+          .head_size = heads.size,
+          .rotated = {set.first_rotated, set.first_rotated + rope.table.width()},
+          .epsilon = rope.norm_epsilon};
+}
+
+// Turns the set's columns of `gradient` from the output's into the input's.
+void rotate_back(const RopeHeads& set, const Rope& rope, const Tensor& x, const Tensor& gradient) {
+  const kernels::HeadGroups groups = groups_of(set, rope);
+  const int64_t count = gradient.rows() * groups.groups;
+  const int64_t teams = divide_up(count, kernels::kNormRowsPerTeam);
+  const bool normed = set.norm != nullptr;
+  const Tensor parts =
+      normed ? Tensor(gradient.device(), DType::kF32, {teams, groups.width}) : Tensor();
+  gradient.device().compute().launch(
+      {teams, groups.width / 2, gradient.dtype()},
+      kernels::NormAndRotateBackward{normed ? x.matrix().from(0, set.columns.first) : Matrix{},
+                                     gradient.matrix().from(0, set.columns.first), parts.matrix(),
+                                     groups, count});
+  if (requires_grad(set.norm)) add_column_sums(set.norm->grad, parts);
+}
+
+// Copies the columns that are in no set, and with them any sets that lie among those.
+void copy_other_columns(const Tensor& x, const Tensor& out, const std::vector<RopeHeads>& sets) {
+  int64_t first = 0;
+  for (const RopeHeads& set : sets) {
+    const HeadColumns& heads = set.columns;
+    if (heads.first == first && heads.stride == heads.size) first = heads.end();
+  }
+  const int64_t width = x.width() - first;
+  if (width == 0) return;
+  x.device().compute().launch({x.rows(), width, x.dtype()},
+                              kernels::GatherRows{x.matrix().from(0, first),
+                                                  out.matrix().from(0, first), nullptr, 1, width});
+}
+
+}  // namespace
+
+// These and the table round to fp32 where transformers does: published models learned those angles.
+std::vector<float> rope_frequencies(int64_t size, double theta) {
+  std::vector<float> frequencies;
+  for (int64_t pair = 0; pair < size / 2; ++pair) {
+    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(size);
+    frequencies.push_back(1.0F / static_cast<float>(std::pow(theta, exponent)));
+  }
+  return frequencies;
+}
+
+Tensor rope_table(Device& device, int64_t positions, const std::vector<float>& frequencies,
+                  double amplitude) {
+  const int64_t pairs = std::ssize(frequencies);
+  std::vector<float> table(positions * 2 * pairs);
+  for (int64_t position = 0; position < positions; ++position) {
+    float* row = table.data() + position * 2 * pairs;
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const double angle = static_cast<float>(position) * frequencies[pair];
+      row[pair] = static_cast<float>(amplitude * std::cos(angle));
+      row[pairs + pair] = static_cast<float>(amplitude * std::sin(angle));
+    }
+  }
+  return Tensor::from_host(device, table).reshaped({positions, 2 * pairs});
+}
+
+Var norm_and_rotate(Tape& tape, const Var& x, const std::vector<RopeHeads>& sets,
+                    const Rope& rope) {
+  const Tensor& in = x.value;
+  Var out(in.like());
+  copy_other_columns(in, out.value, sets);
+  Tensor kept;  // only a norm's gradient needs the input
+  for (const RopeHeads& set : sets) {
+    const kernels::HeadGroups groups = groups_of(set, rope);
+    require(in.rows() == rope.positions.size() && set.columns.end() <= in.width() &&
+                groups.rotated.end <= groups.head_size,
+            "norm_and_rotate: the shapes do not agree");
+    in.device().compute().launch(
+        {in.rows() * groups.groups, groups.width / 2, in.dtype()},
+        kernels::NormAndRotate{in.matrix().from(0, set.columns.first),
+                               out.value.matrix().from(0, set.columns.first), groups});
+    if (set.norm != nullptr) kept = in;
+  }
+
+  for (const RopeHeads& set : sets) {
+    if (set.norm != nullptr) tape.use(*set.norm);
+  }
+  tape.record([sets, rope, kept, dx = x.grad, dout = out.grad] {
+    const Tensor gradient = dout->take_to_overwrite();
+    for (const RopeHeads& set : sets) rotate_back(set, rope, kept, gradient);
+    dx->add(gradient);
+  });
+  return out;
+}
+
+}  // namespace moiety::ops
