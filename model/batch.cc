@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 
+#include "runtime/base/random.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety {
@@ -113,6 +114,17 @@ Batch Batch::part(Range sequences) const {
 std::vector<Batch> Batch::halves() const {
   const Range all{0, std::ssize(lengths)};
   return {part(all.part(0, 2)), part(all.part(1, 2))};
+}
+
+std::vector<uint64_t> Batch::row_keys(uint64_t seed) const {
+  constexpr uint64_t kDropoutStream = 0xd209;
+  std::vector<uint64_t> keys;
+  for (size_t sequence = 0; sequence < lengths.size(); ++sequence) {
+    const uint64_t key = random_bits(random_bits(seed, kDropoutStream),
+                                     samples.empty() ? sequence : samples[sequence]);
+    for (int64_t row = 0; row < lengths[sequence]; ++row) keys.push_back(random_bits(key, row));
+  }
+  return keys;
 }
 
 int64_t Batch::target_count() const {

@@ -26,6 +26,17 @@ struct MediaItem {
   int64_t sounding_frames = 0;  // of a clip; the frames after these are silence that pads it
 };
 
+// The most that one sample holds. Those of a modality that the model does not take cost nothing.
+struct ItemCounts {
+  int64_t images = 1;
+  int64_t clips = 1;
+
+  void cover(ItemCounts other) {
+    images = larger(images, other.images);
+    clips = larger(clips, other.clips);
+  }
+};
+
 // A document that is a row of data, with what the classifier and the action head should answer.
 struct Example {
   Range rows;
@@ -61,9 +72,11 @@ struct Batch {
   // Adds the other's sequences after these.
   void extend(const Batch& other);
 
-  // The stretches of rows within which tokens attend to each other.
+  // The ranges of rows within which tokens attend to each other.
   std::vector<Range> documents() const;
   int64_t target_count() const;
+  // For dropout. A row's key depends on its sample and its place there, so not on the layout.
+  std::vector<uint64_t> row_keys(uint64_t seed) const;
   // Some of the sequences, with all that belongs to them.
   Batch part(Range sequences) const;
   // The first half of the sequences and the rest.

@@ -1,11 +1,11 @@
 add_library(moiety_runtime STATIC)
-moiety_add_folders(moiety_runtime autograd core cpu io math ops ops/attention optim
+moiety_add_folders(moiety_runtime autograd base core cpu io math ops ops/attention optim
                    EXCEPT vector_kernels)
 target_include_directories(moiety_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(moiety_runtime INTERFACE cxx_std_20)
 target_link_libraries(moiety_runtime
   PUBLIC Threads::Threads absl::strings absl::str_format nlohmann_json::nlohmann_json xxHash
-  PRIVATE OpenMP::OpenMP_CXX oneDNN hwy::hwy)
+  PRIVATE absl::symbolize OpenMP::OpenMP_CXX oneDNN hwy::hwy)
 
 # The kernels, once for each instruction set. Nothing else is compiled for more than plain x86-64.
 set(kernel_optimization -O3)

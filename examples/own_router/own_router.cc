@@ -8,6 +8,7 @@
 #include "runtime/ops/elementwise.h"
 #include "runtime/ops/linear.h"
 #include "runtime/ops/route.h"
+#include "runtime/optim/adamw.h"
 
 int main() {
   using namespace moiety;
@@ -15,36 +16,34 @@ int main() {
   const World world;
   cpu::CpuDevice device;
   MpiCommunicator link(world, device);
-  ExpertGroup group(link, ExpertLayout(std::vector(world.size(), 0), /*experts=*/8, 0, 0),
-                    ExecutionOptions());
   ParameterStore store(device, DType::kF32);
-  const auto matrix = [&](const char* name, int64_t outputs, int64_t inputs) -> Parameter& {
-    return store.declare({name, {outputs, inputs}, /*deviation=*/0.2F});
+  const auto matrix = [&](const char* name, const Shape& shape, int32_t experts = 0) -> Parameter& {
+    return store.declare({.name = name, .shape = shape, .deviation = 0.2F, .placement = {experts}});
   };
-  const Parameter &letters = matrix("letters", 26, 16), &head = matrix("head", 26, 16);
-  const Parameter &hidden = matrix("hidden", 2 * 24L, 16), &scores = matrix("scores", 8, 24);
-  Parameter &up = matrix("experts.up", 2 * 32L, 16), &down = matrix("experts.down", 16, 32);
-  const int layer = group.add_layer(up, down);  // each rank holds only some of these experts
+  const Parameter &letters = matrix("letters", {26, 16}), &head = matrix("head", {26, 16});
+  const Parameter &hidden = matrix("hidden", {48, 16}), &scores = matrix("scores", {8, 24});
+  const ops::ExpertWeights experts{&matrix("experts.up", {64, 16}, 8),
+                                   &matrix("experts.down", {16, 32}, 8)};
+  // Each rank holds only some of the 8 experts.
+  ExpertGroup group(link, store, ExpertLayout(std::vector(world.size(), 0), 8, 0, 0));
   store.allocate(/*with_gradients=*/true);
   for (const Slice& slice : store.value_slices()) initialize(slice, /*seed=*/1);
-  ShardedOptimizer optimizer(store, group);
+  const AdamW adamw(0.9, 0.95, 1e-8);
+  ShardedOptimizer optimizer(group, adamw);
   std::vector<int32_t> own;  // this rank's share of the batch
   for (int letter = world.rank(); letter < 26; letter += world.size()) own.push_back(letter);
   const Tensor ids = Tensor::from_host(device, own);
   for (int step = 1; step <= 60; ++step) {
-    store.request(store.all().size(), store.all().size());  // the weights that others updated
     Tape tape;
     const Var x = ops::embed(tape, ids, letters);
     const Var features = ops::swiglu(tape, ops::linear(tape, x, hidden));  // the router
     const ops::Routing routing = ops::route(tape, ops::linear(tape, features, scores), {.k = 2});
-    SavedRouting choices{routing.choices, {}};  // any int32 [tokens, k] would do
-    Dispatch dispatch(tape, group, layer, x, routing.gates, choices);
-    dispatch.run_experts();
+    Dispatch dispatch(tape, group, experts, x, routing.choices, routing.gates);  // or any others
     const LossTerm mean{Tensor::zeros(device, DType::kF64, {1}), 1.0 / 26};
     ops::head_cross_entropy(tape, dispatch.mixed_outputs(), head, ids, mean);
     tape.backward();
-    optimizer.reducer().finish();
-    optimizer.update({step, /*learning_rate=*/0.02, 0.9, 0.95, 1e-8});
+
+    optimizer.update({step, /*learning_rate=*/0.02});
     std::vector<double> loss = mean.total.to_host<double>();
     world.sum(loss, "the loss");
     if (world.leads() && step % 10 == 1) printf("step %d loss %.4f\n", step, loss[0]);

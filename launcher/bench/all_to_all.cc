@@ -16,7 +16,7 @@ Benchmark bench_all_to_all(World& world, const config::Run& run, int64_t largest
     }
   });
   Record figures = describe_job(*backend.communicator, backend.precision);
-  Activation curve{concat(world.size(), " ranks"), {}};
+  Curve curve{concat(world.size(), " ranks"), {}};
   for (int64_t bytes = kKiB;; bytes = smaller(4 * bytes, largest)) {
     const double seconds = all_to_all_seconds(*backend.communicator, bytes);
     const double rate = all_to_all_rate(world, bytes, seconds);

@@ -4,7 +4,8 @@
 #include "launcher/config/schema.h"
 #include "launcher/doctor/random_tensor.h"
 #include "launcher/job/reserve_memory.h"
-#include "model/moe/moe.h"
+#include "model/blocks/spec.h"
+#include "model/config/architecture.h"
 
 namespace moiety {
 namespace {
@@ -53,34 +54,33 @@ Record time_layer(const config::Run& run, const Backend& backend, const LayerSha
                             run.parallel().expert(), 0);
   world.together("planning memory", [&] { refuse_unless_it_fits(shape, backend, layout); });
   const int chunks = run.parallel().has_chunks() ? run.parallel().chunks() : 2;
-  ExpertGroup group(*backend.communicator, layout,
-                    {.chunks = run.parallel().overlap() ? chunks : 1});
   ParameterStore store(device, backend.precision);
-  const MoeLayer layer(layer_architecture(run, shape), group, Declarer(store, 0.02F));
+  const Moe layer(moe_spec(layer_architecture(run, shape)), Scope(store, 0.02));
+  const ExpertGroup group(*backend.communicator, store, layout,
+                          {.chunks = run.parallel().overlap() ? chunks : 1});
   store.allocate(true);
   for (const Slice& slice : store.value_slices()) initialize(slice, run.seed());
   const Shape rows{shape.tokens, shape.width};
   const Tensor x = random_tensor(device, backend.precision, rows, concat("x", world.rank()));
   const Tensor dy = random_tensor(device, backend.precision, rows, "dy");
-  const ops::Sequences sequences(device, {shape.tokens});
+  const Pass pass{.store = &store, .experts = &group, .sequences = {device, {shape.tokens}}};
 
   // The host runs ahead, as it does in training.
   std::vector<std::array<EventPtr, 3>> marks(kWarmPasses + repeats);
   for (auto& [start, middle, end] : marks) {
     Tape tape;
     start = device.compute().record();
-    const Var y = layer.forward({tape, sequences, {}, {}, {}}, Var(x));
+    const Var y = layer.forward(tape, pass, Var(x)).wait();
     middle = device.compute().record();
     y.grad->add(dy);
     tape.backward();
     end = device.compute().record();
   }
-  backend.communicator->take_time();
-  device.compute().synchronize();
+  backend.communicator->synchronize();
   const auto seconds = [&](size_t phase) {
     std::vector<double> each;
-    for (size_t pass = kWarmPasses; pass < marks.size(); ++pass) {
-      each.push_back(marks[pass][phase + 1]->seconds_since(*marks[pass][phase]));
+    for (size_t turn = kWarmPasses; turn < marks.size(); ++turn) {
+      each.push_back(marks[turn][phase + 1]->seconds_since(*marks[turn][phase]));
     }
     return median_of(each);
   };

@@ -38,7 +38,7 @@ double tick_spacing(double highest) {
 std::string to_svg(const LinePlot& plot) {
   std::set<double> xs;
   double highest = 1e-9;
-  for (const Activation& curve : plot.curves) {
+  for (const Curve& curve : plot.curves) {
     for (const auto& [x, y] : curve.points) {
       xs.insert(x);
       highest = std::max(highest, y);
@@ -69,7 +69,7 @@ std::string to_svg(const LinePlot& plot) {
     svg += svg_text(across(x), kPlotBottom + 18, "middle", absl::StrFormat("%.8g", x));
   }
   for (size_t index = 0; index < plot.curves.size(); ++index) {
-    const Activation& curve = plot.curves[index];
+    const Curve& curve = plot.curves[index];
     const char* colour = curve.dashed ? "#777" : kCurveColours[index % kCurveColours.size()];
     std::string corners;
     for (const auto& [x, y] : curve.points) {

@@ -50,9 +50,9 @@ void measure_point(World& part, const config::Run& run, int all, int repeats, Re
 }
 
 // Against the fewest ranks that ran.
-Activation add_efficiency(const char* sweep, Record& rows) {
+Curve add_efficiency(const char* sweep, Record& rows) {
   const double base = rows.front()["flops_per_rank"];
-  Activation curve{sweep, {}};
+  Curve curve{sweep, {}};
   for (Record& row : rows) {
     const double efficiency = row["flops_per_rank"].get<double>() / base;
     row["efficiency"] = efficiency;

@@ -12,7 +12,7 @@ namespace moiety {
 SyntheticTraining::SyntheticTraining(config::Run run, const Backend& backend)
     : run_(std::move(run)),
       model_(run_, *backend.communicator, backend.precision,
-             reserve_memory(run_, backend, survey_resources(run_, backend), Work::training())),
+             reserve_memory(run_, backend, survey_resources(run_, backend), Purpose::training())),
       trainer_(run_, model_) {
   model_.world().together("setting the weights", [&] { trainer_.initialize_weights(); });
 }

@@ -8,7 +8,7 @@ namespace {
 namespace fs = std::filesystem;
 
 const checkpoint::File& listed_file(const fs::path& folder, const checkpoint::Manifest& manifest,
-                                    StatePart part) {
+                                    const std::string& part) {
   for (const checkpoint::File& file : manifest.files()) {
     if (file.name() == file_name_of(part)) return file;
   }
@@ -17,7 +17,7 @@ const checkpoint::File& listed_file(const fs::path& folder, const checkpoint::Ma
 
 // Returns the file's tensors.
 StoredTensors read_checked(const fs::path& folder, const checkpoint::Manifest& manifest,
-                           StatePart part, const std::vector<Slice>& slices) {
+                           const std::string& part, const std::vector<Slice>& slices) {
   FileChecker checker(folder, listed_file(folder, manifest, part));
   checker.check_safetensors_header();
   const SafetensorsFile file(folder / file_name_of(part));
@@ -39,19 +39,13 @@ void check_blocks(const fs::path& folder, const checkpoint::File& file, Range bl
 
 }  // namespace
 
-const char* file_name_of(StatePart part) {
-  constexpr std::array kNames{"model.safetensors", "means.safetensors", "variances.safetensors"};
-  return kNames.at(static_cast<size_t>(part));
-}
-
-StoredTensors stored_tensors_of(const LocalModel& model, StatePart part) {
+StoredTensors stored_tensors_of(const ParameterStore& store,
+                                const std::function<bool(const Parameter&)>& has) {
   StoredTensors tensors;
-  for (const Parameter& parameter : model.store.all()) {
-    if (!parameter.requires_grad() && part != StatePart::kWeights) continue;
-    const int count = parameter.of_experts() ? model.group.layout().experts() : 1;
-    for (int expert = 0; expert < count; ++expert) {
+  for (const Parameter& parameter : store.all()) {
+    if (!has(parameter)) continue;
+    for (int expert = 0; expert < larger(1, parameter.placement.experts); ++expert)
       tensors[parameter.key_of_expert(expert)] = {"F32", parameter.shape};
-    }
   }
   return tensors;
 }
@@ -62,22 +56,22 @@ Range bytes_of_slice(const StoredTensors& tensors, const Slice& slice) {
           first + slice.elements.end * size_of(DType::kF32)};
 }
 
-void load_slices(const fs::path& folder, const checkpoint::Manifest& manifest, StatePart part,
-                 const std::vector<Slice>& slices) {
+void load_slices(const fs::path& folder, const checkpoint::Manifest& manifest,
+                 const std::string& part, const std::vector<Slice>& slices) {
   read_checked(folder, manifest, part, slices);
 }
 
-void load_weights(const fs::path& folder, const LocalModel& model) {
-  const StoredTensors expected = stored_tensors_of(model, StatePart::kWeights);
-  for (const auto& [key, tensor] : read_checked(folder, read_manifest(folder), StatePart::kWeights,
-                                                model.store.value_slices())) {
+void load_weights(const fs::path& folder, const ParameterStore& store) {
+  const StoredTensors expected = stored_tensors_of(store, [](const Parameter&) { return true; });
+  for (const auto& [key, tensor] :
+       read_checked(folder, read_manifest(folder), kWeights, store.value_slices())) {
     if (!expected.contains(key)) refuse(folder.string(), " has ", key, ", which the model lacks");
   }
 }
 
 void check_weights(const fs::path& folder) {
   const checkpoint::Manifest manifest = read_manifest(folder);
-  const checkpoint::File& file = listed_file(folder, manifest, StatePart::kWeights);
+  const checkpoint::File& file = listed_file(folder, manifest, kWeights);
   check_blocks(folder, file, {0, file.block_crc32_size()});
 }
 

@@ -7,7 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
-#include "launcher/job/resources.h"
+#include "parallel/comm/launch.h"
 #include "runtime/base/error.h"
 
 namespace moiety {

@@ -16,26 +16,25 @@ double seconds_for(const std::function<void()>& action) {
 
 }  // namespace
 
-Saver::Saver(const checkpoint::Manifest& job, OwnFolder& folder, const LocalModel& model,
-             const ShardedOptimizer& optimizer, std::function<void(const Saved&)> on_saved)
+Saver::Saver(const checkpoint::Manifest& job, OwnFolder& folder, const ShardedOptimizer& optimizer,
+             std::function<void(const Saved&)> on_saved)
     : settings_(job.run().checkpoint()),
-      world_(model.world().duplicate()),
-      optimizer_(optimizer),
+      world_(optimizer.experts().communicator().world().duplicate()),
+
       on_saved_(std::move(on_saved)),
       folder_(folder),
       retention_(job),
-      writer_(model),
+      writer_(optimizer),
       // A GPU trains on unhindered, but a shared file system should not be kept busy all the time.
-      background_weight_(model.store.device().tiling().small_tasks ? 1 : 0.1),
+      background_weight_(optimizer.experts().store().device().tiling().small_tasks ? 1 : 0.1),
       saved_step_(job.step()) {
   constexpr double kGuessedBytesPerSecond = 300e6;  // until a save has been timed
-  const double write_s = static_cast<double>(bytes_to_save(optimizer)) / kGuessedBytesPerSecond;
+  const double write_s = static_cast<double>(writer_.bytes_to_save()) / kGuessedBytesPerSecond;
   settings_.background() ? note_cost(0, write_s) : note_cost(write_s, 0);
 }
 
 void Saver::prepare() {
-  if (settings_.background())
-    world_.together(kSaving, [&] { writer_.prepare_to_copy(optimizer_); });
+  if (settings_.background()) world_.together(kSaving, [&] { writer_.prepare_to_copy(); });
 }
 
 void Saver::start(checkpoint::Manifest manifest, Occasion occasion) {
@@ -58,11 +57,11 @@ void Saver::write(Occasion occasion) {
   open_ = std::make_unique<OpenPath>(partial_);
   const std::filesystem::path target = open_->path();
   if (settings_.background() && occasion == Occasion::kBesideTraining) {
-    begin(Stage::kIdle, true, [this, write_copy = writer_.copy(optimizer_, target)] {
+    begin(Stage::kIdle, true, [this, write_copy = writer_.copy(target)] {
       saved_.write_s = seconds_for([&] { written_ = write_copy(); });
     });
   } else {
-    saved_.write_s = seconds_for([&] { written_ = writer_.write(optimizer_, target); });
+    saved_.write_s = seconds_for([&] { written_ = writer_.write(target); });
   }
 }
 

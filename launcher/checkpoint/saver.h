@@ -30,8 +30,8 @@ class Saver {
   };
 
   // `job` says where the run stands.
-  Saver(const checkpoint::Manifest& job, OwnFolder& folder, const LocalModel& model,
-        const ShardedOptimizer& optimizer, std::function<void(const Saved&)> on_saved);
+  Saver(const checkpoint::Manifest& job, OwnFolder& folder, const ShardedOptimizer& optimizer,
+        std::function<void(const Saved&)> on_saved);
 
   // For a job that will save before its end.
   void prepare();
@@ -81,7 +81,7 @@ class Saver {
 
   config::Checkpoint settings_;
   World world_;
-  const ShardedOptimizer& optimizer_;
+
   std::function<void(const Saved&)> on_saved_;
   OwnFolder& folder_;
   Retention retention_;

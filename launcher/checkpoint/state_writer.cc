@@ -19,7 +19,7 @@ class StateWriter::PartFile {
       : layout_(writer.layouts_[part]),
         written_(written),
         checksums_(written.files.emplace_back(
-            blank_checksums(file_name_of(kSavedParts[part]), layout_.bytes))),
+            blank_checksums(file_name_of(writer.parts_[part]), layout_.bytes))),
         file_(open_shared_file(folder / checksums_.name(), writer.rank_)) {
     if (writer.rank_ == 0) write_bytes(0, layout_.header);
   }
@@ -75,24 +75,25 @@ class StateWriter::PartFile {
 
 // Anew for each save, since a stage changes which parameters have moments.
 void StateWriter::lay_out() {
-  for (size_t part = 0; part < kSavedParts.size(); ++part) {
+  for (size_t part = 0; part < parts_.size(); ++part) {
     Layout& layout = layouts_[part];
-    layout.tensors = stored_tensors_of(model_, kSavedParts[part]);
+    layout.tensors = stored_tensors_of(optimizer_.experts().store(), [&](const Parameter& each) {
+      return optimizer_.has_part(each, parts_[part]);
+    });
     layout.header = lay_out_safetensors(layout.tensors);
     layout.bytes = std::ssize(layout.header);
     for (const auto& [key, tensor] : layout.tensors) layout.bytes += tensor.bytes.size();
   }
 }
 
-StateWriter::Written StateWriter::write(const ShardedOptimizer& optimizer,
-                                        const std::filesystem::path& folder) {
+StateWriter::Written StateWriter::write(const std::filesystem::path& folder) {
   lay_out();
   make_shared_folder(folder, layouts_.front().bytes);
   Written written;
   std::deque<PartFile> files;  // synced last, so that the disk works on one while we fill the next
-  for (size_t part = 0; part < kSavedParts.size(); ++part) {
+  for (size_t part = 0; part < parts_.size(); ++part) {
     PartFile& file = files.emplace_back(*this, part, folder, written);
-    for (const Slice& slice : optimizer.slices(kSavedParts[part])) {
+    for (const Slice& slice : optimizer_.slices(parts_[part])) {
       file.write(bytes_of_slice(layouts_[part].tensors, slice).begin, slice.data);
     }
   }
@@ -100,21 +101,13 @@ StateWriter::Written StateWriter::write(const ShardedOptimizer& optimizer,
   return written;
 }
 
-std::function<StateWriter::Written()> StateWriter::copy(const ShardedOptimizer& optimizer,
-                                                        const std::filesystem::path& folder) {
+std::function<StateWriter::Written()> StateWriter::copy(const std::filesystem::path& folder) {
   lay_out();
-  std::array<std::vector<Slice>, kSavedParts.size()> slices;
-  int64_t bytes = 0;
-  for (size_t part = 0; part < kSavedParts.size(); ++part) {
-    slices[part] = optimizer.slices(kSavedParts[part]);
-    for (const Slice& slice : slices[part]) bytes += slice.data.bytes();
-  }
-  reserve(bytes);
-
-  std::array<std::vector<std::pair<int64_t, std::span<const float>>>, kSavedParts.size()> pieces;
+  reserve(bytes_to_save());
+  std::vector<std::vector<std::pair<int64_t, std::span<const float>>>> pieces(parts_.size());
   char* next = copy_.get();
-  for (size_t part = 0; part < kSavedParts.size(); ++part) {
-    for (const Slice& slice : slices[part]) {
+  for (size_t part = 0; part < parts_.size(); ++part) {
+    for (const Slice& slice : optimizer_.slices(parts_[part])) {
       const Tensor& data = slice.data;
       pieces[part].emplace_back(
           bytes_of_slice(layouts_[part].tensors, slice).begin,
@@ -126,7 +119,7 @@ std::function<StateWriter::Written()> StateWriter::copy(const ShardedOptimizer& 
   return [this, folder, pieces = std::move(pieces)] {
     make_shared_folder(folder, layouts_.front().bytes);
     Written written;
-    for (size_t part = 0; part < kSavedParts.size(); ++part) {
+    for (size_t part = 0; part < parts_.size(); ++part) {
       PartFile file(*this, part, folder, written);
       for (const auto& [offset, values] : pieces[part]) file.write(offset, values);
       file.sync();
@@ -135,16 +128,16 @@ std::function<StateWriter::Written()> StateWriter::copy(const ShardedOptimizer& 
   };
 }
 
-int64_t bytes_to_save(const ShardedOptimizer& optimizer) {
+int64_t StateWriter::bytes_to_save() const {
   int64_t bytes = 0;
-  for (const StatePart part : kSavedParts) {
-    for (const Slice& slice : optimizer.slices(part)) bytes += slice.data.bytes();
+  for (const std::string& part : parts_) {
+    for (const Slice& slice : optimizer_.slices(part)) bytes += slice.data.bytes();
   }
   return bytes;
 }
 
-void StateWriter::prepare_to_copy(const ShardedOptimizer& optimizer) {
-  const int64_t bytes = bytes_to_save(optimizer);
+void StateWriter::prepare_to_copy() {
+  const int64_t bytes = bytes_to_save();
   reserve(bytes);
   touching_ =
       std::async(std::launch::async, [copy = copy_, bytes] { memset(copy.get(), 0, bytes); });

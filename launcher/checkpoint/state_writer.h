@@ -8,9 +8,6 @@
 
 namespace moiety {
 
-// Of the slices that this rank owns.
-int64_t bytes_to_save(const ShardedOptimizer& optimizer);
-
 // Writes the slices that this rank owns into files that all ranks share. It does not communicate.
 class StateWriter {
  public:
@@ -20,17 +17,19 @@ class StateWriter {
     int64_t bytes = 0;
   };
 
-  explicit StateWriter(const LocalModel& model) : model_(model), rank_(model.world().rank()) {}
+  explicit StateWriter(const ShardedOptimizer& optimizer)
+      : optimizer_(optimizer), rank_(optimizer.experts().communicator().world().rank()) {}
+
+  int64_t bytes_to_save() const;
 
   // Both refuse to write a value that is not finite, and sync the files.
-  Written write(const ShardedOptimizer& optimizer, const std::filesystem::path& folder);
+  Written write(const std::filesystem::path& folder);
   // Copies the state to host memory, and returns the writing of that copy, for any thread. It must
   // have ended before the next call.
-  std::function<Written()> copy(const ShardedOptimizer& optimizer,
-                                const std::filesystem::path& folder);
+  std::function<Written()> copy(const std::filesystem::path& folder);
 
   // Touches the copy's pages on another thread, so that the first copy is as quick as later ones.
-  void prepare_to_copy(const ShardedOptimizer& optimizer);
+  void prepare_to_copy();
 
  private:
   struct Layout {
@@ -43,9 +42,10 @@ class StateWriter {
   void lay_out();
   void reserve(int64_t bytes);
 
-  const LocalModel& model_;
+  const ShardedOptimizer& optimizer_;
   int rank_;
-  std::array<Layout, kSavedParts.size()> layouts_;
+  std::vector<std::string> parts_ = optimizer_.saved_parts();
+  std::vector<Layout> layouts_{parts_.size()};
   // Kept between saves, since fresh pages cost more than the copy does.
   std::shared_ptr<char> copy_;
   int64_t copy_bytes_ = 0;

@@ -20,8 +20,8 @@ void eval(World& world, const Arguments& arguments) {
   });
   if (world.leads()) data->warn();
   const StoredRun loaded(world, stored,
-                         Work::evaluation(data->samples_in_largest()).with(data->most_items()));
-  const Evaluation result = evaluate(*loaded.model, *data, loaded.model->micro_batch);
+                         Purpose::evaluation(data->samples_in_largest()).with(data->most_items()));
+  const Evaluation result = evaluate(loaded.run, *loaded.model, *data);
   if (!world.leads()) return;
   nlohmann::ordered_json line{{"step", stored.manifest.step()}, {"validation_loss", result.loss}};
   if (result.tokens > 0) line["perplexity"] = std::exp(result.loss);

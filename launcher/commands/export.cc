@@ -60,7 +60,7 @@ class Export {
         transformers_only_(arguments.has("transformers-only")),
         choice_(allowed_choice(stored.run.model(), transformers_only_)),
         model_(described_model(stored, choice_)),
-        weights_(stored.checkpoint / file_name_of(StatePart::kWeights), stored.run.model(), choice_,
+        weights_(stored.checkpoint / file_name_of(kWeights), stored.run.model(), choice_,
                  type_.format,
                  static_cast<int64_t>(arguments.number("shard-gb", 5, 1e-6, 1e6) * 1e9)) {}
 
@@ -109,7 +109,7 @@ class Export {
     if (!choice_.explanation.empty()) std::cout << "note: " << choice_.explanation << "\n";
     for (const std::string& note : notes_) std::cout << "note: " << note << "\n";
     std::cout << "exported step " << stored_.manifest.step() << " to " << folder_.string() << " as "
-              << choice_.family->name << ": " << count_parameters(stored_.run.model()).total
+              << choice_.family->name << ": " << ModelOutline(stored_.run.model()).total_size()
               << " parameters in " << type_.name
               << absl::StrFormat(", %.1f MB", static_cast<double>(weights_.bytes()) / 1e6)
               << std::endl;

@@ -47,12 +47,12 @@ void features_of_published_encoder(World& world, Modality modality, const Argume
   world.together("encoding", [&] {
     if (!world.leads()) return;
     ParameterStore store(*backend.device, backend.precision);
-    const Tower tower({run.model(), modality}, Declarer(store, 0).within(name_of(modality)));
+    const Tower tower({run.model(), modality}, Scope(store, 0).within(name_of(modality)));
     store.allocate(false);
     fill_starting_weights(run, store.value_slices());
     print_features(run, modality, arguments, [&](const MediaItem& item) {
       Tape tape(false);
-      return tower.encode({tape, store}, {&item}).values.value;
+      return tower.encode(tape, {&store}, {&item}).values.value;
     });
   });
 }
@@ -66,11 +66,17 @@ void features(World& world, const Arguments& arguments) {
   });
   const Modality modality = arguments.has("image") ? Modality::kImage : Modality::kAudio;
   if (is_published) return features_of_published_encoder(world, modality, arguments);
-  const StoredRun stored(world, {world, folder, arguments.overrides()}, Work::generation(1, 1, 0));
+  const StoredRun stored(world, {world, folder, arguments.overrides()},
+                         Purpose::generation(1, 1, 0));
   world.together("encoding", [&] {
     if (!world.leads()) return;
     print_features(stored.run, modality, arguments, [&](const MediaItem& item) {
-      return stored.model->decoder.encoder_features(item);
+      Tape tape(false);
+      const LocalModel& model = *stored.model;
+      return model.decoder.embedding()
+          .tower(modality)
+          .encode(tape, {&model.store}, {&item})
+          .values.value;
     });
   });
 }

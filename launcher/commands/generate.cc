@@ -155,7 +155,7 @@ void run_generate(World& world, const Arguments& arguments) {
                          divide_up(std::ssize(arguments.all("audio")), larger(1, count))};
   const StoredRun loaded(
       world, stored,
-      Work::generation(count, of_leader(longest), request.options.max_tokens).with(items));
+      Purpose::generation(count, of_leader(longest), request.options.max_tokens).with(items));
   const config::OutputHeads& heads = stored.run.model().heads();
   request.heads = heads.classes() > 0 || heads.actions() > 0
                       ? ask_heads(*loaded.model, prompts)

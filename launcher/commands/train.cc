@@ -13,7 +13,6 @@
 #include "launcher/memory/paths.h"
 #include "launcher/stop/own_ranks.h"
 #include "launcher/train/training_loop.h"
-#include "model/hf/tensors.h"
 #include "parallel/comm/launch.h"
 
 namespace moiety {
@@ -58,8 +57,9 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
   const auto counted = [](int64_t count, const char* noun) {
     return concat(count, " ", noun, count == 1 ? "" : "s");
   };
+  const ModelOutline outline(inputs.run.model());
   const int hosts = std::ranges::max(resources.hosts) + 1;
-  std::cout << counted(count_parameters(inputs.run.model()).total, "parameter") << " in "
+  std::cout << counted(outline.total_size(), "parameter") << " in "
             << (model.store.precision() == DType::kBF16 ? "bf16" : "fp32") << " on "
             << counted(layout.ranks(), "rank") << (hosts > 1 ? concat(" on ", hosts, " hosts") : "")
             << " of " << model.store.device().description() << ", with "
@@ -78,8 +78,9 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
     std::cout << "note: " << 100 * options.resident_share
               << "% of the experts stay on the device (memory.resident_share)\n";
   }
-  if (const int64_t learning = most_learning_parameters(inputs.run);
-      learning < count_parameters(inputs.run.model()).total) {
+  if (const int64_t learning =
+          outline.total_size() - std::llround(most_learning(inputs.run, outline).frozen);
+      learning < outline.total_size()) {
     std::cout << "note: " << (inputs.run.train().stages_size() > 1 ? "at most " : "") << learning
               << " of the parameters learn, and the rest are frozen\n";
   }
@@ -105,7 +106,7 @@ void train(World& world, const Arguments& arguments) {
   const Resources resources = survey_resources(inputs.run, backend);
   const MemoryPlan memory_plan =
       reserve_memory(inputs.run, backend, resources,
-                     Work::training(inputs.validation->samples_in_largest())
+                     Purpose::training(inputs.validation->samples_in_largest())
                          .with(inputs.training->most_items())
                          .with(inputs.validation->most_items()));
   if (inputs.run.checkpoint().background() && !memory_plan.saves_in_background) {

@@ -7,8 +7,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
-#include "model/config/architecture.h"
-#include "model/decoder/parameter_counts.h"
+#include "model/decoder/decoder.h"
 #include "runtime/base/error.h"
 
 namespace moiety {
@@ -62,11 +61,12 @@ void check_groups(const config::Run& run) {
   std::vector<std::string> parameters;
   std::set<std::optional<int>> used;
   std::set<std::optional<int>> trained;
-  for (const ListedParameter& parameter : list_parameters(run.model())) {
+  const ModelOutline model(run.model());
+  for (const Parameter& parameter : model.parameters.all()) {
     parameters.push_back(parameter.name);
     const std::optional<int> group = group_of(run, parameter.name);
     used.insert(group);
-    if (parameter.trained_size > 0) trained.insert(group);
+    if (parameter.trained) trained.insert(group);
   }
   for (int index = 0; index < run.optimizer().groups_size(); ++index) {
     const config::Group& group = run.optimizer().groups(index);
@@ -107,22 +107,6 @@ std::vector<std::string> resolve_recipe(config::Run& run) {
   if (!train.has_steps()) train.set_steps(staged);
   if (train.steps() == staged) return {};
   return {concat("train.steps is ", train.steps(), ", but the stages have ", staged, " steps")};
-}
-
-std::vector<ListedParameter> list_parameters(const config::Model& model) {
-  std::vector<ListedParameter> list;
-  for (const auto& [name, shape] : replicated_parameters(model)) {
-    list.push_back({name, element_count(shape)});
-  }
-  const int64_t down = int64_t{model.experts().count()} * model.experts().width() * model.width();
-  for (int layer = 0; layer < model.layers(); ++layer) {
-    if (!is_moe_layer(model, layer)) continue;
-    const std::string block = concat("layers.", layer, ".");
-    list.push_back({block + "experts.up", 2 * down, true});
-    list.push_back({block + "experts.down", down, true});
-    if (model.router().selection_bias()) list.push_back({block + "router.selection_bias", 0});
-  }
-  return list;
 }
 
 bool matches(const std::string& pattern, const std::string& name) {

@@ -13,14 +13,6 @@ namespace moiety {
 // Returns what the user should be told.
 std::vector<std::string> resolve_recipe(config::Run& run);
 
-struct ListedParameter {
-  std::string name;
-  int64_t trained_size;  // over all experts
-  bool of_experts = false;
-};
-// All that patterns can match.
-std::vector<ListedParameter> list_parameters(const config::Model& model);
-
 bool matches(const std::string& pattern, const std::string& name);
 
 // The first group that matches a parameter.

@@ -7,7 +7,7 @@
 #include "launcher/config/config.pb.h"
 #include "launcher/data/findings.h"
 #include "model/batch.h"
-#include "model/media/cost.h"
+#include "model/config/media_shape.h"
 
 namespace moiety {
 

@@ -4,7 +4,6 @@
 
 #include "launcher/diagnostics/gradient_figures.h"
 #include "launcher/diagnostics/probe.h"
-#include "launcher/losses/step_totals.h"
 
 namespace moiety {
 
@@ -17,15 +16,14 @@ Diagnosis::Diagnosis(const config::Run& run, LocalModel& model, Trainer& trainer
     if (!cosines.empty()) line_["gradient_cosines"] = cosines;
   }
 
-  Probe probe(run, model, count_step(micro_batches, model.world()).sequences);
-  for (const Batch& batch : micro_batches) {
-    Tape tape(false);
-    model.decoder.add_losses(tape, batch, {.language = {}, .observer = &probe});
-  }
+  std::array<double, 1> sequences{};
+  for (const Batch& batch : micro_batches) sequences[0] += real(std::ssize(batch.lengths));
+  model.world().sum(sequences, "the count of a step's sequences");
+  Probe probe(run, model, sequences[0]);
+  for (const Batch& batch : micro_batches) model.states(batch, probe);
   probe.add_figures(line_);
   // None of this time is the step's.
-  model.store.device().compute().synchronize();
-  model.communicator.take_time();
+  model.communicator.synchronize();
 }
 
 std::string Diagnosis::finish() {

@@ -20,7 +20,7 @@ class Diagnosis {
 
  private:
   const LocalModel& model_;
-  const Trainer& trainer_;
+  Trainer& trainer_;
   nlohmann::ordered_json line_;
 };
 

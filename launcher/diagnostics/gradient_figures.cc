@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "launcher/data/row_kind.h"
-#include "launcher/losses/step_totals.h"
+#include "launcher/step/objective.h"
 #include "runtime/kernels/team.h"
 
 namespace moiety {
@@ -42,12 +42,21 @@ Batch scored_only_for(Modality modality, Batch batch) {
   return batch;
 }
 
+// The heads' losses that can be told apart by document.
+Losses losses_of_documents(const Trainer& trainer) {
+  Losses losses = trainer.losses();
+  std::erase_if(losses, [](const auto& loss) {
+    return loss->terms[0].task == nullptr || !loss->terms[0].per_document;
+  });
+  return losses;
+}
+
 // This rank's slices, on the host, by their parameter's index.
 using OwnedGradient = std::vector<std::vector<float>>;
 
-OwnedGradient take_gradient(const LocalModel& model, const ShardedOptimizer& optimizer) {
+OwnedGradient take_gradient(const LocalModel& model, ShardedOptimizer& optimizer) {
   OwnedGradient gradient(model.store.all().size());
-  for (const Slice& slice : optimizer.slices(StatePart::kGradients)) {
+  for (const Slice& slice : optimizer.slices(kGradients)) {
     std::ranges::copy(slice.data.to_host<float>(),
                       std::back_inserter(gradient[slice.parameter->index]));
   }
@@ -79,7 +88,7 @@ std::optional<double> shared_cosine(const OwnedGradient& first, const OwnedGradi
 
 }  // namespace
 
-nlohmann::ordered_json gradient_norms(const LocalModel& model, const ShardedOptimizer& optimizer) {
+nlohmann::ordered_json gradient_norms(const LocalModel& model, ShardedOptimizer& optimizer) {
   const Tensor totals =
       Tensor::zeros(model.store.device(), DType::kF64, {std::ssize(model.store.all())});
   optimizer.add_squared_norms(totals, [](const Parameter& parameter) { return parameter.index; });
@@ -101,15 +110,16 @@ nlohmann::ordered_json gradient_cosines(const LocalModel& model, Trainer& traine
   for (const Modality modality : {Modality::kText, Modality::kImage, Modality::kAudio}) {
     std::vector<Batch> batches;
     for (const Batch& batch : micro_batches) batches.push_back(scored_only_for(modality, batch));
-    const StepCounts counts = count_step(batches, model.world());
-    if (counts.targets + counts.labels + counts.actions == 0) continue;
+    const std::vector<double> counts =
+        count_step(losses_of_documents(trainer), batches, model.world());
+    if (std::reduce(counts.begin(), counts.end() - 1) == 0) continue;
     present.emplace_back(modality, std::move(batches));
   }
   nlohmann::ordered_json cosines = nlohmann::ordered_json::object();
   if (present.size() < 2) return cosines;
   std::vector<OwnedGradient> gradients;
   for (const auto& [modality, batches] : present) {
-    trainer.compute_head_gradients(batches);
+    trainer.compute_gradients(losses_of_documents(trainer), batches);
     gradients.push_back(take_gradient(model, trainer.optimizer()));
     for (size_t earlier = 0; earlier + 1 < gradients.size(); ++earlier) {
       const auto cosine = shared_cosine(gradients[earlier], gradients.back(), model.world());

@@ -8,7 +8,7 @@
 namespace moiety {
 
 // Of the gradients that the optimizer holds, by layer or other part of the model.
-nlohmann::ordered_json gradient_norms(const LocalModel& model, const ShardedOptimizer& optimizer);
+nlohmann::ordered_json gradient_norms(const LocalModel& model, ShardedOptimizer& optimizer);
 
 // Between the gradients of the losses on each two modalities' documents, over the parameters that
 // both reach. Empty unless the step has two. It starts and ends with no gradients.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "launcher/diagnostics/histogram.h"
+#include "model/config/architecture.h"
 #include "model/config/expert_sets.h"
 #include "runtime/kernels/team.h"
 #include "runtime/math/arithmetic.h"
@@ -42,7 +43,7 @@ double entropy_of(std::span<const double> values) {
 }
 
 // One query's weights, as the mean over heads.
-std::vector<double> weights_of_query(const Observer::CrossAttention& attention, int64_t row,
+std::vector<double> weights_of_query(const ForwardHooks::CrossAttention& attention, int64_t row,
                                      std::span<const float> keys) {
   const std::vector<float> query = floats_of(attention.queries.slice({row, row + 1}));
   const Heads& heads = attention.heads;
@@ -73,12 +74,29 @@ Probe::Probe(const config::Run& run, const LocalModel& model, double sequences)
       experts_(run.model().experts().count()),
       sequences_(sequences),
       router_sums_(model.group.layers() * sums_per_router()),
-      similarities_(Tensor::zeros(model.store.device(), DType::kF64, {model.group.layers()})) {}
+      similarities_(Tensor::zeros(model.store.device(), DType::kF64, {model.group.layers()})) {
+  // The learned scalars and short vectors that open or mix branches.
+  for (const Parameter& parameter : model.store.all()) {
+    for (const char* ending : {".cross_attention.gate", ".scale", ".beta", ".mixture"}) {
+      if (parameter.name.ends_with(ending)) gates_[parameter.name] = floats_of(parameter.value());
+    }
+  }
+}
 
-void Probe::activations(const std::string& site, const Tensor& values, const Tensor& modalities) {
+void Probe::on_activations(const std::string& site, const std::function<Tensor()>& compute,
+                           const Tensor& modalities) {
+  const Tensor values = compute();
+  add_histograms(site, values, modalities_of_rows(modalities, values.rows()));
+}
+
+void Probe::on_encoded(const std::string& site, const Tensor& features, Modality modality) {
+  add_histograms(site, features, std::vector(features.rows(), static_cast<int32_t>(modality)));
+}
+
+void Probe::add_histograms(const std::string& site, const Tensor& values,
+                           const std::vector<int32_t>& kinds) {
   if (!run_.diagnostics().activations() || values.size() == 0) return;
   const std::vector<float> all = floats_of(values);
-  const std::vector<int32_t> kinds = modalities_of_rows(modalities, values.rows());
   std::array<Histogram, kModalities> histograms;
   for (int64_t row = 0; row < values.rows(); ++row) {
     histograms.at(kinds[row]).add(std::span(all).subspan(row * values.width(), values.width()));
@@ -89,7 +107,7 @@ void Probe::activations(const std::string& site, const Tensor& values, const Ten
   }
 }
 
-void Probe::cross_attention(const std::string& site, const CrossAttention& attention) {
+void Probe::on_cross_attention(const std::string& site, const CrossAttention& attention) {
   if (!run_.diagnostics().attention_maps() || maps_.contains(site)) return;
   std::vector<std::vector<double>> map;
   std::optional<int64_t> first_key;  // the spans of one document share it
@@ -108,13 +126,12 @@ void Probe::cross_attention(const std::string& site, const CrossAttention& atten
   if (!map.empty()) maps_[site]["weights"] = map;
 }
 
-void Probe::gate(const Parameter& gate) { gates_[gate.name] = floats_of(gate.value); }
-
-void Probe::routing(int layer, const ops::Routing& routing, const Tensor& modalities) {
+void Probe::on_routing(Tape& /*tape*/, const Pass& pass, const Routed& routed) {
+  const ops::Routing& routing = routed.routing;
   const std::vector<float> scores = routing.scores.to_host<float>();
   const std::vector<int32_t> choices = routing.choices.to_host<int32_t>();
-  const std::vector<int32_t> kinds = modalities_of_rows(modalities, routing.scores.rows());
-  const auto sums = std::span(router_sums_).subspan(layer * sums_per_router());
+  const std::vector<int32_t> kinds = modalities_of_rows(pass.modalities, routing.scores.rows());
+  const auto sums = std::span(router_sums_).subspan(routed.layer * sums_per_router());
   const int64_t k = routing.options.k;
   for (int64_t token = 0; token < routing.scores.rows(); ++token) {
     const auto own = scores.begin() + token * experts_;
@@ -126,7 +143,7 @@ void Probe::routing(int layer, const ops::Routing& routing, const Tensor& modali
   }
 }
 
-LossTerm Probe::similarity(int layer) {
+LossTerm Probe::diversity_term(int layer) {
   return {similarities_.slice({layer, layer + 1}), 1 / std::max(1.0, sequences_)};
 }
 

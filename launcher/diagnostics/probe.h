@@ -9,19 +9,19 @@
 namespace moiety {
 
 // Looks into forward passes, and sums up what all ranks saw. docs/diagnostics.md has the figures.
-class Probe final : public Observer {
+class Probe final : public ForwardHooks {
  public:
   using Json = nlohmann::ordered_json;
 
   // `sequences` is the count over all ranks.
   Probe(const config::Run& run, const LocalModel& model, double sequences);
 
-  void activations(const std::string& site, const Tensor& values,
-                   const Tensor& modalities) override;
-  void cross_attention(const std::string& site, const CrossAttention& attention) override;
-  void gate(const Parameter& gate) override;
-  void routing(int layer, const ops::Routing& routing, const Tensor& modalities) override;
-  LossTerm similarity(int layer) override;
+  void on_activations(const std::string& site, const std::function<Tensor()>& compute,
+                      const Tensor& modalities) override;
+  void on_encoded(const std::string& site, const Tensor& features, Modality modality) override;
+  void on_cross_attention(const std::string& site, const CrossAttention& attention) override;
+  void on_routing(Tape& tape, const Pass& pass, const Routed& routed) override;
+  LossTerm diversity_term(int layer) override;
 
   // All ranks call this together.
   void add_figures(Json& line) const;
@@ -31,6 +31,8 @@ class Probe final : public Observer {
   enum RouterSum : uint8_t { kTokenSum, kEntropySum, kSimilaritySum, kLoadSums };
 
   int64_t sums_per_router() const { return kLoadSums + kModalities * experts_; }
+  void add_histograms(const std::string& site, const Tensor& values,
+                      const std::vector<int32_t>& kinds);
   Json router_figures(std::span<const double> sums) const;
   Json all_router_figures() const;
 

@@ -53,11 +53,13 @@ class Trial {
     return weights_.emplace_back(
         Parameter{{name, shape},
                   weights_.size(),
-                  values(name, shape, is_vector ? DType::kF32 : precision_, deviation),
-                  values(concat(name, "'s gradient"), shape, DType::kF32)});
+                  nullptr,
+                  false,
+                  {values(name, shape, is_vector ? DType::kF32 : precision_, deviation),
+                   values(concat(name, "'s gradient"), shape, DType::kF32)}});
   }
 
-  // int32 [rows, fan], from pick(row, column).
+  // int32 [rows, top_k], from pick(row, column).
   Tensor indices(int64_t top_k, const std::function<int64_t(int64_t, int64_t)>& pick) const {
     std::vector<int32_t> picked(rows * top_k);
     for (int64_t i = 0; i < rows * top_k; ++i) {
@@ -80,7 +82,7 @@ class Trial {
     }
     tape.backward();
     for (const auto& [name, var] : inputs_) answer("the gradient of " + name, var.grad->take());
-    for (const Parameter& each : weights_) answer("the gradient of " + each.name, each.grad);
+    for (const Parameter& each : weights_) answer("the gradient of " + each.name, each.grad());
   }
 
   Device& device;
@@ -110,7 +112,7 @@ void try_experts(Trial& trial, int64_t drop_one_in) {
   const auto experts = [&](const char* name, int64_t outputs) {
     Parameter& weight = trial.weight(name, {4, outputs, trial.width});
     weight.shape = {outputs, trial.width};
-    weight.experts = {0, 1, 2, 3};
+    weight.placement = {4, {0, 1, 2, 3}};
     return &weight;
   };
   const ops::ExpertWeights weights{experts("up", 2 * trial.width), experts("down", trial.width)};
@@ -182,14 +184,17 @@ void try_cross_entropy(Trial& trial) {
 
 void try_optimizer(Trial& trial) {
   const Shape shape{trial.rows * trial.width};
-  const AdamWTensors tensors{
-      trial.values("weights", shape, DType::kF32), trial.values("gradients", shape, DType::kF32),
-      Tensor::zeros(trial.device, DType::kF32, shape),
-      Tensor::zeros(trial.device, DType::kF32, shape), trial.values("copy", shape)};
-  adamw_update(tensors, {1, 0.5, 0.9, 0.95, 1e-8, 0.1, 0.5});
+  const auto zeros = [&] { return Tensor::zeros(trial.device, DType::kF32, shape); };
+  const Update tensors{.parameter = nullptr,
+                       .step = {.learning_rate = 0.5, .weight_decay = 0.1, .gradient_scale = 0.5},
+                       .weights = trial.values("weights", shape, DType::kF32),
+                       .gradients = trial.values("gradients", shape, DType::kF32),
+                       .copy = trial.values("copy", shape),
+                       .state = {zeros(), zeros()}};
+  AdamW(0.9, 0.95, 1e-8).apply(tensors);
   trial.answer("the weights", tensors.weights);
   trial.answer("their copy", tensors.copy);
-  trial.answer("the variances", tensors.variances);
+  trial.answer("the variances", tensors.state[1]);
   trial.answer("the cleared gradients", tensors.gradients);
 }
 

@@ -45,7 +45,7 @@ double exchange_seconds(Communicator& link, const std::vector<int>& peers, int64
     EventPtr done;
     for (int64_t i = 0; i < in_a_row; ++i) done = link.start(messages);
     link.wait(done);
-    link.take_time();  // which waits for both streams
+    link.synchronize();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     if (round > 0) seconds.push_back(taken.count() / static_cast<double>(in_a_row));
   }
@@ -73,7 +73,7 @@ std::vector<int> garbled_senders(Communicator& link) {
   const Tensor sent = Tensor::from_host(link.device(), pattern(true)).reshaped(shape);
   const Tensor received = Tensor::zeros(link.device(), DType::kI32, shape);
   link.wait(link.start(rows_between(peers, sent, received)));
-  link.take_time();
+
   const std::vector<int32_t> arrived = received.to_host<int32_t>();
   const std::vector<int32_t> expected = pattern(false);
   std::vector<int> garbled;

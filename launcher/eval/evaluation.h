@@ -10,7 +10,7 @@ struct Evaluation {
   double loss;  // mean cross-entropy
   int64_t tokens;
   // By their keys in metrics.jsonl: the accuracy of answers, and the figures of each source.
-  std::vector<std::pair<std::string, double>> details;
+  Figures details;
 
   void add_to(StepReport& report) const;
 };
@@ -18,7 +18,7 @@ struct Evaluation {
 // Scores each sample once, and changes nothing. All ranks call this together. `between_batches` may
 // throw, on all ranks at once.
 Evaluation evaluate(
-    LocalModel& model, const Dataset& data, int64_t micro_batch,
+    const config::Run& run, const LocalModel& model, const Dataset& data,
     const std::function<void()>& between_batches = [] {});
 
 }  // namespace moiety

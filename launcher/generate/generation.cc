@@ -16,15 +16,15 @@ std::vector<Tokens> generate(LocalModel& model, const std::vector<Batch>& prompt
   std::vector<Tokens> results(unread.size());
   int64_t longest = 0;
   for (const Prompt& prompt : unread) longest = larger(longest, std::ssize(prompt.tokens));
-  KvCache cache = model.decoder.make_cache(std::ssize(unread), longest + options.max_tokens);
+  KvCache cache(std::ssize(unread), longest + options.max_tokens);
 
   for (int64_t step = 0; step < options.max_tokens; ++step) {
     const bool finished =
         std::ranges::all_of(unread, [](const Prompt& rest) { return rest.tokens.empty(); });
     if (world.minimum(finished ? 1 : 0, "generating") == 1) break;
-    const Tensor scores = model.decoder.next_logits(unread, cache);
+    const Tensor scores = model.next_logits(unread, cache);
     const std::vector<float> logits = scores.to_host<float>();
-    model.communicator.take_time();
+
     int64_t row = 0;
     for (size_t sequence = 0; sequence < unread.size(); ++sequence) {
       if (unread[sequence].tokens.empty()) continue;
@@ -43,10 +43,9 @@ std::vector<Tokens> generate(LocalModel& model, const std::vector<Batch>& prompt
 std::vector<HeadAnswer> ask_heads(LocalModel& model, const std::vector<Batch>& prompts) {
   Batch batch;
   for (const Batch& prompt : prompts) batch.extend(prompt);
-  Tape tape(false);
-  const Tensor states = model.decoder.add_losses(tape, batch, {});
+  const Tensor states = model.states(batch);
   if (prompts.empty()) return {};
-  const auto predicted = model.decoder.predict(states, batch);
+  const auto predicted = model.decoder.head().tasks().predict(states, batch);
   std::vector<HeadAnswer> answers(prompts.size());
   for (size_t index = 0; index < answers.size(); ++index) {
     const auto own = [&](const std::vector<float>& all) {

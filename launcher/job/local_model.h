@@ -5,27 +5,37 @@
 
 namespace moiety {
 
-// A rank's part of the model. Its parameters are declared, but have no memory yet.
+// What is fed to one sequence in generation. An item's rows are places in these tokens.
+struct Prompt {
+  std::vector<int32_t> tokens;
+  std::vector<MediaItem> media = {};
+};
+
+// A rank's part of the model, whose weights are still to be filled, and the passes that it runs.
+// All ranks of an expert-parallel group run the same ones, with an empty batch if need be.
 struct LocalModel {
-  LocalModel(const config::Run& run, Communicator& link, DType precision, const Choices& choices)
-      : communicator(link),
-        micro_batch(choices.micro_batch),
-        group(link, choices.layout, choices.options),
-        store(link.device(), precision),
-        decoder(run.model(), store, group, run.seed()) {}
+  LocalModel(const config::Run& run, Communicator& link, DType precision, const Choices& choices);
 
   const World& world() const { return communicator.world(); }
+  // One that neither trains nor has a cache.
+  Pass pass_over(const Batch& batch, ForwardHooks& hooks = ForwardHooks::none()) const;
 
-  void allocate(bool with_gradients) {
-    group.offload().allocate(store.precision(), with_gradients);
-    store.allocate(with_gradients);
-  }
+  // With dropout, and in halves if the options say so. The hooks must outlive backward.
+  void forward_in_training(Tape& tape, const Batch& batch, ForwardHooks& hooks,
+                           const Decoder::ReadStates& read) const;
+  // The final states, [rows, width].
+  Var states(Tape& tape, Pass pass) const;
+  Tensor states(const Batch& batch, ForwardHooks& hooks = ForwardHooks::none()) const;
+  // Feeds new tokens to each sequence of the cache; some may get none. Returns the fp32 logits
+  // after the last token of each that got any.
+  Tensor next_logits(const std::vector<Prompt>& fed, KvCache& cache) const;
 
   Communicator& communicator;
   int64_t micro_batch;
-  ExpertGroup group;
+  uint64_t seed;
   ParameterStore store;
   Decoder decoder;
+  ExpertGroup group;
 };
 
 }  // namespace moiety

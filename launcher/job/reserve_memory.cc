@@ -44,14 +44,14 @@ Resources free_part_of(Resources resources, const config::Run& run, const Backen
 
 // Others' use of memory changes a job's choices only if the usual ones do not fit beside it.
 MemoryPlan plan_beside_others(const config::Run& run, const Resources& usual, const Resources& free,
-                              Work work, bool says) {
-  MemoryPlan memory_plan = plan_memory(run, usual, work);
+                              Purpose purpose, bool says) {
+  MemoryPlan memory_plan = plan_memory(run, usual, purpose);
   const double on_host = host_bytes_of(memory_plan.memory, usual);
   const bool device_is_short =
       usual.gpu_capability > 0 &&
       memory_plan.memory.reserved() > static_cast<double>(free.device_bytes);
   if (!device_is_short && on_host <= static_cast<double>(free.host_bytes)) return memory_plan;
-  memory_plan = plan_memory(run, free, work);
+  memory_plan = plan_memory(run, free, purpose);
   if (says && memory_plan.fits()) {
     std::cerr << concat(
         "note: a rank has only ",
@@ -79,13 +79,14 @@ Resources survey_resources(const config::Run& run, const Backend& backend) {
 }
 
 MemoryPlan reserve_memory(const config::Run& run, const Backend& backend,
-                          const Resources& resources, Work work) {
+                          const Resources& resources, Purpose purpose) {
   const World& world = backend.communicator->world();
   const Resources free = free_part_of(resources, run, backend);
-  MemoryPlan memory_plan = plan_beside_others(run, resources, free, work, world.leads());
+  MemoryPlan memory_plan = plan_beside_others(run, resources, free, purpose, world.leads());
   world.together("planning memory", [&] {
     if (!memory_plan.fits())
-      refuse("the job does not fit: ", memory_plan.shortage, ". ", advice_to_fit(run, free, work));
+      refuse("the job does not fit: ", memory_plan.shortage, ". ",
+             advice_to_fit(run, free, purpose));
     const int64_t choices = int64_t{run.data().sequence_length()} * run.model().router().top_k();
     if (choices * memory_plan.layout.ep_group_of(world.rank()).size() > INT32_MAX / 2) {
       refuse("data.sequence_length is too long for so many choices and ranks");

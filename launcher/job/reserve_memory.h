@@ -11,6 +11,6 @@ Resources survey_resources(const config::Run& run, const Backend& backend);
 // Like `allot`, but refuses a run that does not fit, and takes the memory of one that does. So
 // nothing else on the device or the host can take it later.
 MemoryPlan reserve_memory(const config::Run& run, const Backend& backend,
-                          const Resources& resources, Work work);
+                          const Resources& resources, Purpose purpose);
 
 }  // namespace moiety

@@ -32,12 +32,6 @@ std::optional<std::string> sign_of_gpus() {
   return std::nullopt;
 }
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 int thread_share(const World& world) {
   cpu_set_t own{};
   sched_getaffinity(0, sizeof own, &own);

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "parallel/comm/launch.h"
 #include "parallel/comm/world.h"
 
 namespace moiety {
@@ -20,8 +21,5 @@ int thread_share(const World& world);
 
 // What to tell the user if a GPU's rank has so few CPUs, by thread_share, that the GPU may idle.
 std::optional<std::string> shortage_of_cpus(int64_t cpus, int ranks);
-
-// Tells this host from the job's others.
-std::string host_name();
 
 }  // namespace moiety

@@ -42,17 +42,16 @@ StoredModel::StoredModel(const World& world, const std::string& folder,
   });
 }
 
-StoredRun::StoredRun(World& world, const StoredModel& stored, Work work)
+StoredRun::StoredRun(World& world, const StoredModel& stored, Purpose purpose)
     : StoredModel(stored), backend(start_backend(world, run)) {
   model = std::make_unique<LocalModel>(
       run, *backend.communicator, backend.precision,
-      reserve_memory(run, backend, survey_resources(run, backend), work));
+      reserve_memory(run, backend, survey_resources(run, backend), purpose));
   world.together("loading the weights", [&] {
-    model->allocate(false);
     if (checkpoint.empty()) {
       fill_starting_weights(run, model->store.value_slices());
     } else {
-      load_weights(checkpoint, *model);
+      load_weights(checkpoint, model->store);
     }
   });
 }

@@ -24,7 +24,7 @@ struct StoredModel {
 
 // Its weights, loaded onto this job's ranks, which need not be as many as trained it.
 struct StoredRun : StoredModel {
-  StoredRun(World& world, const StoredModel& stored, Work work);
+  StoredRun(World& world, const StoredModel& stored, Purpose purpose);
 
   Backend backend;
   std::unique_ptr<LocalModel> model;

@@ -1,8 +1,8 @@
-#include "launcher/losses/contrastive.h"
-
 #include <cmath>
 
+#include "launcher/losses/loss.h"
 #include "launcher/losses/pairs.h"
+#include "launcher/losses/retrieval.h"
 #include "runtime/math/arithmetic.h"
 
 namespace moiety {
@@ -58,32 +58,77 @@ Tensor fp32_scalar(Device& device, double value) {
   return Tensor::from_host(device, std::vector{static_cast<float>(value)});
 }
 
+// CLIP's symmetric loss over all of a step's pairs.
+class ContrastiveLoss final : public Loss {
+ public:
+  explicit ContrastiveLoss(double weight)
+      : Loss({{.key = "contrastive_loss",
+               .weight = weight,
+               .task = "contrastive",
+               .per_document = false}}) {}
+
+  double count(const Batch& batch) const override { return real(std::ssize(pairs_in(batch))); }
+  bool is_computed(size_t /*term*/, double weight, double pairs) const override {
+    return weight != 0 && pairs > 0;
+  }
+
+  // A first pass finds every embedding, and a second takes each micro-batch back from its
+  // embeddings' gradients, as in GradCache. So memory holds one micro-batch.
+  void begin_step(const LocalModel& model, const std::vector<Batch>& micro_batches,
+                  double /*tokens*/) override {
+    Device& device = model.store.device();
+    const Interval named(device.compute(), "contrastive");
+    for (const Batch& batch : micro_batches) own_.add(model, batch);
+    const ContrastiveShare share =
+        contrastive_share(PairScores(model, own_), model.world(), totals[0].weight);
+    ops::add_sum_to_total(totals[0].total, fp32_scalar(device, share.loss), 1);
+    if (const Parameter& scale = model.decoder.head().tasks().log_scale(); scale.requires_grad()) {
+      ops::add_into(scale.grad(), scale.grad(), fp32_scalar(device, share.log_scale_gradient));
+    }
+    Range rows;
+    for (const Batch& batch : micro_batches) {
+      Tape tape;
+      const PairEmbeddings embedded = embed_pairs(tape, model, batch);
+      rows = {rows.end, rows.end + embedded.media.value.rows()};
+      if (rows.size() > 0) {
+        embedded.media.grad->add(share.gradients[0].slice(rows));
+        embedded.text.grad->add(share.gradients[1].slice(rows));
+      }
+      tape.backward();
+    }
+  }
+
+  std::vector<Figure> figures() const override {
+    return {{"contrastive_loss"},
+            {"media_to_text_recall_1"},
+            {"media_to_text_recall_5"},
+            {"text_to_media_recall_1"},
+            {"text_to_media_recall_5"}};
+  }
+
+  void validate(const LocalModel& model, const Batch& batch, const Tensor& /*states*/,
+                std::span<Figure> /*figures*/) override {
+    own_.add(model, batch);
+  }
+
+  void finish_validation(const LocalModel& model, std::span<Figure> figures) override {
+    const RetrievalSums sums = score_retrieval(model, own_);
+    const std::array values{sums.loss, sums.first[0], sums.in_first_five[0], sums.first[1],
+                            sums.in_first_five[1]};
+    for (size_t index = 0; index < values.size(); ++index)
+      figures[index].add(values[index], sums.pairs);
+  }
+
+ private:
+  Pairs own_;
+};
+
 }  // namespace
 
-void add_contrastive_loss(LocalModel& model, const std::vector<Batch>& micro_batches,
-                          const LossTerm& term) {
-  Pairs own;
-  for (const Batch& batch : micro_batches) own.add(model, batch);
-  const PairScores pairs(model, own);
-  const ContrastiveShare share = contrastive_share(pairs, model.world(), term.gradient_scale());
-
-  Device& device = model.store.device();
-  ops::add_sum_to_total(term.total, fp32_scalar(device, share.loss), term.scale);
-  if (const Parameter& scale = model.decoder.contrastive_scale(); scale.requires_grad()) {
-    ops::add_into(scale.grad, scale.grad, fp32_scalar(device, share.log_scale_gradient));
-  }
-  Range rows;
-  for (const Batch& batch : micro_batches) {
-    Tape tape;
-    const auto embedded = model.decoder.embed_pairs(tape, batch);
-    rows = {rows.end, rows.end + embedded.media.value.rows()};
-    if (rows.size() > 0) {
-      embedded.media.grad->add(share.gradients[0].slice(rows));
-      embedded.text.grad->add(share.gradients[1].slice(rows));
-    }
-    tape.backward();
-    model.group.offload().finish();
-  }
+std::unique_ptr<Loss> contrastive_loss(const config::Run& run) {
+  return run.model().heads().contrastive_width() > 0
+             ? std::make_unique<ContrastiveLoss>(run.loss().tasks().contrastive())
+             : nullptr;
 }
 
 }  // namespace moiety

@@ -5,6 +5,12 @@
 
 namespace moiety {
 
+// The examples that have both media and an answer, by their index.
+std::vector<int64_t> pairs_in(const Batch& batch);
+// Of those. Each answer passes the blocks alone, since it would otherwise see its media. Nothing is
+// dropped out, so a second call gives the same bits.
+PairEmbeddings embed_pairs(Tape& tape, const LocalModel& model, const Batch& batch);
+
 // One side of some pairs.
 struct Side {
   std::vector<float> embeddings;  // [pairs, width], of unit length
@@ -16,14 +22,14 @@ struct Pairs {
 
   int64_t size() const { return std::ssize(sides[0].hashes); }
   // Runs the model, with no tape. All ranks call this together.
-  void add(LocalModel& model, const Batch& batch);
+  void add(const LocalModel& model, const Batch& batch);
 };
 
 // The scaled cosines between this rank's pairs and those of all ranks.
 class PairScores {
  public:
   // All ranks construct it together.
-  PairScores(LocalModel& model, const Pairs& own);
+  PairScores(const LocalModel& model, const Pairs& own);
 
   const Pairs& all() const { return all_; }
   Range own() const { return own_; }  // among all

@@ -30,7 +30,7 @@ size_t wrong_matches_ahead(const Pairs& all, int side, int64_t query,
 
 }  // namespace
 
-RetrievalSums score_retrieval(LocalModel& model, const Pairs& own) {
+RetrievalSums score_retrieval(const LocalModel& model, const Pairs& own) {
   const PairScores pairs(model, own);
   const int64_t count = pairs.all().size();
   RetrievalSums sums{static_cast<double>(own.size())};

@@ -14,6 +14,6 @@ struct RetrievalSums {
 
 // This rank's share, with the pairs of all ranks as candidates. A match is right if any pair joins
 // it to the query, and equal candidates count once. All ranks call this together.
-RetrievalSums score_retrieval(LocalModel& model, const Pairs& own);
+RetrievalSums score_retrieval(const LocalModel& model, const Pairs& own);
 
 }  // namespace moiety

@@ -40,15 +40,15 @@ config::Run without_constraints(config::Run run) {
 
 class Adviser {
  public:
-  Adviser(const config::Run& run, const Resources& ranks, Work work, ResourcesOf of_larger)
-      : run_(run), ranks_(ranks), work_(work), of_larger_(std::move(of_larger)) {}
+  Adviser(const config::Run& run, const Resources& ranks, Purpose purpose, ResourcesOf of_larger)
+      : run_(run), ranks_(ranks), purpose_(purpose), of_larger_(std::move(of_larger)) {}
 
   std::string advice() {
     if (fits(without_constraints(run_)))
       found_.push_back("with " + constraints_to_lift(run_, ranks_));
     try_more_host_memory();
     if (const auto count = fewest_ranks(run_)) found_.push_back(on_ranks(*count));
-    work_.kind == Work::Kind::kGeneration ? try_less_text() : try_shorter_sequences();
+    purpose_.kind == Purpose::Kind::kGeneration ? try_less_text() : try_shorter_sequences();
     try_smaller_batches();
     if (found_.empty()) try_all_together();
     if (!found_.empty()) return concat(lack_, "It would fit ", absl::StrJoin(found_, ", or "));
@@ -58,7 +58,7 @@ class Adviser {
   }
 
  private:
-  bool fits(const config::Run& run) const { return plan_memory(run, ranks_, work_).fits(); }
+  bool fits(const config::Run& run) const { return plan_memory(run, ranks_, purpose_).fits(); }
 
   // For a run that fits there without any constraint. Puts back each that can stay.
   std::string constraints_to_lift(config::Run run, const Resources& ranks) const {
@@ -67,7 +67,7 @@ class Adviser {
          left = left.first(left.size() - 1)) {
       config::Run freer = run;
       for (const Constraint& other : left.first(left.size() - 1)) other.lift(freer);
-      if (plan_memory(freer, ranks, work_).fits()) continue;
+      if (plan_memory(freer, ranks, purpose_).fits()) continue;
       left.back().lift(run);
       names.push_back(left.back().name);
     }
@@ -79,11 +79,11 @@ class Adviser {
     roomy.host_bytes = Resources::kPlenty;
     config::Run frugal = run_;
     frugal.mutable_checkpoint()->set_background(false);
-    if (!plan_memory(frugal, roomy, work_).fits()) return;
+    if (!plan_memory(frugal, roomy, purpose_).fits()) return;
     for (Range bytes{ranks_.host_bytes, Resources::kPlenty}; bytes.size() > 1 << 20;
          roomy.host_bytes = bytes.end) {
       roomy.host_bytes = bytes.begin + bytes.size() / 2;
-      (plan_memory(frugal, roomy, work_).fits() ? bytes.end : bytes.begin) = roomy.host_bytes;
+      (plan_memory(frugal, roomy, purpose_).fits() ? bytes.end : bytes.begin) = roomy.host_bytes;
     }
     const double needed = static_cast<double>(roomy.host_bytes) * 1.01;
     const auto there = static_cast<double>(ranks_.whole_host_bytes);
@@ -100,7 +100,7 @@ class Adviser {
   // Doubles them until the run fits, and then takes back as many whole hosts as it can.
   std::optional<int> fewest_ranks(const config::Run& run, int most = kMostRanks) const {
     const auto fits_on = [&](int count) {
-      return plan_memory(run, of_larger_(count), work_).fits();
+      return plan_memory(run, of_larger_(count), purpose_).fits();
     };
     auto too_few = static_cast<int>(ranks_.hosts.size());
     while (2 * too_few <= most && !fits_on(2 * too_few)) too_few *= 2;
@@ -120,7 +120,7 @@ class Adviser {
   }
 
   void try_less_text() {
-    if (plan_memory(run_, ranks_, Work::generation(1, 1, 1)).fits()) {
+    if (plan_memory(run_, ranks_, Purpose::generation(1, 1, 1)).fits()) {
       found_.emplace_back("with fewer or shorter prompts, or a lower --max-tokens");
     }
   }
@@ -137,7 +137,7 @@ class Adviser {
 
   // The batch takes memory only as samples on the host.
   void try_smaller_batches() {
-    const double samples = plan_memory(run_, ranks_, work_).memory.samples;
+    const double samples = plan_memory(run_, ranks_, purpose_).memory.samples;
     if (samples < 0.1 * static_cast<double>(ranks_.host_bytes)) return;
     config::Run smaller_run = run_;
     for (int batch = run_.train().global_batch() / 2; batch > 0; batch /= 2) {
@@ -179,7 +179,7 @@ class Adviser {
 
   const config::Run& run_;
   const Resources& ranks_;
-  Work work_;
+  Purpose purpose_;
   ResourcesOf of_larger_;
   std::string lack_;  // that no setting can mend
   std::vector<std::string> found_;
@@ -187,7 +187,7 @@ class Adviser {
 
 }  // namespace
 
-std::string advice_to_fit(const config::Run& run, const Resources& ranks, Work work,
+std::string advice_to_fit(const config::Run& run, const Resources& ranks, Purpose purpose,
                           ResourcesOf of_larger) {
   // Ranks that would share a host's cores and memory are no help.
   const auto on_more_hosts = [&](int count) {
@@ -195,7 +195,7 @@ std::string advice_to_fit(const config::Run& run, const Resources& ranks, Work w
     more.hosts = hosts_in_blocks(count, static_cast<int>(std::ranges::count(ranks.hosts, 0)));
     return more;
   };
-  return Adviser(run, ranks, work, of_larger ? std::move(of_larger) : on_more_hosts).advice();
+  return Adviser(run, ranks, purpose, of_larger ? std::move(of_larger) : on_more_hosts).advice();
 }
 
 }  // namespace moiety

@@ -11,7 +11,7 @@ using ResourcesOf = std::function<Resources(int ranks)>;
 
 // For a job that does not fit: the changes with which it would, each tried by `allot`. Without
 // `of_larger`, more ranks come on more hosts like the first.
-std::string advice_to_fit(const config::Run& run, const Resources& ranks, Work work,
+std::string advice_to_fit(const config::Run& run, const Resources& ranks, Purpose purpose,
                           ResourcesOf of_larger = nullptr);
 
 }  // namespace moiety

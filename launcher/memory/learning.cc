@@ -1,40 +1,36 @@
 #include "launcher/memory/learning.h"
 
-#include <algorithm>
-
+#include "launcher/config/optimizer.h"
 #include "launcher/config/recipe.h"
-#include "model/config/architecture.h"
-#include "model/decoder/footprint.h"
-#include "model/decoder/parameter_counts.h"
 
 namespace moiety {
 
-std::vector<Learning> learning_in_stages(const config::Run& run) {
-  if (run.optimizer().groups().empty()) return {Learning()};
-  const config::Model& model = run.model();
-  const auto all_experts =
-      static_cast<double>(expert_size(model) * model.experts().count() * moe_layer_count(model));
+std::vector<Learning> learning_in_stages(const config::Run& run, const ModelOutline& model) {
+  const auto optimizer = make_optimizer(run.optimizer());
   std::vector<Learning> stages(stage_count(run));
-  for (const ListedParameter& parameter : list_parameters(model)) {
+  for (const Parameter& parameter : model.parameters.all()) {
+    if (!parameter.trained) continue;
     const std::optional<int> group = group_of(run, parameter.name);
+    const double size = real(element_count(parameter.shape));
     for (int stage = 0; stage < std::ssize(stages); ++stage) {
-      if (!is_frozen(run, group, stage)) continue;
-      stages[stage].frozen += parameter.trained_size;
-      if (!parameter.of_experts) {
-        stages[stage].frozen_replicated += static_cast<double>(parameter.trained_size);
+      Learning::Elements& elements =
+          parameter.of_experts() ? stages[stage].experts : stages[stage].replicated;
+      if (is_frozen(run, group, stage)) {
+        elements.frozen += size;
+        stages[stage].frozen += real(parameter.global_size());
+        continue;
       }
+      elements.learning += size;
+      elements.state += size * real(std::ssize(optimizer->state_of(parameter)));
+      if (optimizer->needs_whole_matrices(parameter))
+        elements.largest_whole = std::max(elements.largest_whole, size);
     }
-  }
-  for (Learning& stage : stages) {
-    const double frozen_experts = static_cast<double>(stage.frozen) - stage.frozen_replicated;
-    if (all_experts > 0) stage.share_of_experts = 1 - frozen_experts / all_experts;
   }
   return stages;
 }
 
-int64_t most_learning_parameters(const config::Run& run) {
-  return count_parameters(run.model()).total -
-         std::ranges::min(learning_in_stages(run), {}, &Learning::frozen).frozen;
+Learning most_learning(const config::Run& run, const ModelOutline& model) {
+  return std::ranges::min(learning_in_stages(run, model), {}, &Learning::frozen);
 }
 
 }  // namespace moiety

@@ -1,22 +1,30 @@
-// How much of a model learns, worked out from its configuration alone.
+// How much of a model learns, worked out with no device.
 #pragma once
 
-#include <vector>
-
 #include "launcher/config/config.pb.h"
+#include "model/decoder/decoder.h"
 
 namespace moiety {
 
+// In one stage. Those of experts count one expert of every layer.
 struct Learning {
-  double frozen_replicated = 0;  // weights that are not routed experts'
-  double share_of_experts = 1;   // that learn
-  int64_t frozen = 0;            // weights of both kinds
+  struct Elements {
+    double learning = 0, frozen = 0;
+    double state = 0;          // that the optimizer keeps for them
+    double largest_whole = 0;  // matrix that it must not split between ranks
+  };
+
+  Elements replicated, experts;
+  double frozen = 0;  // weights of both kinds, with all experts
+
+  double share_of_experts() const {
+    return experts.frozen == 0 ? 1 : experts.learning / (experts.learning + experts.frozen);
+  }
 };
 
 // One for each stage.
-std::vector<Learning> learning_in_stages(const config::Run& run);
-
-// In the stage that has most.
-int64_t most_learning_parameters(const config::Run& run);
+std::vector<Learning> learning_in_stages(const config::Run& run, const ModelOutline& model);
+// That of the stage in which most learns.
+Learning most_learning(const config::Run& run, const ModelOutline& model);
 
 }  // namespace moiety

@@ -15,12 +15,12 @@ constexpr double kAmpleLoad = 2;
 
 class MemoryPlanner {
  public:
-  MemoryPlanner(const config::Run& run, const Resources& ranks, Work work)
+  MemoryPlanner(const config::Run& run, const Resources& ranks, Purpose purpose)
       : run_(run),
         settings_(run.memory()),
         ranks_(ranks),
-        training_(work.trains()),
-        memory_(run, ranks, work),
+        training_(purpose.trains()),
+        memory_(run, ranks, purpose),
         length_(run.data().sequence_length()),
         result_{{layout_with(training_ ? run.parallel().spare_slots() : 0)}} {}
 
@@ -42,7 +42,7 @@ class MemoryPlanner {
     return {ranks_.hosts, run_.model().experts().count(), run_.parallel().expert(),
             run_.parallel().rebalance_every() > 0 ? spare_slots : 0};
   }
-  // Sets differ by at most one rank, and the last is a large one.
+  // Expert-parallel groups differ by at most one rank, and the last is a large one.
   int64_t most_peers() const {
     return result_.layout.ep_group(result_.layout.ep_groups() - 1).size();
   }
@@ -110,13 +110,16 @@ class MemoryPlanner {
   }
 
   void set_micro_batch(int64_t wanted) {
-    // Rows are numbered in 32 bits, one for each choice, and a rank may receive all of its set's.
+    // Rows are numbered in 32 bits, one for each choice, and a rank may receive all of its group's.
     const int64_t addressable =
         INT32_MAX / 2 / (length_ * run_.model().router().top_k() * most_peers());
     const int64_t share = divide_up(run_.train().global_batch(), result_.layout.ranks());
     result_.micro_batch = larger(1, smaller(wanted, smaller(share, addressable)));
     const bool hides = run_.parallel().overlap() && most_peers() > 1;
     ExecutionOptions& options = result_.options;
+    // Holding the weight gradients of a whole encoder would double its memory.
+    options.holds_first_gradients =
+        run_.parallel().overlap() && result_.layout.ranks() > 1 && !takes_media(run_.model());
     options.halves = hides && training_ && result_.micro_batch > 1;
     options.chunks = options.halves || !hides ? 1 : 2;
     if (hides && run_.parallel().has_chunks()) options.chunks = run_.parallel().chunks();
@@ -167,8 +170,8 @@ class MemoryPlanner {
 
 }  // namespace
 
-MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Work work) {
-  return MemoryPlanner(run, ranks, work).plan_memory();
+MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Purpose purpose) {
+  return MemoryPlanner(run, ranks, purpose).plan_memory();
 }
 
 double host_bytes_of(const MemoryUse& memory, const Resources& ranks) {

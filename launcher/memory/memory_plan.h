@@ -21,7 +21,7 @@ struct MemoryPlan : Choices {
 // Makes every choice that the configuration leaves open. It tries for speed, and gives up spare
 // slots, then large micro-batches, then kept activations, then resident experts, until the run
 // fits. It may still not.
-MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Work work);
+MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Purpose purpose);
 
 // All that a rank takes of its host's memory.
 double host_bytes_of(const MemoryUse& memory, const Resources& ranks);

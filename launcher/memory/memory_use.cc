@@ -6,37 +6,34 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "launcher/config/optimizer.h"
 #include "launcher/memory/paths.h"
 #include "model/config/media_shape.h"
-#include "model/decoder/parameter_counts.h"
 #include "parallel/sharding/buckets.h"
 #include "runtime/kernels/team.h"
-#include "runtime/optim/host_update.h"
+#include "runtime/optim/offloaded_update.h"
 
 namespace moiety {
 namespace {
 
-constexpr double kFp32Bytes = 4;
 // Of what is not state, which lies packed. Replayed full-size steps need 3% on the median, and
 // at most 19%.
 constexpr double kShareOfGaps = 0.25;
 constexpr double kLeastGaps = 32 << 20;
 
-double as_real(int64_t value) { return static_cast<double>(value); }
-
-Neighbourhood largest_neighbourhood(const ExpertLayout& layout) {
-  Neighbourhood largest;
+GroupShape largest_group(const ExpertLayout& layout) {
+  GroupShape largest;
   for (int index = 0; index < layout.ep_groups(); ++index) {
-    const Range set = layout.ep_group(index);
+    const Range group = layout.ep_group(index);
     std::map<int, int64_t> ranks_by_host;
-    for (auto rank = static_cast<int>(set.begin); rank < set.end; ++rank)
+    for (auto rank = static_cast<int>(group.begin); rank < group.end; ++rank)
       ++ranks_by_host[layout.host_of(rank)];
     const int64_t hosts = std::ssize(ranks_by_host);
-    largest.peers = larger(largest.peers, set.size());
+    largest.ranks = larger(largest.ranks, group.size());
     largest.hosts = larger(largest.hosts, hosts);
-    if (hosts == 1 || hosts == set.size()) continue;
+    if (hosts == 1 || hosts == group.size()) continue;
     // The relays of the host with the fewest ranks have the most senders.
-    int64_t fewest = set.size();
+    int64_t fewest = group.size();
     for (const auto& [host, ranks] : ranks_by_host) fewest = smaller(fewest, ranks);
     int64_t senders = 0;
     for (const auto& [host, ranks] : ranks_by_host) senders += divide_up(ranks, fewest);
@@ -57,175 +54,183 @@ bool may_have_short_documents(const config::Run& run) {
          std::ranges::any_of(run.data().validation(), may_have_rows);
 }
 
-// The most experts that a rank starts with in a layer. The first set is a small one.
+// The most experts that a rank starts with in a layer. The first group is a small one.
 int64_t starting_experts(const ExpertLayout& layout) {
   return divide_up(layout.experts(), layout.ep_group(0).size());
 }
 
 }  // namespace
 
+Workload training_workload(const config::Run& run, const Resources& ranks, const Choices& choices,
+                           ItemCounts items) {
+  const auto is_fused = [&run, &ranks](const AttentionSite& site) {
+    return ranks.gpu_capability > 0 &&
+           attention_is_fused(run, ranks.precision, {ranks.gpu_capability}, site);
+  };
+  return {.sequences = choices.micro_batch,
+          .length = run.data().sequence_length(),
+          .items = items,
+          .packed = may_have_short_documents(run),
+          .keeps_expert_outputs = run.model().router().top_k() > 1 && run.loss().diversity() != 0,
+          .precision = ranks.precision,
+          .tiling = ranks.tiling,
+          .workers = ranks.workers,
+          .is_fused = is_fused,
+          .repeatable = run.gpu().attention() == config::Gpu::REPEATABLE,
+          .options = choices.options,
+          .group = largest_group(choices.layout)};
+}
+
 // Bytes of the optimizer's state for the routed experts.
 struct MemoryModel::ExpertState {
   double on_device, on_host, saved;
 };
 
-MemoryModel::MemoryModel(const config::Run& run, const Resources& ranks, Work work)
-    : run_(run), model_(run.model()), ranks_(ranks), work_(work), stages_(learning_in_stages(run)) {
-  for (const auto& [name, shape] : replicated_parameters(model_)) {
-    const double size = as_real(element_count(shape));
-    replicated_ += size;
-    if (shape.size() == 1 || name.ends_with("router.weight")) always_fp32_ += size;
-    if (name != "embedding" && name != "head") largest_tensor_ = std::max(largest_tensor_, size);
-    ++tensors_;
+MemoryModel::MemoryModel(const config::Run& run, const Resources& ranks, Purpose purpose)
+    : run_(run), model_(run.model()), ranks_(ranks), purpose_(purpose) {
+  for (const Parameter& parameter : outline_.parameters.all()) {
+    const int64_t size = element_count(parameter.shape);
+    if (parameter.of_experts()) {
+      if (expert_tensors_.empty() || size > *expert_tensors_.rbegin())
+        largest_of_experts_ = &parameter;
+      expert_tensors_.insert(size);
+    } else if (parameter.trained) {
+      if (parameter.always_fp32) always_fp32_ += real(size);
+      if (parameter.name != "embedding" && parameter.name != "head")
+        largest_tensor_ = std::max(largest_tensor_, real(size));
+      ++tensors_;
+    }
   }
 }
 
 double MemoryModel::most_load(const ExpertLayout& layout) const {
-  if (work_.kind == Work::Kind::kGeneration) return 1;
-  const Neighbourhood set = largest_neighbourhood(layout);
+  if (purpose_.kind == Purpose::Kind::kGeneration) return 1;
+  const GroupShape group = largest_group(layout);
   const double k = model_.router().top_k();
   const double slots = layout.slots_of(layout.ranks() - 1);
-  const double in_small_set =
-      as_real(layout.ep_group(0).size()) * std::min<double>(k, layout.slots_of(0)) / k;
+  const double in_small_group =
+      real(layout.ep_group(0).size()) * std::min<double>(k, layout.slots_of(0)) / k;
   return std::max(
-      {1.0, as_real(set.peers) * std::min(k, slots) / k, in_small_set, as_real(set.senders)});
+      {1.0, real(group.ranks) * std::min(k, slots) / k, in_small_group, real(group.senders)});
 }
 
-// A rank owns at most one part in `sets` of an expert that it holds. Rebalancing may fill every
-// slot.
+// A rank owns at most one share of an expert for each expert-parallel group. Rebalancing may fill
+// every slot.
 MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices, const Learning& learning,
                                                    bool after_moves) const {
   if (!trains()) return {};
   const ExpertLayout& layout = choices.layout;
-  const double layers = moe_layer_count(model_);
-  const double slots = layers * layout.slots_of(0);
-  const double held = after_moves ? slots : layers * as_real(starting_experts(layout));
+  const double slots = layers_ * layout.slots_of(0);
+  const double held = after_moves ? slots : layers_ * real(starting_experts(layout));
   const double resident = std::floor(choices.options.resident_share * slots);
-  const double owned = as_real(round_up(divide_up(expert_size(model_), layout.ep_groups()), 128));
-  const double master = ranks_.precision == DType::kF32 ? 0 : kFp32Bytes;
-  const double learns = learning.share_of_experts;
-  const double of_learner = 2 * kFp32Bytes + master;
+  // At worst, a rank owns all of an expert that the optimizer will not split.
+  const int64_t owners = learning.experts.largest_whole > 0 ? 1 : layout.ep_groups();
+  const double owned = real(round_up(divide_up(std::llround(slot_), owners), 128));
+  const double states = learning.experts.state / std::max(1.0, learning.experts.learning);
+  const double master = ranks_.precision == DType::kF32 ? 0 : kWord;
+  const double learns = learning.share_of_experts();
+  const double of_learner = states * kWord + master;
   // Whichever slots are resident, those that learn may be among them.
   const double away = std::min(held, slots - resident);
   return {owned * of_learner * std::min(learns * held, resident),
           owned * (of_learner * std::min(learns * held, away) + master * (1 - learns) * held),
-          owned * held * kFp32Bytes * (1 + 2 * learns)};
+          owned * held * kWord * (1 + states * learns)};
 }
 
 double MemoryModel::buffers(const Choices& choices, const Learning& learning) const {
   const ExpertLayout& layout = choices.layout;
-  const double layers = moe_layer_count(model_);
   // The pool rounds up each parameter's value, gradient and three tensors of state.
   const double rounding =
-      5 * Pool::kAlignment * (as_real(tensors_) + 2 * layers * layout.slots_of(0)) / 2;
-  const double tables =
-      layers * kFp32Bytes * layout.experts() * (kShareParts + 10) +
-      3 * kFp32Bytes * as_real(layout.ep_group(0).size() + 1) * layout.slots_of(0);
+      5 * Pool::kAlignment * (real(tensors_) + 2 * layers_ * layout.slots_of(0)) / 2;
+  const double tables = layers_ * kWord * layout.experts() * (kShareParts + 10) +
+                        3 * kWord * real(layout.ep_group(0).size() + 1) * layout.slots_of(0);
   if (!trains() || layout.ranks() == 1) return rounding + tables;
-  // The inbox for the largest bucket of gradients, in which each holder's part is aligned.
-  const double learns = replicated_ - learning.frozen_replicated;
-  double bucket = std::min(as_real(bucket_capacity(std::llround(replicated_))), learns) +
-                  128.0 * layout.ranks();
+  // The reduce-scatter's workspace for the largest bucket of gradients, in which each rank's part
+  // is aligned.
+  const double learns = learning.replicated.learning;
+  double bucket =
+      std::min(real(bucket_capacity(std::llround(replicated_))), learns) + 128.0 * layout.ranks();
+  bucket = std::max(bucket, (learning.replicated.largest_whole + 64) * layout.ranks());
   const bool has_replicas = layout.ep_groups() > 1 || layout.slots_of(0) > starting_experts(layout);
-  if (has_replicas && learning.share_of_experts > 0 && layers > 0) {
-    for (const int64_t size : {expert_size(model_) / 3, 2 * expert_size(model_) / 3}) {
+  if (has_replicas && learning.share_of_experts() > 0 && layers_ > 0) {
+    for (const int64_t size : expert_tensors_) {
       const int64_t experts = smaller(experts_in_bucket(size), layout.slots_of(0));
-      bucket = std::max(bucket, as_real(experts * (size + 64 * int64_t{layout.ranks()})));
+      bucket =
+          std::max(bucket, real(experts * (size + 64 * int64_t{layout.ranks()})) *
+                               (learning.experts.largest_whole > 0 ? layout.ep_groups() + 1 : 1));
     }
   }
-  return rounding + tables + kFp32Bytes * bucket;
+  return rounding + tables + kWord * bucket;
 }
 
 // The update, the gradient's norm, the moving of experts and the loading of weights.
 double MemoryModel::between_passes(const Choices& choices, bool with_moves) const {
   const ExpertLayout& layout = choices.layout;
-  const double slot = moe_layer_count(model_) > 0 ? as_real(expert_size(model_)) : 0;
+
   double bytes = 0;
   if (model_.has_pretrained() || takes_media(model_))
-    bytes = 2 * kFp32Bytes * std::max(slot, largest_tensor_);
+    bytes = 2 * kWord * std::max(slot_, largest_tensor_);
   if (!trains()) return bytes;
-  const double owned = replicated_ / layout.ranks() +
-                       moe_layer_count(model_) * slot * layout.slots_of(0) / layout.ep_groups();
-  bytes = std::max(bytes, 2 * kFp32Bytes * owned / kernels::kFlatWidth);
-  if (choices.options.resident_share < 1) {
-    const int64_t largest_shard = divide_up(2 * expert_size(model_) / 3, layout.ep_groups()) + 64;
-    return std::max(bytes, as_real(host_update_bytes(largest_shard, ranks_.precision)));
+  const double owned =
+      replicated_ / layout.ranks() + layers_ * slot_ * layout.slots_of(0) / layout.ep_groups();
+  bytes = std::max(bytes, 2 * kWord * owned / kernels::kFlatWidth);
+  if (choices.options.resident_share < 1 && largest_of_experts_ != nullptr) {
+    const auto optimizer = make_optimizer(run_.optimizer());
+    const int64_t owners =
+        optimizer->needs_whole_matrices(*largest_of_experts_) ? 1 : layout.ep_groups();
+    return std::max(bytes,
+                    real(offloaded_update_bytes(*optimizer, *largest_of_experts_,
+                                                divide_up(*expert_tensors_.rbegin(), owners) + 64,
+                                                ranks_.precision)));
   }
   // A layer's arriving state lies beside its leaving state.
   return std::max(bytes,
-                  with_moves ? 3 * kFp32Bytes * slot * layout.slots_of(0) / layout.ep_groups() : 0);
+                  with_moves ? 3 * kWord * slot_ * layout.slots_of(0) / layout.ep_groups() : 0);
 }
 
 // The cache, and the pass over the prompts. Their heads' answers may use the library's attention.
-double MemoryModel::generation(PassShape pass) const {
-  pass.sequences = work_.prompts;
-  pass.length = work_.prompt_length;
+double MemoryModel::generation(Workload pass) const {
+  pass.sequences = purpose_.prompts;
+  pass.length = purpose_.prompt_length;
   pass.packed = true;
-  const double for_heads = pass_bytes(model_, pass);
-  pass.is_fused = [](const Heads*) { return false; };
+  const double for_heads = outline_.decoder.cost(pass).peak();
+  pass.is_fused = Workload().is_fused;
+  const Cost cached = outline_.decoder.cost(pass);
+  // A position also has its modality, its scores and its angles, and each prompt its logits.
   const Heads heads = heads_of(model_);
-  const double cached =
-      as_real(2 * heads.key_width() * model_.layers() * size_of(ranks_.precision));
-  // A position also has its scores and its angles, and each prompt its logits.
-  const double position = as_real(work_.prompts) * (cached + kFp32Bytes) +
-                          4 * kFp32Bytes * as_real(larger(heads.keys, ranks_.workers) + heads.size);
-  return std::max(for_heads, pass_bytes(model_, pass)) + as_real(work_.cache_length) * position +
-         kFp32Bytes * as_real(work_.prompts) * model_.vocabulary();
+  const double position = real(purpose_.prompts) * (cached.cache + kWord) +
+                          4 * kWord * real(larger(heads.keys, ranks_.workers) + heads.size);
+  return std::max(for_heads, cached.peak()) + real(purpose_.cache_length) * position +
+         kWord * real(purpose_.prompts) * model_.vocabulary();
 }
 
 double MemoryModel::passes(const Choices& choices, double load, bool worst_routing) const {
-  const bool several_choices = model_.router().top_k() > 1;
   const ExpertLayout& layout = choices.layout;
-  const bool contrasts = model_.heads().contrastive_width() > 0;
-  const PassShape training{
-      .precision = ranks_.precision,
-      .tiling = ranks_.tiling,
-      .workers = ranks_.workers,
-      .is_fused =
-          [&](const Heads* heads) {
-            return ranks_.gpu_capability > 0 &&
-                   attention_is_fused(run_, ranks_.precision, {ranks_.gpu_capability}, heads);
-          },
-      .repeatable = run_.gpu().attention() == config::Gpu::REPEATABLE,
-      .sequences = choices.micro_batch,
-      .length = run_.data().sequence_length(),
-      .items = work_.items,
-      .packed = may_have_short_documents(run_),
-      .keeps_expert_outputs = several_choices && run_.loss().diversity() != 0,
-      .with_backward = true,
-      .holds_first_gradients =
-          run_.parallel().overlap() && layout.ranks() > 1 && !takes_media(model_) && !contrasts,
-      .options = choices.options,
-      .set = largest_neighbourhood(layout),
-      .load = load,
-      .worst_routing = worst_routing};
-
+  Workload training = training_workload(run_, ranks_, choices, purpose_.items);
+  training.load = load;
+  training.worst_routing = worst_routing;
   // The other passes take a whole micro-batch at once, under the limit on rows that a half has.
-  PassShape whole = training;
+  Workload whole = training;
   whole.options.halves = whole.keeps_expert_outputs = whole.with_backward = false;
-  if (work_.kind == Work::Kind::kGeneration) return generation(whole);
+  if (purpose_.kind == Purpose::Kind::kGeneration) return generation(whole);
   if (choices.options.halves && load < most_load(layout)) {
-    whole.load *= as_real(divide_up(choices.micro_batch, 2)) / as_real(choices.micro_batch);
+    whole.load *= real(divide_up(choices.micro_batch, 2)) / real(choices.micro_batch);
   }
-  double bytes = pass_bytes(model_, whole);
-  if (trains()) bytes = std::max(bytes, pass_bytes(model_, training));
+  double bytes = outline_.decoder.cost(whole).peak();
+  if (trains()) bytes = std::max(bytes, outline_.decoder.cost(training).peak());
   if (trains() && run_.diagnostics().every() > 0) {
-    PassShape probing = whole;
-    probing.keeps_expert_outputs = several_choices;
-    const double widened = kFp32Bytes * as_real(whole.sequences * whole.length) * model_.width();
-    bytes = std::max(bytes, pass_bytes(model_, probing) + widened);
+    Workload probing = whole;
+    probing.keeps_expert_outputs = model_.router().top_k() > 1;
+    const double widened = kWord * real(whole.sequences * whole.length) * model_.width();
+    bytes = std::max(bytes, outline_.decoder.cost(probing).peak() + widened);
   }
-  if (!contrasts) return bytes;
-  // The text's side of a pair is never recomputed. Every rank has all embeddings, and its own
-  // scores.
+  if (model_.heads().contrastive_width() == 0) return bytes;
+  // The contrastive loss's passes. Every rank has all embeddings, and its own scores.
   whole.with_backward = trains();
-  if (whole.options.recompute == ExecutionOptions::Recompute::kBlocks)
-    whole.options.recompute = ExecutionOptions::Recompute::kNothing;
-  const double pairs = as_real(larger(run_.train().global_batch(), work_.validation_samples));
-  const double own =
-      std::max(256.0, as_real(divide_up(run_.train().global_batch(), layout.ranks())));
-  return std::max(bytes, pass_bytes(model_, whole)) +
-         kFp32Bytes * pairs * (4.0 * model_.heads().contrastive_width() + std::min(own, pairs));
+  const double pairs = real(larger(run_.train().global_batch(), purpose_.validation_samples));
+  const double own = std::max(256.0, real(divide_up(run_.train().global_batch(), layout.ranks())));
+  return std::max(bytes, outline_.decoder.cost(whole).peak()) +
+         kWord * pairs * (4.0 * model_.heads().contrastive_width() + std::min(own, pairs));
 }
 
 // A rank holds its whole share of a step, and reads the next one meanwhile.
@@ -234,50 +239,58 @@ double MemoryModel::samples(const ExpertLayout& layout) const {
   // A token has an id, a target, a weight and a modality, in lists that grow by doubling.
   constexpr double kTokenBytes = 2 * 13;
   constexpr double kSampleBytes = 256;
-  const double each = kSampleBytes + kTokenBytes * run_.data().sequence_length() +
-                      kFp32Bytes * media_cost(model_, work_.items).decoded;
-  return 2 * each * as_real(divide_up(run_.train().global_batch(), layout.ranks()));
+  double each = kSampleBytes + kTokenBytes * run_.data().sequence_length();
+  for (const Modality modality : kMedia) {
+    const MediaShape shape(model_, modality);
+    if (shape.enabled())
+      each += kWord * real(shape.patches(shape.most_frames()) * shape.patch_width());
+  }
+  return 2 * each * real(divide_up(run_.train().global_batch(), layout.ranks()));
 }
 
 // All but what depends on the passes.
 MemoryUse MemoryModel::use_in_stage(const Choices& choices, const Learning& learning) const {
   const ExpertLayout& layout = choices.layout;
-  const double stored = as_real(size_of(ranks_.precision));
-  const double gradient = trains() ? kFp32Bytes : 0;
+  const double stored = real(size_of(ranks_.precision));
+  const double gradient = trains() ? kWord : 0;
   const double master = ranks_.precision == DType::kF32 ? 0 : gradient;
-  const double layers = moe_layer_count(model_);
-  const double slot = as_real(expert_size(model_));
-  const double slots = layers * layout.slots_of(0);
+
+  const double slots = layers_ * layout.slots_of(0);
   const bool offloads = choices.options.resident_share < 1;
   const double resident = std::floor(choices.options.resident_share * slots);
-  const double staged = offloads ? std::min(2.0, layers) * layout.slots_of(0) : 0;
-  const double experts_learn = learning.share_of_experts;
-  const double learns = replicated_ - learning.frozen_replicated;
+  const double staged = offloads ? std::min(2.0, layers_) * layout.slots_of(0) : 0;
+  const double experts_learn = learning.share_of_experts();
+  const double learns = learning.replicated.learning;
   const bool moves = trains() && run_.parallel().rebalance_every() > 0;
   const ExpertState at_start = expert_state(choices, learning, false);
   const ExpertState at_worst = expert_state(choices, learning, moves);
 
   MemoryUse use;
   use.weights =
-      stored * (replicated_ + slot * (resident + staged)) + (kFp32Bytes - stored) * always_fp32_;
-  use.gradients = gradient * (learns + slot * (std::min(experts_learn * slots, resident) +
-                                               (experts_learn > 0 ? staged : 0)));
-  use.optimizer = (2 * gradient + master) * learns / layout.ranks() + at_start.on_device;
+      stored * (replicated_ + slot_ * (resident + staged)) + (kWord - stored) * always_fp32_;
+  use.gradients = gradient * (learns + slot_ * (std::min(experts_learn * slots, resident) +
+                                                (experts_learn > 0 ? staged : 0)));
+  // A rank's share of what is replicated, and more if a whole matrix does not divide.
+  const double owned =
+      1.0 / layout.ranks() + learning.replicated.largest_whole / std::max(1.0, learns);
+  use.optimizer =
+      (gradient * learning.replicated.state + master * learns) * owned + at_start.on_device;
   use.buffers = buffers(choices, learning);
   use.uneven_load = at_worst.on_device - at_start.on_device;
 
-  use.on_host = slot * (stored * (slots - resident) +
-                        gradient * std::min(experts_learn * slots, slots - resident)) +
-                at_worst.on_host + master * learning.frozen_replicated / layout.ranks();
+  use.on_host = slot_ * (stored * (slots - resident) +
+                         gradient * std::min(experts_learn * slots, slots - resident)) +
+                at_worst.on_host + master * learning.replicated.frozen / layout.ranks();
   // While experts change places, some are in both.
   if (offloads && moves)
-    use.on_host += slot * (2 * (stored + 4 * kFp32Bytes) +
-                           3 * kFp32Bytes * layout.slots_of(0) / layout.ep_groups());
+    use.on_host +=
+        slot_ * (2 * (stored + 4 * kWord) + 3 * kWord * layout.slots_of(0) / layout.ep_groups());
   if (stages_.size() > 1)
-    use.on_host += 2 * master * std::max(slot, as_real(bucket_capacity(std::llround(replicated_))));
+    use.on_host += 2 * master * std::max(slot_, real(bucket_capacity(std::llround(replicated_))));
   if (use.on_host > 0) use.on_host += use.on_host / 64 + use.buffers;
 
-  const double saved = gradient * (replicated_ + 2 * learns) / layout.ranks() + at_worst.saved;
+  const double saved =
+      gradient * (replicated_ + learning.replicated.state) * owned + at_worst.saved;
   if (choices.saves_in_background) use.save_copy = saved;
   // The cosines keep a gradient for each modality, which is a third of the state.
   const config::Diagnostics& diagnostics = run_.diagnostics();
@@ -305,7 +318,7 @@ MemoryUse MemoryModel::use(const Choices& choices, double load_limit) const {
   const double even =
       layout.experts() == 0
           ? 1
-          : as_real(starting_experts(layout) * layout.ep_group(0).size()) / layout.experts();
+          : real(starting_experts(layout) * layout.ep_group(0).size()) / layout.experts();
   const bool moves = run_.parallel().rebalance_every() > 0 && layout.ep_groups() < layout.ranks();
   use.activations =
       std::max(passes(choices, std::min(even, load_limit), false), between_passes(choices, false));

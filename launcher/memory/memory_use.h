@@ -1,14 +1,16 @@
 // The memory that a rank needs, given how its job is run. It is arithmetic alone.
 #pragma once
 
+#include <set>
+
 #include "launcher/config/config.pb.h"
 #include "launcher/memory/learning.h"
-#include "model/decoder/footprint.h"
+#include "model/config/architecture.h"
 
 namespace moiety {
 
 // What a job does with its model, with the sizes that only its input can tell.
-struct Work {
+struct Purpose {
   enum class Kind : uint8_t { kTraining, kEvaluation, kGeneration };
 
   Kind kind;
@@ -17,21 +19,21 @@ struct Work {
   int64_t prompts = 0, prompt_length = 0, cache_length = 0;
   ItemCounts items = {};
 
-  static Work training(int64_t validation_samples = 0) {
+  static Purpose training(int64_t validation_samples = 0) {
     return {Kind::kTraining, validation_samples};
   }
-  static Work evaluation(int64_t validation_samples) {
+  static Purpose evaluation(int64_t validation_samples) {
     return {Kind::kEvaluation, validation_samples};
   }
-  static Work generation(int64_t prompts, int64_t prompt_length, int64_t new_tokens) {
+  static Purpose generation(int64_t prompts, int64_t prompt_length, int64_t new_tokens) {
     return {Kind::kGeneration, 0, prompts, prompt_length, prompt_length + new_tokens};
   }
 
   // The same work, on samples that may also hold so many images and clips.
-  Work with(ItemCounts more) const {
-    Work work = *this;
-    work.items.cover(more);
-    return work;
+  Purpose with(ItemCounts more) const {
+    Purpose purpose = *this;
+    purpose.items.cover(more);
+    return purpose;
   }
 
   bool trains() const { return kind == Kind::kTraining; }
@@ -60,6 +62,10 @@ struct Choices {
   bool saves_in_background = false;
 };
 
+// A micro-batch of the run's training, with an even load.
+Workload training_workload(const config::Run& run, const Resources& ranks, const Choices& choices,
+                           ItemCounts items);
+
 // In bytes, on the fullest rank.
 struct MemoryUse {
   // On the device, with an even load.
@@ -87,7 +93,7 @@ struct MemoryUse {
 
 class MemoryModel {
  public:
-  MemoryModel(const config::Run& run, const Resources& ranks, Work work);
+  MemoryModel(const config::Run& run, const Resources& ranks, Purpose purpose);
 
   // If no layer brings a rank more than `load_limit` times the mean rank's rows.
   MemoryUse use(const Choices& choices, double load_limit) const;
@@ -103,17 +109,22 @@ class MemoryModel {
   double passes(const Choices& choices, double load, bool worst_routing) const;
   double between_passes(const Choices& choices, bool with_moves) const;
   double buffers(const Choices& choices, const Learning& learning) const;
-  double generation(PassShape pass) const;
+  double generation(Workload pass) const;
   double samples(const ExpertLayout& layout) const;
-  bool trains() const { return work_.trains(); }
+  bool trains() const { return purpose_.trains(); }
 
   const config::Run& run_;
   const config::Model& model_;
   const Resources& ranks_;
-  Work work_;
-  std::vector<Learning> stages_;
+  Purpose purpose_;
+  ModelOutline outline_{model_};
+  std::vector<Learning> stages_ = learning_in_stages(run_, outline_);
+  double layers_ = moe_layer_count(model_);
+  double slot_ = real(outline_.expert_size()) / std::max(1.0, layers_);  // one expert's weights
+  std::set<int64_t> expert_tensors_;  // the sizes that those have
+  const Parameter* largest_of_experts_ = nullptr;
   // Outside the routed experts.
-  double replicated_ = 0;
+  double replicated_ = real(outline_.replicated_size());
   double always_fp32_ = 0;
   double largest_tensor_ = 0;
   int64_t tensors_ = 0;

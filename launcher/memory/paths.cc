@@ -3,7 +3,7 @@
 #include "absl/strings/str_join.h"
 #include "launcher/config/gpu_settings.h"
 #include "model/config/architecture.h"
-#include "model/config/media_shape.h"
+#include "model/decoder/decoder.h"
 #include "runtime/ops/attention/fused.h"
 #include "runtime/ops/experts.h"
 
@@ -16,58 +16,18 @@ namespace {
 
 constexpr const char* kBlockedAttention = "GEMMs and a softmax";
 
-// One kind of attention in a model, at its longest.
-struct AttentionSite {
-  std::string part;
-  Heads heads;
-  int64_t queries, keys;
-  ops::AttentionOptions rule = {.causal = false};
-  bool cross = false;
-  bool biased = false;
-};
-
-// Sites of one part follow each other.
+// Those of one part follow each other, with the decoder's own attention first.
 std::vector<AttentionSite> attention_sites(const config::Run& run) {
-  const config::Model& model = run.model();
-  const int64_t length = run.data().sequence_length();
   std::vector<AttentionSite> sites;
-  for (int layer = 0; layer < model.layers(); ++layer) {
-    const int64_t window = window_of(model, layer);
-    if (!sites.empty() && sites.back().rule.window == window) continue;
-    sites.push_back({"attention",
-                     heads_of(model),
-                     length,
-                     length,
-                     {.window = window},
-                     false,
-                     model.attention().modality_bias()});
-  }
-  const auto crossing = [&](const Heads& heads) -> ops::AttentionOptions {
-    const auto temperature = static_cast<float>(model.cross_attention().temperature());
-    return {.causal = false, .scale = ops::softmax_scale(heads.size, temperature)};
+  const auto note = [&](const AttentionSite& site) {
+    sites.push_back(site);
+    return false;
   };
-  const int64_t frames = model.audio().max_frames();
-  int64_t gated_features = 0;
-  for (const Modality modality : kMedia) {
-    const MediaShape shape(model, modality);
-    if (!shape.enabled() || shape.fusion() == config::NATIVE) continue;
-    const std::string name = shape.is_image() ? "image" : "audio";
-    const int64_t patches = shape.class_tokens() + shape.patches(frames);
-    const int64_t features = shape.features(frames);
-    if (shape.encoder().layers() > 0) {
-      sites.push_back({name + " encoder", shape.heads(), patches, patches});
-    }
-    if (shape.fusion() == config::QUERY) {
-      sites.push_back({name + " queries", shape.heads(), features, features});
-      sites.push_back({name + " queries", shape.heads(), features, shape.pooled_patches(frames),
-                       crossing(shape.heads()), true});
-    }
-    if (shape.fusion() == config::GATED) gated_features = larger(gated_features, features);
-  }
-  if (gated_features > 0) {
-    sites.push_back({"cross-attention", cross_heads_of(model), length, gated_features,
-                     crossing(cross_heads_of(model)), true});
-  }
+  ModelOutline(run.model())
+      .decoder.cost({.length = run.data().sequence_length(), .is_fused = note});
+  std::ranges::stable_sort(sites, {}, [](const AttentionSite& site) {
+    return std::pair(site.part == "cross-attention", site.part != "attention");
+  });
   return sites;
 }
 
@@ -80,10 +40,10 @@ std::string obstacle_to_grouping(const config::Run& run, DType precision, const 
 }
 
 std::string obstacle_to_fusing(const config::Run& run, DType precision, const GpuKind& gpu,
-                               const Heads& heads, bool biased) {
+                               const AttentionSite& site) {
   const cuda::FastPaths allowed = fast_paths_of(run.gpu());
   const std::string own = ops::fused_attention_obstacle(allowed.attention_limits(gpu.capability),
-                                                        precision, heads, biased);
+                                                        precision, site.heads, site.biased);
   const std::string general = allowed.attention_obstacle(gpu.libraries);
   return general.empty() ? own : general;
 }
@@ -95,7 +55,7 @@ std::string objection_to(const AttentionSite& site, FusedAttention& library, int
     spans.push_back(
         {{i * site.queries, (i + 1) * site.queries}, {i * site.keys, (i + 1) * site.keys}});
   }
-  return ops::fused_attention_objection(library, site.heads, spans, site.rule, site.cross);
+  return ops::fused_attention_objection(library, site.heads, spans, site.options, site.cross);
 }
 
 // A part has one path: the first slow one among its sites, if there is one.
@@ -122,11 +82,8 @@ bool experts_are_grouped(const config::Run& run, DType precision, const GpuKind&
 }
 
 bool attention_is_fused(const config::Run& run, DType precision, const GpuKind& gpu,
-                        const Heads* heads) {
-  const bool biased = heads == nullptr && run.model().attention().modality_bias();
-  return obstacle_to_fusing(run, precision, gpu, heads == nullptr ? heads_of(run.model()) : *heads,
-                            biased)
-      .empty();
+                        const AttentionSite& site) {
+  return obstacle_to_fusing(run, precision, gpu, site).empty();
 }
 
 std::vector<Path> gpu_paths(const config::Run& run, DType precision, const GpuKind& gpu,
@@ -139,7 +96,7 @@ std::vector<Path> gpu_paths(const config::Run& run, DType precision, const GpuKi
   const char* fused =
       run.gpu().attention() == config::Gpu::FASTEST ? "cuDNN, fastest" : "cuDNN, repeatable";
   for (const AttentionSite& site : attention_sites(run)) {
-    std::string why = obstacle_to_fusing(run, precision, gpu, site.heads, site.biased);
+    std::string why = obstacle_to_fusing(run, precision, gpu, site);
     if (why.empty() && library != nullptr) why = objection_to(site, *library, micro_batch);
     add_path(paths, {site.part, why.empty() ? fused : kBlockedAttention, why});
   }

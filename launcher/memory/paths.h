@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "launcher/config/config.pb.h"
-#include "runtime/base/attention_shape.h"
+#include "model/nn/cost.h"
 #include "runtime/core/device.h"
 #include "runtime/cuda/fast_paths.h"
 
@@ -29,9 +29,8 @@ struct GpuKind {
 
 // These two need no device. They hold unless cuDNN itself objects, which only a GPU can ask it.
 bool experts_are_grouped(const config::Run& run, DType precision, const GpuKind& gpu);
-// The decoder's own attention, unless `heads` are given: those of an encoder or of cross-attention.
 bool attention_is_fused(const config::Run& run, DType precision, const GpuKind& gpu,
-                        const Heads* heads = nullptr);
+                        const AttentionSite& site);
 
 // If there is a `library`, it is asked too, about a micro-batch of the longest sequences.
 std::vector<Path> gpu_paths(const config::Run& run, DType precision, const GpuKind& gpu,

@@ -5,13 +5,8 @@
 namespace moiety {
 
 std::string to_json_line(const StepReport& report) {
-  constexpr std::array<const char*, kTerms> kNames{
-      "lm_loss", "balance_loss",    "importance_loss", "diversity_loss",  "router_diversity_loss",
-      "z_loss",  "classifier_loss", "action_loss",     "contrastive_loss"};
   nlohmann::ordered_json line{{"step", report.step}, {"loss", report.loss}};
-  for (size_t term = 0; term < kTerms; ++term) {
-    if (const auto& value = report.terms[term]) line[kNames[term]] = *value;
-  }
+  for (const auto& [key, value] : report.terms) line[key] = value;
   for (const auto& [key, value] : report.extras) line[key] = value;
   line["grad_norm"] = report.grad_norm;
   line["learning_rate"] = report.learning_rate;

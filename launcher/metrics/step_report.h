@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,19 +9,7 @@
 
 namespace moiety {
 
-// The terms of the objective.
-enum Term : uint8_t {
-  kLanguage,
-  kBalance,
-  kImportance,
-  kDiversity,
-  kRouterDiversity,
-  kZ,
-  kClassifierTerm,
-  kActionTerm,
-  kContrastiveTerm,
-  kTerms
-};
+using Figures = std::vector<std::pair<std::string, double>>;  // by their keys in metrics.jsonl
 
 // One step, over all ranks. docs/training.md describes each figure.
 struct StepReport {
@@ -29,7 +17,7 @@ struct StepReport {
   int64_t tokens = 0;
   bool has_targets = false;  // for any head whose loss has a weight
   double loss = 0;
-  std::array<std::optional<double>, kTerms> terms;  // unweighted; those that were computed
+  Figures terms;  // of the loss, unweighted; those that were computed
   double grad_norm = 0;
   std::vector<double> squared_norms;  // of the parameters in no group, and then of each group
   double learning_rate = 0;
@@ -40,8 +28,12 @@ struct StepReport {
   double step_s = 0;
   CommunicationTime communication;
   std::optional<double> validation_loss;
-  std::vector<std::pair<std::string, double>> extras;  // figures that only some steps have
+  Figures extras;  // figures that only some steps have
 
+  std::optional<double> term(const std::string& key) const {
+    const auto found = std::ranges::find(terms, key, &Figures::value_type::first);
+    return found == terms.end() ? std::nullopt : std::optional(found->second);
+  }
   double tokens_per_s() const { return static_cast<double>(tokens) / step_s; }
 };
 

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_format.h"
 #include "launcher/memory/advice.h"
-#include "model/hf/tensors.h"
 
 namespace moiety {
 namespace {
@@ -13,7 +12,7 @@ namespace {
 constexpr const char* kUncheckedRates =
     "The GPU's rates are assumptions that no run on a GPU has checked, and so are all times here.";
 
-int64_t set_size(const Prediction& prediction) {
+int64_t group_size(const Prediction& prediction) {
   const ExpertLayout& layout = prediction.memory_plan.layout;
   return layout.ep_group(layout.ep_groups() - 1).size();
 }
@@ -24,6 +23,7 @@ const char* recompute_name(const Prediction& prediction) {
 }
 
 struct PlanReport : PlanRequest {
+  ModelOutline outline{run.model()};
   Prediction configured = predict(run, hardware, ranks, items);
   std::vector<Prediction> layouts = rank_layouts(run, hardware, ranks, items);
 
@@ -32,7 +32,7 @@ struct PlanReport : PlanRequest {
   // For a run that does not fit as configured.
   std::string advice() const {
     const auto of = [&](int count) { return resources_of(hardware, run, count); };
-    return advice_to_fit(run, of(ranks), Work::training().with(items), of);
+    return advice_to_fit(run, of(ranks), Purpose::training().with(items), of);
   }
 
   // Empty if the ranks have nearly equal shares of the batch.
@@ -60,7 +60,7 @@ struct PlanReport : PlanRequest {
 
   nlohmann::ordered_json json_of(const Prediction& each) const {
     const MemoryUse& memory = each.memory_plan.memory;
-    return {{"expert", set_size(each)},
+    return {{"expert", group_size(each)},
             {"micro_batch", each.memory_plan.micro_batch},
             {"recompute", recompute_name(each)},
             {"resident_share", each.memory_plan.options.resident_share},
@@ -93,8 +93,8 @@ struct PlanReport : PlanRequest {
 
   void print_json() const {
     nlohmann::ordered_json all{{"ranks", ranks},
-                               {"parameters", count_parameters(run.model()).total},
-                               {"active_parameters", count_parameters(run.model()).active},
+                               {"parameters", outline.total_size()},
+                               {"active_parameters", outline.active_size()},
                                {"flops_per_token", flops_per_token(run, items)},
                                {"configured", json_of(configured)}};
     if (hardware.gpu()) all["caveat"] = kUncheckedRates;
@@ -107,14 +107,13 @@ struct PlanReport : PlanRequest {
   void print_configured() const {
     const Prediction& it = configured;
     const MemoryUse& memory = it.memory_plan.memory;
-    absl::PrintF("%d parameters, %d active; %.4g GFLOP for each token\n",
-                 count_parameters(run.model()).total, count_parameters(run.model()).active,
-                 flops_per_token(run, items) / 1e9);
+    absl::PrintF("%d parameters, %d active; %.4g GFLOP for each token\n", outline.total_size(),
+                 outline.active_size(), flops_per_token(run, items) / 1e9);
     absl::PrintF("A step has %d sequences of %d tokens\n", run.train().global_batch(),
                  run.data().sequence_length());
     absl::PrintF(
         "\nPredicted for %d rank%s in sets of %d, with micro-batches of %d and an even load\n",
-        ranks, ranks == 1 ? "" : "s", set_size(it), it.memory_plan.micro_batch);
+        ranks, ranks == 1 ? "" : "s", group_size(it), it.memory_plan.micro_batch);
     absl::PrintF("  Memory on a rank  %s\n", in_gib(memory.reserved()));
     for (const auto& [kind, bytes] : {std::pair("weights", memory.weights),
                                       {"gradients", memory.gradients},
@@ -131,7 +130,7 @@ struct PlanReport : PlanRequest {
       absl::PrintF("  Too much: %s\n", it.memory_plan.shortage);
       return;
     }
-    if (set_size(it) > 1)
+    if (group_size(it) > 1)
       absl::PrintF("  Room for a load   %.3g times the mean\n", it.memory_plan.load_limit);
     absl::PrintF("  Sent by a rank    %-14s%s\n", "within a host", "between hosts");
     for (const auto& [kind, traffic] :
@@ -150,8 +149,9 @@ struct PlanReport : PlanRequest {
     absl::PrintF("\n%15s %11s %9s %8s %11s %9s %10s\n", "parallel.expert", "micro-batch",
                  "recompute", "resident", "memory", "step", "tokens/s");
     for (const Prediction& each : layouts) {
-      absl::PrintF("%15d %11d %9s %7.0f%% %11s %s\n", set_size(each), each.memory_plan.micro_batch,
-                   recompute_name(each), 100 * each.memory_plan.options.resident_share,
+      absl::PrintF("%15d %11d %9s %7.0f%% %11s %s\n", group_size(each),
+                   each.memory_plan.micro_batch, recompute_name(each),
+                   100 * each.memory_plan.options.resident_share,
                    in_gib(each.memory_plan.memory.reserved()),
                    each.memory_plan.fits()
                        ? absl::StrFormat("%7.3g s %10.0f", each.step_s(), tokens_per_s(each))
@@ -165,7 +165,7 @@ struct PlanReport : PlanRequest {
       return;
     }
     if (const std::string idle = idleness(); !idle.empty()) absl::PrintF("\n%s.\n", idle);
-    absl::PrintF("\nRecommended: parallel.expert=%d\n", set_size(layouts.front()));
+    absl::PrintF("\nRecommended: parallel.expert=%d\n", group_size(layouts.front()));
   }
 };
 

@@ -4,33 +4,13 @@
 #include <set>
 
 #include "launcher/memory/learning.h"
-#include "model/decoder/footprint.h"
-#include "model/hf/tensors.h"
-#include "model/media/cost.h"
 
 namespace moiety {
 namespace {
 
-double real(int64_t value) { return static_cast<double>(value); }
-
-double matrix_flops(const config::Run& run, ItemCounts items) {
-  const config::Model& model = run.model();
-  const int64_t looked_up =
-      model.tie_embeddings() ? 0 : int64_t{model.vocabulary()} * model.width();
-  return 6 * real(count_parameters(model).active_in_matrices - looked_up) +
-         3 * media_cost(model, items).flops / run.data().sequence_length();
-}
-
-// The scores that one token has, over all layers and heads.
-double scores_per_token(const config::Run& run) {
-  const double length = run.data().sequence_length();
-  double keys = 0;
-  for (int layer = 0; layer < run.model().layers(); ++layer) {
-    const double window = real(window_of(run.model(), layer));
-    keys += window == 0 || window > length ? length / 2 : window - window * window / length / 2;
-  }
-  return keys * run.model().attention().heads();
-}
+// Bytes of an update: the gradient read and cleared, the weight and two moments read and written,
+// and the value's copy.
+constexpr double kUpdateBytes = 36;
 
 class Predictor {
  public:
@@ -40,7 +20,7 @@ class Predictor {
         hardware_(hardware),
         items_(items),
         resources_(resources_of(hardware, run, ranks)),
-        result_{plan_memory(run, resources_, Work::training().with(items)), {}, {}},
+        result_{plan_memory(run, resources_, Purpose::training().with(items)), {}, {}},
         layout_(result_.memory_plan.layout),
         options_(result_.memory_plan.options),
         stored_(real(size_of(resources_.precision))),
@@ -50,20 +30,19 @@ class Predictor {
         share_(divide_up(run.train().global_batch(), ranks)),
         tokens_(real(share_ * run.data().sequence_length())),
         passes_(real(divide_up(share_, result_.memory_plan.micro_batch))),
-        local_experts_(layers_ * real(expert_size(model_) * divide_up(layout_.experts(), peers_))),
-        replicated_(real(count_parameters(model_).total) -
-                    layers_ * real(expert_size(model_) * layout_.experts())) {}
+        local_experts_(real(outline_.expert_size() * divide_up(layout_.experts(), peers_))),
+        replicated_(real(outline_.replicated_size())) {}
 
   Prediction predict() {
     count_token_traffic();
-    const Learning most = std::ranges::min(learning_in_stages(run_), {}, &Learning::frozen);
-    const double replicated = replicated_ - most.frozen_replicated;
-    const double experts = local_experts_ * most.share_of_experts;
+    const Learning most = most_learning(run_, outline_);
+    const double replicated = most.replicated.learning;
+    const double experts = local_experts_ * most.share_of_experts();
     add_gradient_traffic(replicated, layout_.ranks(), per_host_);
     add_gradient_traffic(experts, layout_.ep_groups(), larger(1, per_host_ / peers_));
-    const double passes_s = arithmetic_s() + memory_s();
+    const double passes_s = compute_s();
     const double owned = replicated / layout_.ranks() + experts / layout_.ep_groups();
-    result_.compute_s = passes_s + owned * 36 / (hardware_.memory_gb_per_s() * 1e9);
+    result_.compute_s = passes_s + owned * kUpdateBytes / (hardware_.memory_gb_per_s() * 1e9);
     add_communication(passes_s);
     add_offloading(passes_s);
     return result_;
@@ -79,8 +58,12 @@ class Predictor {
     const double k = model_.router().top_k();
     const bool unmixed = run_.loss().diversity() != 0 && k > 1;
     const int64_t hosts = divide_up(peers_, per_host_);
-    const double to_ranks = unmixed ? k : groups_reached(model_, peers_);
-    const double to_hosts = unmixed ? k : groups_reached(model_, hosts);
+    const double to_ranks =
+        unmixed ? k : groups_reached(layout_.experts(), model_.router().top_k(), peers_);
+    const double to_hosts =
+        unmixed ? k : groups_reached(layout_.experts(), model_.router().top_k(), hosts);
+    // Dispatch and combine in each pass, and once more if recomputed. A row's gates, their gradient
+    // and its addresses take about 3k bytes in each of them.
     const double bytes = tokens_ * layers_ * (recomputes_blocks() ? 6 : 4) *
                          (stored_ * model_.width() + (unmixed ? 1 : 3 * k));
     // Unmixed rows are not relayed, so only those for this host use its links.
@@ -89,41 +72,27 @@ class Predictor {
         bytes * to_hosts * (1 - 1 / real(hosts))};
   }
 
-  void add_gradient_traffic(double elements, int64_t holders, int64_t holders_per_host) {
-    const double to_each = (4 + stored_) * elements / real(holders);
-    const int64_t near = smaller(holders, holders_per_host);
+  void add_gradient_traffic(double elements, int64_t ranks, int64_t ranks_per_host) {
+    // An fp32 gradient to each owner, and a value back.
+    const double to_each = (4 + stored_) * elements / real(ranks);
+    const int64_t near = smaller(ranks, ranks_per_host);
     result_.gradients.within_host += to_each * real(near - 1);
-    result_.gradients.between_hosts += to_each * real(holders - near);
+    result_.gradients.between_hosts += to_each * real(ranks - near);
   }
 
-  double arithmetic_s() const {
-    const double head = 6.0 * model_.vocabulary() * model_.width();
-    // Backward computes the scores again: seven products where the count has six.
-    const double attention = 14 * scores_per_token(run_) * model_.attention().head_size();
-    double blocks = matrix_flops(run_, items_) - head + attention;
-    if (recomputes_blocks()) blocks *= 4.0 / 3;
-    if (options_.recompute == ExecutionOptions::Recompute::kExperts) {
-      blocks += layers_ * model_.router().top_k() * real(expert_size(model_)) * 4 / 3;
-    }
-    const bool bf16 = resources_.precision == DType::kBF16;
-    return tokens_ * (blocks + head) / (bf16 ? hardware_.bf16_tflops() : hardware_.fp32_tflops()) /
-           1e12;
-  }
-
-  // Each coefficient counts the reads and writes of such a row in forward and backward.
-  double memory_s() const {
-    const double k = model_.router().top_k();
-    const double width = model_.width();
-    const double diversity = run_.loss().diversity() != 0 ? 4 + k / 2 : 0;
-    const double per_token =
-        model_.layers() * (26 * width + 6 * real(heads_of(model_).width())) +
-        layers_ * (k * ((8 + diversity) * width + 8.0 * model_.experts().width()) +
-                   8.0 * model_.experts().shared_width() + 40.0 * model_.experts().count()) +
-        (model_.layers() - layers_) * 8 * model_.dense().width() + 5.0 * model_.vocabulary() +
-        (hardware_.gpu() ? 0 : 8 * scores_per_token(run_));
-    const double weights = turns() * (local_experts_ + replicated_) * (2 * stored_ + 8);
-    return (tokens_ * per_token * stored_ * (recomputes_blocks() ? 1.35 : 1) + weights) /
-           (hardware_.memory_gb_per_s() * 1e9);
+  // The modules' arithmetic and their reads and writes, one after the other.
+  double compute_s() const {
+    Workload work = training_workload(run_, resources_, result_.memory_plan, items_);
+    work.sequences = share_;
+    const Cost cost = outline_.decoder.cost(work);
+    const double tflops =
+        resources_.precision == DType::kBF16 ? hardware_.bf16_tflops() : hardware_.fp32_tflops();
+    // Forward has about 35% of the traffic. Each half reads the weights in both passes, and adds to
+    // their fp32 gradients.
+    const double bytes = cost.traffic * stored_ * (recomputes_blocks() ? 1.35 : 1) +
+                         turns() * (local_experts_ + replicated_) * (2 * stored_ + 8);
+    return (3 * cost.flops + cost.repeated_flops) / (tflops * 1e12) +
+           bytes / (hardware_.memory_gb_per_s() * 1e9);
   }
 
   double seconds_for(const Traffic& traffic) const {
@@ -137,6 +106,7 @@ class Predictor {
     constexpr double kNeverHidden = 0.15;
     const double tokens_s = seconds_for(result_.tokens);
     const double gradients_s = seconds_for(result_.gradients);
+    // About eight small collectives in a step, and the counts of each layer in each turn.
     const double waits = layout_.ranks() == 1 ? 0 : 8 + (peers_ > 1 ? turns() * layers_ : 0);
     const double latency_s = waits * hardware_.latency_us() / 1e6;
     result_.communication_s = tokens_s + gradients_s + latency_s;
@@ -153,7 +123,7 @@ class Predictor {
   void add_offloading(double passes_s) {
     const double away = (1 - options_.resident_share) * local_experts_;
     const double in_passes = away * passes_ * (2 * stored_ + 8);
-    const double in_update = away / layout_.ep_groups() * 36;
+    const double in_update = away / layout_.ep_groups() * kUpdateBytes;
     const double rate = hardware_.offload_gb_per_s() * 1e9;
     result_.offloaded_bytes = in_passes + in_update;
     result_.exposed_s +=
@@ -162,6 +132,7 @@ class Predictor {
 
   const config::Run& run_;
   const config::Model& model_;
+  ModelOutline outline_{model_};
   const config::Hardware& hardware_;
   ItemCounts items_;
   Resources resources_;
@@ -176,8 +147,8 @@ class Predictor {
 }  // namespace
 
 double flops_per_token(const config::Run& run, ItemCounts items) {
-  return matrix_flops(run, items) +
-         12 * scores_per_token(run) * run.model().attention().head_size();
+  const Workload work{.length = run.data().sequence_length(), .items = items};
+  return 3 * ModelOutline(run.model()).decoder.cost(work).flops / work.tokens();
 }
 
 Prediction predict(const config::Run& run, const config::Hardware& hardware, int ranks,
@@ -190,12 +161,12 @@ std::vector<Prediction> rank_layouts(config::Run run, const config::Hardware& ha
   const int largest = std::clamp(run.model().experts().count(), 1, ranks);
   std::set<int> limits{largest, std::min(largest, hardware.ranks_per_host())};
   for (int limit = 1; limit < largest; limit *= 2) limits.insert(limit);
-  std::set<int> set_counts;
+  std::set<int> group_counts;
   std::vector<Prediction> predictions;
   for (const int limit : limits) {
     run.mutable_parallel()->set_expert(limit);
     Prediction prediction = predict(run, hardware, ranks, items);
-    if (set_counts.insert(prediction.memory_plan.layout.ep_groups()).second) {
+    if (group_counts.insert(prediction.memory_plan.layout.ep_groups()).second) {
       predictions.push_back(std::move(prediction));
     }
   }

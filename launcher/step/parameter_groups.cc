@@ -11,7 +11,8 @@ namespace moiety {
 ParameterGroups::ParameterGroups(const config::Run& run, ParameterStore& store)
     : run_(run), store_(store), updates_missed_(store.all().size()) {
   for (const Parameter& parameter : store.all()) groups_.push_back(group_of(run, parameter.name));
-  enter(1, 0);
+  const Frozen at_start = enter(1, 0);
+  for (Parameter& parameter : store.all()) parameter.frozen = at_start(parameter);
 }
 
 bool ParameterGroups::is_frozen_in(int stage, const Parameter& parameter) const {
@@ -22,28 +23,28 @@ bool ParameterGroups::is_entered(int64_t step) const {
   return stage_ == stage_at(run_, step).index;
 }
 
-void ParameterGroups::enter(int64_t step, int64_t updates) {
-  stage_ = stage_at(run_, step).index;
-  for (Parameter& parameter : store_.all()) {
-    if (parameter.frozen == is_frozen_in(*stage_, parameter)) continue;
-    parameter.frozen = !parameter.frozen;
-    updates_missed_[parameter.index] = parameter.frozen ? 0 : updates;
+ParameterGroups::Frozen ParameterGroups::enter(int64_t step, int64_t updates) {
+  const int stage = stage_.emplace(stage_at(run_, step).index);
+  for (const Parameter& parameter : store_.all()) {
+    if (parameter.frozen != is_frozen_in(stage, parameter))
+      updates_missed_[parameter.index] = parameter.frozen ? updates : 0;
   }
+  return [this, stage](const Parameter& parameter) { return is_frozen_in(stage, parameter); };
 }
 
-std::function<AdamWStep(const Parameter&)> ParameterGroups::steps(int64_t update,
-                                                                  const StepReport& report) const {
+std::function<UpdateStep(const Parameter&)> ParameterGroups::steps(int64_t update,
+                                                                   const StepReport& report) const {
   const config::Optimizer& settings = run_.optimizer();
   double clipped_together = report.squared_norms[0];
   for (int group = 0; group < settings.groups_size(); ++group) {
     if (!settings.groups(group).has_clip_norm())
       clipped_together += report.squared_norms[group + 1];
   }
-  std::vector<AdamWStep> by_norm{
-      {update, report.learning_rate, settings.beta1(), settings.beta2(), settings.epsilon(),
-       settings.weight_decay(), clipping_scale(std::sqrt(clipped_together), settings.clip_norm())}};
+  std::vector<UpdateStep> by_norm{
+      {update, report.learning_rate, settings.weight_decay(),
+       clipping_scale(std::sqrt(clipped_together), settings.clip_norm())}};
   for (const config::Group& group : settings.groups()) {
-    AdamWStep step = by_norm.front();
+    UpdateStep step = by_norm.front();
     step.learning_rate *= group.rate_factor();
     if (group.has_weight_decay()) step.weight_decay = group.weight_decay();
     if (group.has_clip_norm()) {
@@ -53,7 +54,7 @@ std::function<AdamWStep(const Parameter&)> ParameterGroups::steps(int64_t update
     by_norm.push_back(step);
   }
   return [this, by_norm](const Parameter& parameter) {
-    AdamWStep step = by_norm[norm_of(parameter)];
+    UpdateStep step = by_norm[norm_of(parameter)];
     step.number -= updates_missed_[parameter.index];
     return step;
   };
@@ -77,16 +78,19 @@ void ParameterGroups::save(checkpoint::RecipeState& state) const {
   }
 }
 
-void ParameterGroups::restore(const checkpoint::RecipeState& state, int64_t step) {
+ParameterGroups::Frozen ParameterGroups::restore(const checkpoint::RecipeState& state,
+                                                 int64_t step) {
   const std::set<std::string> frozen(state.frozen().begin(), state.frozen().end());
   std::map<std::string, int64_t> missed;
   for (const auto& thawed : state.thawed()) missed[thawed.name()] = thawed.updates();
   const int stage = stage_at(run_, step + 1).index;
-  for (Parameter& parameter : store_.all()) {
-    parameter.frozen = frozen.contains(parameter.name) || is_frozen_in(stage, parameter);
-    updates_missed_[parameter.index] = parameter.frozen ? 0 : missed[parameter.name];
-  }
+  Frozen stays = [this, stage, frozen](const Parameter& parameter) {
+    return frozen.contains(parameter.name) || is_frozen_in(stage, parameter);
+  };
+  for (const Parameter& parameter : store_.all())
+    updates_missed_[parameter.index] = stays(parameter) ? 0 : missed[parameter.name];
   stage_.reset();
+  return stays;
 }
 
 }  // namespace moiety

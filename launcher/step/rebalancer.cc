@@ -22,7 +22,7 @@ void Rebalancer::after_step(StepReport& report) {
   if (report.step % every_ != 0) return;
   std::vector<ExpertPlacement> placements;
   for (int layer = 0; layer < group_.layers(); ++layer) {
-    placements.push_back(rebalanced(group_.placement(layer), group_.layout(), rows_[layer]));
+    placements.push_back(rebalanced(group_.placements()[layer], group_.layout(), rows_[layer]));
   }
   report.extras.emplace_back("experts_moved", optimizer_.move_experts(placements));
   keep_busiest_resident();
@@ -32,12 +32,12 @@ void Rebalancer::after_step(StepReport& report) {
 void Rebalancer::keep_busiest_resident() {
   std::vector<double> slot_rows;
   for (int layer = 0; layer < group_.layers(); ++layer) {
-    for (const Slot& slot : group_.placement(layer).slots[group_.communicator().world().rank()]) {
+    for (const Slot& slot :
+         group_.placements()[layer].slots[group_.communicator().world().rank()]) {
       slot_rows.push_back(slot.expert < 0 ? -1 : rows_[layer][slot.expert] * slot.parts);
     }
   }
-  group_.offload().keep_busiest(slot_rows);
-  optimizer_.follow_values();
+  optimizer_.keep_busiest_resident(slot_rows);
 }
 
 checkpoint::Balance Rebalancer::state() const {
@@ -47,7 +47,7 @@ checkpoint::Balance Rebalancer::state() const {
   }
   for (int index = 0; index < group_.layers(); ++index) {
     checkpoint::Balance::Layer& layer = *balance.add_layers();
-    for (const std::vector<Slot>& slots : group_.placement(index).slots) {
+    for (const std::vector<Slot>& slots : group_.placements()[index].slots) {
       for (const Slot& slot : slots) {
         layer.add_experts(slot.expert);
         layer.add_parts(slot.parts);

@@ -1,16 +1,16 @@
 #pragma once
 
 #include "launcher/job/local_model.h"
-#include "launcher/losses/term_weights.h"
 #include "launcher/step/parameter_groups.h"
 #include "launcher/step/rebalancer.h"
+#include "launcher/step/term_weights.h"
 
 namespace moiety {
 
 // The training step. All ranks make each call together.
 class Trainer {
  public:
-  // Allocates the model and the optimizer, whose weights are then still to be filled.
+  // Allocates gradients and the optimizer. The weights are then still to be filled.
   Trainer(const config::Run& run, LocalModel& model);
 
   // Every copy of the weights that this rank keeps: its values, and its master shards.
@@ -25,9 +25,12 @@ class Trainer {
   // Forward and backward over this rank's micro-batches, of which all ranks have as many. If
   // `before_each` throws, on all ranks at once, the state can still be saved but no longer trained.
   StepReport compute_gradients(
-      const std::vector<Batch>& micro_batches, const std::function<void()>& before_each = [] {});
-  // The same for the heads' losses alone, for a look at gradients that are then discarded.
-  void compute_head_gradients(const std::vector<Batch>& micro_batches);
+      Losses losses, const std::vector<Batch>& micro_batches,
+      const std::function<void()>& before_each = [] {});
+  StepReport compute_gradients(const std::vector<Batch>& micro_batches) {
+    return compute_gradients(losses(), micro_batches);
+  }
+  Losses losses() const { return weights_.losses(); }
   // Clips, updates the weights and the selection bias, and waits until that is done. If the loss or
   // the gradient is not finite, it changes nothing and returns false.
   bool apply_gradients(int64_t step, StepReport& report);
@@ -40,16 +43,15 @@ class Trainer {
   void restore(const checkpoint::RecipeState& state, int64_t step);
 
  private:
-  StepReport run_passes(const std::vector<Batch>& micro_batches, const TermValues& weights,
-                        const std::function<void()>& before_each);
-
   const config::Run& run_;
   LocalModel& model_;
   ParameterGroups groups_;
   TermWeights weights_;
+  std::unique_ptr<Optimizer> rule_;
   ShardedOptimizer optimizer_;
   Rebalancer rebalancer_;
   int64_t skipped_steps_ = 0;
+  std::optional<CommunicationTimer> timer_;  // of the step under way
 };
 
 }  // namespace moiety

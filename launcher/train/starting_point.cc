@@ -165,10 +165,10 @@ class Starter {
       trainer_.restore(stored_.recipe(), stored_.step());
       trainer_.rebalancer().restore(stored_.balance());
     }
-    load_slices(folder, stored_, StatePart::kWeights, trainer_.weight_slices());
+    load_slices(folder, stored_, kWeights, trainer_.weight_slices());
     if (!with_optimizer) return;
-    for (const StatePart part : {StatePart::kMeans, StatePart::kVariances}) {
-      load_slices(folder, stored_, part, trainer_.optimizer().slices(part));
+    for (const std::string& part : trainer_.optimizer().saved_parts()) {
+      if (part != kWeights) load_slices(folder, stored_, part, trainer_.optimizer().slices(part));
     }
   }
 

@@ -55,7 +55,7 @@ class TrainingLoop {
         early_stopping_(run_),
         progress_(run_.train().steps(), world_.leads()),
         profiler_(run_.profile(), run_.train().steps(), world_, model.store.device()),
-        saver_(state_, folder_, model, trainer_.optimizer(),
+        saver_(state_, folder_, trainer_.optimizer(),
                [this](const Saver::Saved& saved) { progress_.say(summary_of(saved)); }),
         urgent_stop_(world_, stop_is_urgent, [this] { stop_at_once(); }) {
     early_stopping_.restore(state_.recipe());
@@ -107,7 +107,7 @@ class TrainingLoop {
   void check_watched_figures() {
     if (!early_stopping_.has_patterns()) return;
     StepReport report;
-    evaluate(model_, *inputs_.validation, model_.micro_batch).add_to(report);
+    evaluate(run_, model_, *inputs_.validation).add_to(report);
     world_.together("checking early stopping", [&] { early_stopping_.check_patterns(report); });
   }
 
@@ -231,7 +231,8 @@ class TrainingLoop {
       diagnosis.emplace(run_, model_, trainer_, step, batches);
       start += std::chrono::steady_clock::now() - paused;
     }
-    StepReport report = trainer_.compute_gradients(batches, [&] { urgent_stop_.pass_exit(); });
+    StepReport report =
+        trainer_.compute_gradients(trainer_.losses(), batches, [&] { urgent_stop_.pass_exit(); });
     diagnostics_ = diagnosis ? diagnosis->finish() : "";
     return report;
   }
@@ -264,9 +265,7 @@ class TrainingLoop {
 
   bool evaluate_and_log(StepReport& report) {
     const auto evaluate_step = [&] {
-      evaluate(model_, *inputs_.validation, model_.micro_batch, [&] {
-        urgent_stop_.pass_exit();
-      }).add_to(report);
+      evaluate(run_, model_, *inputs_.validation, [&] { urgent_stop_.pass_exit(); }).add_to(report);
     };
     const bool evaluates =
         is_due(run_.train().eval_every(), report.step) && inputs_.validation->samples() > 0;

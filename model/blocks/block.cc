@@ -1,96 +1,78 @@
 #include "model/blocks/block.h"
 
-#include "model/config/media_shape.h"
-#include "runtime/autograd/recompute.h"
-
 namespace moiety {
-namespace {
 
-std::variant<FeedForward, MoeLayer> feed_forward_of(const config::Model& model, int layer,
-                                                    ExpertGroup& group, const Declarer& declare) {
-  if (is_moe_layer(model, layer)) return MoeLayer(model, group, declare);
-  return FeedForward(model, model.dense().width(), declare.within("dense"));
-}
-
-// One tensor for each strand, which is all that a recomputed block has to keep.
-std::vector<Var> residual_sums(Strands& strands) {
-  std::vector<Var> sums;
-  for (Strand& strand : strands) sums.push_back(total_of(strand.pass.tape, strand.settled()));
-  return sums;
-}
-
-std::optional<GatedCrossAttention> cross_attention_of(const config::Model& model, int layer,
-                                                      const Declarer& declare) {
-  if (!has_gated_fusion(model) || layer % model.cross_attention().every() != 0) return std::nullopt;
-  return GatedCrossAttention(model, layer, declare.within("cross_attention"));
-}
-
-}  // namespace
-
-ops::Residual& Strand::settled() {
-  if (visit) junction->leave(pass, residual, visit->output());
-  visit.reset();
-  return residual;
-}
-
-BlockFront::BlockFront(const config::Model& model, int layer, const Declarer& declare)
-    : cross_attention(cross_attention_of(model, layer, declare)),
-      attention_junction(model, "attention", 2 * layer, declare),
-      attention(model, layer, declare.within("attention")),
-      feed_forward_junction(model, "feed_forward", 2 * layer + 1, declare) {}
-
-Var BlockFront::forward(const Pass& pass, ops::Residual& residual) const {
-  if (cross_attention) cross_attention->forward(pass, residual);
-  const Var x = attention_junction.enter(pass, residual);
-  attention_junction.leave(pass, residual, attention.forward(pass, x));
-  return feed_forward_junction.enter(pass, residual);
-}
-
-Block::Block(const config::Model& model, int layer, ExpertGroup& group, const Declarer& declare)
-    : front_(model, layer, declare), feed_forward_(feed_forward_of(model, layer, group, declare)) {}
-
-void Block::forward(Strands& strands) const {
-  std::vector<SavedRouting> routings(strands.size());
-  forward(strands, routings);
-}
-
-void Block::forward(Strands& strands, std::vector<SavedRouting>& routings) const {
-  for (size_t index = 0; index < strands.size(); ++index) {
-    Strand& strand = strands[index];
-    Tape& tape = strand.pass.tape;
-    const Var x = front_.forward(strand.pass, strand.settled());
-    if (moe() != nullptr) {
-      strand.visit.emplace(*moe(), strand.pass, x, routings[index]);
-      strand.junction = &front_.feed_forward_junction;
-    } else {
-      front_.feed_forward_junction.leave(
-          strand.pass, strand.residual,
-          std::get<FeedForward>(feed_forward_).forward(strand.pass, x));
-      tape.record([&tape] { tape.run_deferred(); });  // no transfer here would call for it
-    }
+Sublayer::Sublayer(const SublayerSpec& spec, int layer, const Scope& scope)
+    : spec_(spec),
+      dropout_site_(2 * layer + spec.dropout_site),
+      norm_(spec.norm, spec.norm_prefix + "norm", scope) {
+  if (spec.placement == config::Norm::SANDWICH) {
+    output_norm_ =
+        spec.shares_norm ? norm_ : Norm(spec.norm, spec.norm_prefix + "output_norm", scope);
   }
-  for (Strand& strand : strands) {
-    if (strand.visit) strand.visit->run_experts();
-  }
+  std::visit(
+      [&]<class Spec>(const Spec& own) {
+        module_ = std::make_unique<typename Spec::Built>(own, scope.within(spec.scope));
+      },
+      spec.module);
 }
 
-void Block::forward_recomputed(Strands& strands) const {
-  std::vector<Pass> passes;
-  for (const Strand& strand : strands) passes.push_back(strand.pass);
-  const auto routings = std::make_shared<std::vector<SavedRouting>>(strands.size());
-  const Section section = [this, passes, routings](Tape& tape, const std::vector<Var>& inputs,
-                                                   bool again) {
-    const RouterObjective* given = passes.front().objective;
-    const RouterObjective objective = again ? given->uncounted() : *given;
-    Strands inner;
-    for (size_t index = 0; index < passes.size(); ++index) {
-      inner.emplace_back(passes[index].on(tape, &objective), ops::Residual{inputs[index]});
-    }
-    forward(inner, *routings);
-    return residual_sums(inner);
-  };
-  const std::vector<Var> sums = recomputed(passes.front().tape, residual_sums(strands), section);
-  for (size_t index = 0; index < sums.size(); ++index) strands[index].residual = {sums[index]};
+void Sublayer::forward(Tape& tape, const Pass& pass, ResidualStream& hidden) const {
+  const bool post_norm = spec_.placement == config::Norm::POST;
+  if (post_norm) hidden = ResidualStream(hidden.total(tape));
+  const Var x = post_norm ? hidden.read().sum : norm_.forward(tape, pass, hidden.read());
+  hidden.add(module_->forward(tape, pass, x),
+             [this, post_norm, &tape, &pass](ops::Residual& residual, Var y) {
+               if (output_norm_) y = output_norm_->forward(tape, pass, y);
+               if (spec_.dropout > 0 && pass.dropout_keys.defined())
+                 y = ops::dropout(tape, y, spec_.dropout, pass.dropout_keys, dropout_site_);
+               residual.branch = ops::scale(tape, y, spec_.output_scale);
+               if (post_norm) residual = {norm_.forward(tape, pass, residual)};
+             });
+}
+
+Cost Sublayer::cost(const Workload& work) const {
+  Cost cost = module_->cost(work);
+  // The first norm's input and output, and the second's input.
+  cost.saved +=
+      work.if_backward(work.tokens() * (output_norm_ ? 3 : 2) * work.bytes(spec_.norm.width));
+  // The norm reads or writes four rows in each pass, and the module's outer GEMMs five in both.
+  cost.traffic += work.tokens() * 13 * real(spec_.norm.width);
+  return cost;
+}
+
+Block::Block(BlockSpec spec, int layer, const Scope& scope)
+    : spec_(std::move(spec)), name_(scope.name()), unit_(scope.unit()) {
+  for (const SublayerSpec& each : spec_.sublayers) sublayers_.emplace_back(each, layer, scope);
+}
+
+void Block::insert(int place, const SublayerSpec& spec, const Scope& scope) {
+  spec_.sublayers.insert(spec_.sublayers.begin() + place, spec);
+  sublayers_.emplace(sublayers_.begin() + place, spec, 0, scope);
+}
+
+void Block::forward(Tape& tape, const Pass& pass, ResidualStream& hidden) const {
+  for (const Sublayer& sublayer : sublayers_) sublayer.forward(tape, pass, hidden);
+  if (spec_.shows_output)
+    pass.hooks->on_activations(name_, [&] { return hidden.total(tape).value; }, pass.modalities);
+}
+
+Cost Block::cost(const Workload& work) const {
+  Cost cost;
+  for (const Sublayer& sublayer : sublayers_) cost.then(sublayer.cost(work));
+  return cost.checkpointed(work, spec_.sublayers.front().norm.width);
+}
+
+Cost cost_of(const std::deque<Block>& blocks, const Workload& work) {
+  std::vector<std::pair<const BlockSpec*, Cost>> known;
+  Cost total;
+  for (const Block& block : blocks) {
+    const auto equal =
+        std::ranges::find_if(known, [&](const auto& each) { return *each.first == block.spec(); });
+    total.then(equal != known.end() ? equal->second
+                                    : known.emplace_back(&block.spec(), block.cost(work)).second);
+  }
+  return total;
 }
 
 }  // namespace moiety

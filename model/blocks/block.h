@@ -1,58 +1,48 @@
 #pragma once
 
-#include <deque>
-#include <variant>
-
-#include "model/mixers/cross_attention.h"
-#include "model/mixers/self_attention.h"
-#include "model/moe/moe.h"
+#include "model/blocks/spec.h"
 
 namespace moiety {
 
-// Some sequences on their way through the blocks: a micro-batch, or half of one.
-struct Strand {
-  Pass pass;
-  ops::Residual residual = {};
-  // The last block's experts, whose outputs may still be on their way back, and where they join.
-  std::optional<MoeLayer::Visit> visit = {};
-  const Junction* junction = nullptr;
-
-  // Waits for those outputs.
-  ops::Residual& settled();
-};
-using Strands = std::deque<Strand>;
-
-// A block but for its feed-forward network, which alone needs to know the ranks.
-struct BlockFront {
-  BlockFront(const config::Model& model, int layer, const Declarer& declare);
-
-  // Returns the feed-forward network's input.
-  Var forward(const Pass& pass, ops::Residual& residual) const;
-
-  std::optional<GatedCrossAttention> cross_attention;
-  Junction attention_junction;
-  SelfAttention attention;
-  Junction feed_forward_junction;
-};
-
-class Block {
+// h + f(norm(h)), or one of the other placements of the norm.
+class Sublayer {
  public:
-  Block(const config::Model& model, int layer, ExpertGroup& group, const Declarer& declare);
+  Sublayer(const SublayerSpec& spec, int layer, const Scope& scope);
 
-  // The strands take turns, each until it has started a transfer. So one's tokens travel under the
-  // other's attention or experts, going forward and backward.
-  void forward(Strands& strands) const;
-  // The same, but it keeps only its inputs and the routing, and runs again in backward.
-  void forward_recomputed(Strands& strands) const;
-
-  // Null in a dense block.
-  const MoeLayer* moe() const { return std::get_if<MoeLayer>(&feed_forward_); }
+  void forward(Tape& tape, const Pass& pass, ResidualStream& hidden) const;
+  Cost cost(const Workload& work) const;
+  const Module& module() const { return *module_; }
 
  private:
-  void forward(Strands& strands, std::vector<SavedRouting>& routings) const;
-
-  BlockFront front_;
-  std::variant<FeedForward, MoeLayer> feed_forward_;
+  SublayerSpec spec_;
+  uint64_t dropout_site_;
+  Norm norm_;
+  std::optional<Norm> output_norm_;
+  std::unique_ptr<Module> module_;
 };
+
+// A transformer layer, of the decoder or of an encoder.
+class Block {
+ public:
+  Block(BlockSpec spec, int layer, const Scope& scope);
+  // Adds a sublayer without dropout, before the one at `place`.
+  void insert(int place, const SublayerSpec& spec, const Scope& scope);
+
+  void forward(Tape& tape, const Pass& pass, ResidualStream& hidden) const;
+  Cost cost(const Workload& work) const;
+
+  const BlockSpec& spec() const { return spec_; }
+  const std::deque<Sublayer>& sublayers() const { return sublayers_; }
+  int unit() const { return unit_; }
+
+ private:
+  BlockSpec spec_;
+  std::string name_;
+  int unit_;
+  std::deque<Sublayer> sublayers_;
+};
+
+// Of the blocks in turn. Equal ones are asked once, since planning asks hundreds of times.
+Cost cost_of(const std::deque<Block>& blocks, const Workload& work);
 
 }  // namespace moiety

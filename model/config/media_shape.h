@@ -43,6 +43,7 @@ class MediaShape {
   // Patches along the side of an image.
   int64_t side() const { return model_->image().size() / model_->image().patch(); }
 
+  int64_t most_frames() const { return model_->audio().max_frames(); }
   // These count for one item. `frames` are a clip's own, without padding; images ignore them.
   int64_t patches(int64_t frames) const;          // that the encoder reads
   int64_t visible_patches(int64_t frames) const;  // those less any masked padding

@@ -1,11 +1,8 @@
 #pragma once
 
-#include <optional>
-
 #include "model/batch.h"
-#include "model/config/architecture.h"
+#include "model/config/architecture.pb.h"
 #include "model/nn/linear.h"
-#include "model/nn/objective.h"
 
 namespace moiety {
 
@@ -15,37 +12,34 @@ struct Predictions {
   std::vector<float> actions;  // [examples, actions]
 };
 
-// Fp32 [pairs, contrastive width], with rows of length 1.
-struct Embeddings {
+// fp32 [pairs, contrastive width], with rows of length 1.
+struct PairEmbeddings {
   Var media, text;
 };
 
 // The heads that read pooled states, of which a model may have any or none.
 class TaskHeads {
  public:
-  TaskHeads(const config::Model& model, const Declarer& declare);
+  TaskHeads(const config::Model& model, const Scope& scope);
 
-  void add_losses(Tape& tape, const Var& states, const Batch& batch,
-                  const Objective& objective) const;
+  // One row for each range of rows, or for each example's prompt.
+  Var pooled(Tape& tape, const Var& states, const std::vector<Range>& ranges) const;
+  Var pooled_prompts(Tape& tape, const Var& states, const Batch& batch) const;
+
+  const Parameter& classifier() const { return *classifier_; }
+  // fp32 [examples, actions].
+  Var actions(Tape& tape, const Var& pooled_states) const;
   Predictions predict(const Tensor& states, const Batch& batch) const;
 
-  // One row for each stretch of rows.
-  Var pooled(Tape& tape, const Var& states, const std::vector<Range>& stretches) const;
   // Both have a row for each pair.
-  Embeddings embed(Tape& tape, const Var& media, const Var& text) const;
-  const Parameter& contrastive_scale() const { return *log_scale_; }
+  PairEmbeddings embed(Tape& tape, const Var& media, const Var& text) const;
+  // The logarithm of one over the contrastive temperature.
+  const Parameter& log_scale() const { return *log_scale_; }
 
  private:
-  Var pooled_prompts(Tape& tape, const Var& states, const Batch& batch) const;
-  Var actions_of(Tape& tape, const Var& pooled_states) const;
-  void add_action_loss(Tape& tape, const Var& pooled_states, const Batch& batch,
-                       const LossTerm& term) const;
-
-  config::OutputHeads settings_;
+  config::OutputHeads::Pooling pooling_;
   const Parameter* classifier_ = nullptr;
-  std::optional<Affine> action_;
-  const Parameter* media_projection_ = nullptr;
-  const Parameter* text_projection_ = nullptr;
+  std::optional<Linear> action_, media_projection_, text_projection_;
   const Parameter* log_scale_ = nullptr;
 };
 

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "model/decoder/parameter_counts.h"
 #include "model/hf/family.h"
 #include "runtime/core/tensor.h"
 

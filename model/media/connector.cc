@@ -3,8 +3,7 @@
 #include <cmath>
 
 #include "model/media/windows.h"
-#include "runtime/ops/elementwise.h"
-#include "runtime/ops/grouping.h"
+#include "parallel/schedule/schedule.h"
 #include "runtime/ops/row_mix.h"
 
 namespace moiety {
@@ -31,28 +30,26 @@ void add_cells(ops::RowMix& mix, int64_t first, Extent grid, Extent cells) {
 
 }  // namespace
 
-Connector::Connector(const MediaShape& shape, int64_t first_parameter, const Declarer& declare)
-    : shape_(shape) {
+Connector::Connector(const MediaShape& shape, const Scope& scope) : shape_(shape) {
   const config::Connector& settings = shape.connector();
-  const double epsilon = shape.encoder().norm_epsilon();
-  int64_t width = shape.width();
-  if (settings.norm()) norm_.emplace(width, epsilon, "norm", declare);
+  const NormSpec norm{shape.width(), shape.encoder().norm_epsilon()};
+  if (settings.norm()) norm_.emplace(norm, "norm", scope);
   if (shape.fusion() == config::QUERY) {
-    queries_ = &declare.matrix("queries", settings.queries(), width);
+    queries_ = &scope.matrix("queries", settings.queries(), shape.width());
     for (int layer = 0; layer < settings.query_layers(); ++layer) {
-      query_blocks_.emplace_back(shape, layer, true, declare.within(concat("layers.", layer)));
+      const Scope own = scope.within(concat("layers.", layer));
+      query_blocks_.emplace_back(encoder_block(shape), layer, own)
+          .insert(1, query_cross_attention(shape), own);
     }
-    query_norm_.emplace(width, epsilon, "query_norm", declare);
+    query_norm_.emplace(norm, "query_norm", scope);
   }
-  before_projector_ = {first_parameter, declare.count()};
+  const int64_t width = shape.model().width();
   for (int layer = 0; layer < settings.projector_layers(); ++layer) {
-    const Declarer own = declare.within(concat("projector.", layer));
     const bool zero = shape.encoder().zero_last_layer() && layer + 1 == settings.projector_layers();
-    projector_.emplace_back(shape.model().width(), width, zero ? own.zeroed() : own);
-    width = shape.model().width();
+    projector_.emplace_back(zero ? scope.zeroed() : scope, concat("projector.", layer), width,
+                            layer == 0 ? shape.width() : width, Bias::kNested);
   }
-  if (settings.has_scale()) scale_ = &declare.filled("scale", 1, settings.scale());
-  all_ = {first_parameter, declare.count()};
+  if (settings.has_scale()) scale_ = &scope.filled("scale", 1, settings.scale());
 }
 
 // It also leaves out the class token, and masked padding.
@@ -74,36 +71,46 @@ Features Connector::pooled(Tape& tape, const MediaItems& items, const Features& 
   return {ops::mix_rows(tape, features.values, std::move(mix)), std::move(rows)};
 }
 
-Features Connector::queried(Tape& tape, const MediaPass& pass, const Features& features) const {
+Features Connector::queried(Tape& tape, const Pass& pass, const Features& features) const {
   const int32_t count = shape_.connector().queries();
   const std::vector<Range> rows = laid_out(std::vector<int64_t>(features.items.size(), count));
-  EncoderPass inner{{}, {}, {features.values, {}}, pass.observer};
+  Pass inner = pass_over_items(pass, rows);
+  inner.context.features = features.values;
   std::vector<int32_t> ids;
   for (size_t index = 0; index < rows.size(); ++index) {
-    inner.spans.push_back({rows[index], rows[index]});
     inner.context.spans.push_back({rows[index], features.items[index]});
     for (int32_t id = 0; id < count; ++id) ids.push_back(id);
   }
-  ops::Residual residual{ops::embed(tape, Tensor::from_host(pass.store.device(), ids), *queries_)};
-  for (const EncoderBlock& block : query_blocks_) block.forward(tape, inner, residual);
-  return {query_norm_->forward(tape, residual), rows};
+  Schedule<Pass> schedule(tape, pass.experts, std::move(inner),
+                          ops::embed(tape, Tensor::from_host(pass.device(), ids), *queries_));
+  for (const Block& block : query_blocks_) schedule.run(block);
+  return {query_norm_->forward(tape, pass, schedule.stream().read()), rows};
 }
 
-Features Connector::forward(const MediaPass& pass, const MediaItems& items,
+Features Connector::forward(Tape& tape, const Pass& pass, const MediaItems& items,
                             Features features) const {
-  Tape& early = pass.tape_after(before_projector_);
-  if (norm_) features.values = norm_->of(early, features.values);
-  features = pooled(early, items, features);
-  if (queries_ != nullptr) features = queried(early, pass, features);
+  if (norm_) features.values = norm_->forward(tape, pass, features.values);
+  features = pooled(tape, items, features);
+  if (queries_ != nullptr) features = queried(tape, pass, features);
   Var& x = features.values;
-  if (!early.recording()) x = ops::constant(x.value);
-  Tape& tape = pass.tape_after(all_);
-  for (const Affine& layer : projector_) {
+  for (const Linear& layer : projector_)
     x = layer.forward(tape,
                       &layer == &projector_.front() ? x : ops::activate(tape, x, kGelu, false));
-  }
   if (scale_ != nullptr) x = ops::scale(tape, x, *scale_);
   return features;
+}
+
+Cost Connector::cost(const Workload& work) const {
+  Workload own = work_on_items(work, shape_, "queries", shape_.features(shape_.most_frames()));
+  own.context_items = 1;
+  own.context_rows = shape_.pooled_patches(shape_.most_frames());
+  // What it gets, and that normed and pooled.
+  const double inputs = 3 * own.bytes(own.sequences * own.items_in_sequence *
+                                      shape_.patches(shape_.most_frames()) * shape_.width());
+  Cost cost = cost_of(query_blocks_, own);
+  for (const Linear& layer : projector_) cost.then(layer.cost(own, own.tokens()));
+  (own.with_backward ? cost.saved : cost.scratch) += inputs;
+  return cost;
 }
 
 }  // namespace moiety

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/media/encoder_block.h"
-#include "model/media/media_pass.h"
+#include "model/blocks/block.h"
+#include "model/media/features.h"
 
 namespace moiety {
 
@@ -9,23 +9,22 @@ namespace moiety {
 // queries, a projector and a scale, of which only the projector is always there.
 class Connector {
  public:
-  // The tower's parameters begin at `first_parameter`.
-  Connector(const MediaShape& shape, int64_t first_parameter, const Declarer& declare);
+  Connector(const MediaShape& shape, const Scope& scope);
 
-  Features forward(const MediaPass& pass, const MediaItems& items, Features features) const;
+  Features forward(Tape& tape, const Pass& pass, const MediaItems& items, Features features) const;
+  Cost cost(const Workload& work) const;
 
  private:
   Features pooled(Tape& tape, const MediaItems& items, const Features& features) const;
-  Features queried(Tape& tape, const MediaPass& pass, const Features& features) const;
+  Features queried(Tape& tape, const Pass& pass, const Features& features) const;
 
   MediaShape shape_;
   std::optional<Norm> norm_;
   const Parameter* queries_ = nullptr;
-  std::deque<EncoderBlock> query_blocks_;
+  std::deque<Block> query_blocks_;
   std::optional<Norm> query_norm_;
-  std::deque<Affine> projector_;
+  std::deque<Linear> projector_;
   const Parameter* scale_ = nullptr;
-  Range before_projector_, all_;  // parameters of the tower
 };
 
 }  // namespace moiety

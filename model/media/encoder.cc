@@ -1,40 +1,46 @@
 #include "model/media/encoder.h"
 
-#include <utility>
-
+#include "parallel/schedule/schedule.h"
 #include "runtime/base/random.h"
-#include "runtime/ops/elementwise.h"
-#include "runtime/ops/grouping.h"
 #include "runtime/ops/row_mix.h"
 #include "runtime/ops/rows.h"
 
 namespace moiety {
+namespace {
 
-Encoder::Encoder(const MediaShape& shape, const Declarer& declare)
-    : shape_(shape),
-      site_(declare.part_name()),
-      first_parameter_(declare.count()),
-      stem_(shape, declare.within("stem")) {
-  const double epsilon = shape.encoder().norm_epsilon();
-  if (shape.class_tokens() > 0) class_token_ = &declare.matrix("class_token", 1, shape.width());
-  const int64_t most = shape.class_tokens() + shape.patches(shape.model().audio().max_frames());
-  positions_ = &declare.matrix("positions", most, shape.width());
-  // CLIP norms its input, and of its output only what it pools.
-  const bool is_clip = shape.encoder().family() == "clip";
-  if (is_clip) input_norm_.emplace(shape.width(), epsilon, "input_norm", declare);
-  declared_.push_back(declare.count());
-  for (int layer = 0; layer < shape.encoder().layers(); ++layer) {
-    blocks_.emplace_back(shape, layer, false, declare.within(concat("layers.", layer)));
-    declared_.push_back(declare.count());
+Tensor item_dropout_keys(const Pass& pass, uint64_t seed, const MediaItems& items,
+                         const std::vector<Range>& rows) {
+  const std::vector<uint64_t> of_rows = pass.batch->row_keys(seed);
+  std::vector<uint64_t> keys;
+  for (size_t index = 0; index < items.size(); ++index) {
+    // The complement sets these keys apart from what the decoder draws for that row.
+    const uint64_t key = ~of_rows[items[index]->rows.begin];
+    for (int64_t row = 0; row < rows[index].size(); ++row) keys.push_back(random_bits(key, row));
   }
-  if (!is_clip) final_norm_.emplace(shape.width(), epsilon, "final_norm", declare);
-  declared_.push_back(declare.count());
+  return ops::dropout_keys(pass.device(), keys);
 }
 
-Features Encoder::embedded(Tape& tape, const ParameterStore& store, const MediaItems& items) const {
-  auto [x, rows] = stem_.forward(tape, store, items);
+}  // namespace
+
+Encoder::Encoder(const MediaShape& shape, const Scope& scope)
+    : shape_(shape), site_(scope.name()), stem_(shape, scope.within("stem")) {
+  const NormSpec norm{shape.width(), shape.encoder().norm_epsilon()};
+  if (shape.class_tokens() > 0) class_token_ = &scope.matrix("class_token", 1, shape.width());
+  positions_ = &scope.matrix("positions", shape.class_tokens() + shape.patches(shape.most_frames()),
+                             shape.width());
+  // CLIP norms its input, and of its output only what it pools.
+  const bool is_clip = shape.encoder().family() == "clip";
+  if (is_clip) input_norm_.emplace(norm, "input_norm", scope);
+  for (int layer = 0; layer < shape.encoder().layers(); ++layer) {
+    blocks_.emplace_back(encoder_block(shape), layer, scope.within(concat("layers.", layer)));
+  }
+  if (!is_clip) final_norm_.emplace(norm, "final_norm", scope);
+}
+
+Features Encoder::embedded(Tape& tape, const Pass& pass, const MediaItems& items) const {
+  auto [x, rows] = stem_.forward(tape, *pass.store, items);
   const auto look_up = [&](const std::vector<int32_t>& ids, const Parameter& table) {
-    return ops::embed(tape, Tensor::from_host(store.device(), ids), table);
+    return ops::embed(tape, Tensor::from_host(pass.device(), ids), table);
   };
   if (class_token_ != nullptr) {
     ops::RowMix mix;
@@ -50,45 +56,32 @@ Features Encoder::embedded(Tape& tape, const ParameterStore& store, const MediaI
     for (int32_t place = 0; place < item.size(); ++place) places.push_back(place);
   }
   x = ops::add(tape, x, look_up(places, *positions_));
-  return {input_norm_ ? input_norm_->of(tape, x) : x, rows};
+  return {input_norm_ ? input_norm_->forward(tape, pass, x) : x, rows};
 }
 
-EncoderPass Encoder::begin_pass(const MediaPass& pass, const MediaItems& items,
-                                const std::vector<Range>& rows) const {
-  EncoderPass inner;
-  for (const Range item : rows) inner.spans.push_back({item, item});
-  if (pass.row_keys.empty() || shape_.encoder().dropout() == 0) return inner;
-  std::vector<uint64_t> keys;
-  for (size_t index = 0; index < items.size(); ++index) {
-    // The complement sets these keys apart from what the decoder draws for that row.
-    const uint64_t key = ~pass.row_keys[items[index]->rows.begin];
-    for (int64_t row = 0; row < rows[index].size(); ++row) keys.push_back(random_bits(key, row));
-  }
-  inner.dropout_keys = ops::dropout_keys(pass.store.device(), keys);
-  return inner;
-}
+Features Encoder::forward(Tape& tape, const Pass& pass, const MediaItems& items) const {
+  Features features = embedded(tape, pass, items);
+  Pass inner = pass_over_items(pass, features.items);
+  if (pass.dropout_seed && shape_.encoder().dropout() > 0)
+    inner.dropout_keys = item_dropout_keys(pass, *pass.dropout_seed, items, features.items);
 
-Features Encoder::forward(const MediaPass& pass, const MediaItems& items) const {
-  const auto tape_of = [&](size_t stage) -> Tape& {
-    return pass.tape_after({first_parameter_, declared_[stage]});
-  };
-  Features features = embedded(tape_of(0), pass.store, items);
-  const EncoderPass inner = begin_pass(pass, items, features.items);
-  ops::Residual residual{std::exchange(features.values, {})};
-  for (size_t layer = 0; layer < blocks_.size(); ++layer) {
-    Tape& tape = tape_of(layer + 1);
-    pass.recomputes ? blocks_[layer].forward_recomputed(tape, inner, residual)
-                    : blocks_[layer].forward(tape, inner, residual);
-  }
-  Tape& tape = tape_of(blocks_.size() + 1);
-  features.values = final_norm_ ? final_norm_->forward(tape, residual) : total_of(tape, residual);
-  if (pass.observer != nullptr && !items.empty()) {
-    const std::vector<int32_t> modalities(features.values.value.rows(),
-                                          static_cast<int32_t>(shape_.modality()));
-    pass.observer->activations(site_, features.values.value,
-                               Tensor::from_host(pass.store.device(), modalities));
-  }
+  Schedule<Pass> schedule(tape, pass.experts, std::move(inner), std::exchange(features.values, {}));
+  for (const Block& block : blocks_) schedule.run(block);
+  ResidualStream& hidden = schedule.stream();
+  features.values =
+      final_norm_ ? final_norm_->forward(tape, pass, hidden.read()) : hidden.total(tape);
+
+  pass.hooks->on_encoded(site_, features.values.value, shape_.modality());
   return features;
+}
+
+Cost Encoder::cost(const Workload& work) const {
+  const Workload own = work_on_items(work, shape_, "encoder", positions_->shape[0]);
+  // The norms outside the blocks, and the sum with the positions.
+  const double rows = 3 * own.tokens() * own.bytes(shape_.width());
+  Cost cost = stem_.cost(own).then({.saved = own.if_backward(rows)}).then(cost_of(blocks_, own));
+  cost.scratch += rows;  // the residual stream and its gradient
+  return cost;
 }
 
 }  // namespace moiety

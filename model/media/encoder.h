@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/media/encoder_block.h"
+#include "model/blocks/block.h"
 #include "model/media/stem.h"
 
 namespace moiety {
@@ -9,27 +9,23 @@ namespace moiety {
 // encoder are all this.
 class Encoder {
  public:
-  Encoder(const MediaShape& shape, const Declarer& declare);
+  Encoder(const MediaShape& shape, const Scope& scope);
 
   // An item's rows are its class token, if there is one, and then its patches.
-  Features forward(const MediaPass& pass, const MediaItems& items) const;
+  Features forward(Tape& tape, const Pass& pass, const MediaItems& items) const;
+  Cost cost(const Workload& work) const;
 
  private:
-  Features embedded(Tape& tape, const ParameterStore& store, const MediaItems& items) const;
-  EncoderPass begin_pass(const MediaPass& pass, const MediaItems& items,
-                         const std::vector<Range>& rows) const;
+  Features embedded(Tape& tape, const Pass& pass, const MediaItems& items) const;
 
   MediaShape shape_;
   std::string site_;
-  int64_t first_parameter_;
   Stem stem_;
   const Parameter* class_token_ = nullptr;
   const Parameter* positions_ = nullptr;
   std::optional<Norm> input_norm_;
-  std::deque<EncoderBlock> blocks_;
+  std::deque<Block> blocks_;
   std::optional<Norm> final_norm_;
-  // Parameters up to the first block, then to the end of each, and then all.
-  std::vector<int64_t> declared_;
 };
 
 }  // namespace moiety

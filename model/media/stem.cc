@@ -1,6 +1,6 @@
 #include "model/media/stem.h"
 
-#include "model/nn/activation.h"
+#include "model/nn/mlp.h"
 #include "runtime/ops/norm.h"
 
 namespace moiety {
@@ -30,8 +30,7 @@ std::vector<StemLayer> audio_stem(const config::Audio& audio) {
           {{{patch + 1, 1}, {patch, 1}, {1, 0}}, width, width, false, true}};
 }
 
-}  // namespace
-
+// One projection of each patch, or convolutions that come to as many rows.
 std::vector<StemLayer> stem_layers(const MediaShape& shape) {
   if (!shape.encoder().stem()) {
     return {{patch_window(shape), input_channels(shape), shape.encoder().width()}};
@@ -39,27 +38,30 @@ std::vector<StemLayer> stem_layers(const MediaShape& shape) {
   return shape.is_image() ? image_stem(shape.model().image()) : audio_stem(shape.model().audio());
 }
 
-Stem::Stem(const MediaShape& shape, const Declarer& declare) : shape_(shape) {
+}  // namespace
+
+Stem::Stem(const MediaShape& shape, const Scope& scope) : shape_(shape) {
   for (const StemLayer& layer : stem_layers(shape)) {
-    const Declarer own = declare.within(concat(convolutions_.size()));
+    const std::string name = concat(convolutions_.size());
     Convolution& added = convolutions_.emplace_back(
-        layer, Affine(layer.outputs, layer.window.size.points() * layer.inputs, own));
+        layer, Linear(scope, name, layer.outputs, layer.window.size.points() * layer.inputs,
+                      Bias::kNested));
     if (!layer.normed) continue;
-    added.norm = &own.ones("norm", layer.outputs);
-    added.norm_bias = &own.zeros("norm_bias", layer.outputs);
+    added.norm = &scope.within(name).ones("norm", layer.outputs);
+    added.norm_bias = &scope.within(name).zeros("norm_bias", layer.outputs);
   }
 }
 
 Features Stem::forward(Tape& tape, const ParameterStore& store, const MediaItems& items) const {
   Extents extents = input_extents(shape_, items);
   Var x;
-  for (const auto& [layer, affine, norm, norm_bias] : convolutions_) {
+  for (const auto& [layer, linear, norm, norm_bias] : convolutions_) {
     if (!x.defined()) {
-      x = ops::constant(input_windows(store, shape_, items, layer.window));
+      x = Var(input_windows(store, shape_, items, layer.window), false);
     } else if (layer.window.size.points() > 1) {
       x = windows_of(tape, x, extents, layer.window);
     }
-    x = affine.forward(tape, x);
+    x = linear.forward(tape, x);
     for (Extent& extent : extents) extent = layer.window.output(extent);
     if (layer.normed) {
       x = ops::group_norm(tape, x, extents.empty() ? 1 : extents.front().points(), kStemGroups,
@@ -70,6 +72,22 @@ Features Stem::forward(Tape& tape, const ParameterStore& store, const MediaItems
   std::vector<int64_t> sizes;
   for (const Extent extent : extents) sizes.push_back(extent.points());
   return {x, laid_out(sizes)};
+}
+
+Cost Stem::cost(const Workload& work) const {
+  const int64_t size = shape_.model().image().size();
+  Extent extent = shape_.is_image() ? Extent{size, size} : Extent{shape_.most_frames(), 1};
+  Cost total;
+  for (const auto& [layer, linear, norm, norm_bias] : convolutions_) {
+    extent = layer.window.output(extent);
+    const double rows = real(work.sequences * work.items_in_sequence * extent.points());
+    Cost cost = linear.cost(work, rows);
+    if (layer.normed) cost.saved += work.if_backward(rows * work.bytes(layer.outputs));
+    // The indices and weights that say which points are in each window, and their transpose.
+    cost.scratch += rows * 6 * kWord * real(layer.window.size.points());
+    total.then(cost);
+  }
+  return total;
 }
 
 }  // namespace moiety

@@ -12,20 +12,18 @@ struct StemLayer {
   bool normed = false, activated = false;
 };
 
-// One projection of each patch, or convolutions that come to as many rows.
-std::vector<StemLayer> stem_layers(const MediaShape& shape);
-
 // From items to one row of the encoder's width for each patch.
 class Stem {
  public:
-  Stem(const MediaShape& shape, const Declarer& declare);
+  Stem(const MediaShape& shape, const Scope& scope);
 
   Features forward(Tape& tape, const ParameterStore& store, const MediaItems& items) const;
+  Cost cost(const Workload& work) const;
 
  private:
   struct Convolution {
     StemLayer layer;
-    Affine affine;
+    Linear linear;
     const Parameter* norm = nullptr;
     const Parameter* norm_bias = nullptr;
   };

@@ -2,7 +2,7 @@
 // row for each point: pixels, or frames in a grid one wide.
 #pragma once
 
-#include "model/media/media_pass.h"
+#include "model/media/features.h"
 
 namespace moiety {
 

@@ -1,55 +1,57 @@
 #include "model/mixers/cross_attention.h"
 
-#include "runtime/ops/elementwise.h"
-#include "runtime/ops/linear.h"
-
 namespace moiety {
 
-CrossAttention::CrossAttention(int64_t width, const Heads& heads, double temperature,
-                               const Declarer& declare)
-    : site_(declare.part_name()),
-      heads_(heads),
-      temperature_(static_cast<float>(temperature)),
-      query_(declare.matrix("query", heads.query_width(), width)),
-      key_value_(declare.matrix("key_value", 2 * heads.key_width(), width)),
-      output_(declare.matrix("output", width, heads.query_width())) {}
-
-Var CrossAttention::keys_and_values(Tape& tape, const Var& features) const {
-  return ops::linear(tape, features, key_value_);
+CrossAttention::CrossAttention(const CrossAttentionSpec& spec, const Scope& scope)
+    : spec_(spec),
+      site_(scope.name()),
+      query_(scope, "query", spec.heads.query_width(), spec.width),
+      key_value_(Linear::fused(scope, "key_value",
+                               {{"k", spec.heads.key_width()}, {"v", spec.heads.key_width()}},
+                               spec.width)),
+      output_(scope, "output", spec.width, spec.heads.output_width()) {
+  if (spec.initial_gate) gate_ = &scope.filled("gate", 1, *spec.initial_gate);
 }
 
-Var CrossAttention::forward(Tape& tape, const Var& x, const Var& kv, const std::vector<Span>& spans,
-                            Observer* observer) const {
-  const Var q = ops::linear(tape, x, query_);
-  const float scale = ops::softmax_scale(heads_.size, temperature_);
-  if (observer != nullptr) {
-    observer->cross_attention(site_, {q.value, kv.value, heads_, scale, spans});
-  }
-  const ops::Attended found =
-      ops::attention(tape, ops::qkv_views(q, kv, heads_), spans, {.causal = false, .scale = scale});
-  return ops::linear(tape, found.out, output_);
-}
-
-GatedCrossAttention::GatedCrossAttention(const config::Model& model, int layer,
-                                         const Declarer& declare)
-    : layer_(layer),
-      norm_(model, "norm", declare),
-      attention_(model.width(), cross_heads_of(model), model.cross_attention().temperature(),
-                 declare),
-      gate_(declare.filled("gate", 1, model.cross_attention().initial_gate())) {}
-
-Var GatedCrossAttention::keys_and_values(const Pass& pass) const {
-  if (pass.cache == nullptr) return attention_.keys_and_values(pass.tape, pass.context.features);
-  Tensor& kept = pass.cache->cross_layers[layer_];
-  if (!kept.defined()) kept = attention_.keys_and_values(pass.tape, pass.context.features).value;
+Var CrossAttention::keys_and_values(Tape& tape, const Pass& pass) const {
+  const Var& features = pass.context.features;
+  if (pass.cache == nullptr) return key_value_.forward(tape, features);
+  // The cache's features change only by growing.
+  Tensor& kept = pass.cache->of_module[this];
+  if (!kept.defined() || kept.rows() != features.value.rows())
+    kept = key_value_.forward(tape, features).value;
   return Var(kept);
 }
 
-void GatedCrossAttention::forward(const Pass& pass, ops::Residual& residual) const {
-  const Var x = norm_.forward(pass.tape, residual, pass.kinds);
+AsyncVar CrossAttention::forward(Tape& tape, const Pass& pass, const Var& x) const {
+  const Var kv = keys_and_values(tape, pass);
+  const Var q = query_.forward(tape, x);
+  const std::vector<Span>& spans = pass.context.spans;
+  pass.hooks->on_cross_attention(site_, {q.value, kv.value, spec_.heads, spec_.scale, spans});
   const Var found =
-      attention_.forward(pass.tape, x, keys_and_values(pass), pass.context.spans, pass.observer);
-  residual.branch = ops::scale(pass.tape, found, gate_);
+      output_.forward(tape, ops::attention(tape, ops::qkv_views(q, kv, spec_.heads), spans,
+                                           {.causal = false, .scale = spec_.scale})
+                                .out);
+  return gate_ == nullptr ? found : ops::scale(tape, found, *gate_);
+}
+
+Cost CrossAttention::cost(const Workload& work) const {
+  const Heads& heads = spec_.heads;
+  const AttentionSite site{.part = work.part.empty() ? "cross-attention" : work.part,
+                           .heads = heads,
+                           .queries = work.length,
+                           .keys = work.context_rows,
+                           .options = {.causal = false, .scale = spec_.scale},
+                           .cross = true};
+  const double tokens = work.tokens();
+  const double features = real(work.sequences * work.items_in_sequence * work.context_rows);
+  const double own = work.bytes(spec_.width + 2 * heads.query_width());
+  const double kv = features * work.bytes(heads.kv_width());
+  return {.flops = query_.flops(tokens) + key_value_.flops(features) + output_.flops(tokens) +
+                   4 * tokens * real(work.context_rows * heads.query_width()),
+          .saved = work.if_backward(tokens * (own + 2 * kWord * real(heads.queries)) + kv),
+          .scratch = attention_scratch(work, site) + work.half_tokens() * 2 * own + kv +
+                     2 * features * work.bytes(spec_.width) + work.other_half_in_flight()};
 }
 
 }  // namespace moiety

@@ -1,43 +1,37 @@
 #pragma once
 
-#include "model/nn/norm.h"
+#include "model/nn/linear.h"
+#include "model/nn/module.h"
 
 namespace moiety {
 
-// Rows attend to features of their own width. Nothing here has a bias or knows a position, so a
-// row with no features gets zeros.
-class CrossAttention {
- public:
-  CrossAttention(int64_t width, const Heads& heads, double temperature, const Declarer& declare);
+struct CrossAttentionSpec {
+  using Built = class CrossAttention;
 
-  Var keys_and_values(Tape& tape, const Var& features) const;
-  // `observer` may be null.
-  Var forward(Tape& tape, const Var& x, const Var& kv, const std::vector<Span>& spans,
-              Observer* observer) const;
+  int64_t width;
+  Heads heads;
+  float scale;                              // of the scores
+  std::optional<double> initial_gate = {};  // of a learned factor on the output, as in Flamingo
 
- private:
-  std::string site_;
-  Heads heads_;
-  float temperature_;
-  const Parameter& query_;
-  const Parameter& key_value_;
-  const Parameter& output_;
+  bool operator==(const CrossAttentionSpec&) const = default;
 };
 
-// Gated fusion in one block: h + gate · CrossAttention(norm(h), features).
-class GatedCrossAttention {
+// Rows attend to the pass's context, which has their own width. Nothing here has a bias or knows a
+// position, so a row with no context gets zeros.
+class CrossAttention final : public Module {
  public:
-  GatedCrossAttention(const config::Model& model, int layer, const Declarer& declare);
+  CrossAttention(const CrossAttentionSpec& spec, const Scope& scope);
 
-  void forward(const Pass& pass, ops::Residual& residual) const;
+  AsyncVar forward(Tape& tape, const Pass& pass, const Var& x) const override;
+  Cost cost(const Workload& work) const override;
 
  private:
-  Var keys_and_values(const Pass& pass) const;
+  Var keys_and_values(Tape& tape, const Pass& pass) const;
 
-  int layer_;
-  Norm norm_;
-  CrossAttention attention_;
-  const Parameter& gate_;
+  CrossAttentionSpec spec_;
+  std::string site_;
+  Linear query_, key_value_, output_;
+  const Parameter* gate_ = nullptr;
 };
 
 }  // namespace moiety

@@ -1,29 +1,49 @@
 #pragma once
 
-#include "model/config/architecture.h"
-#include "model/nn/pass.h"
-#include "model/nn/scope.h"
+#include "model/config/architecture.pb.h"
+#include "model/nn/linear.h"
+#include "model/nn/module.h"
 
 namespace moiety {
 
-class SelfAttention {
- public:
-  SelfAttention(const config::Model& model, int layer, const Declarer& declare);
+struct SelfAttentionSpec {
+  using Built = class SelfAttention;
 
-  Var forward(const Pass& pass, const Var& x) const;
+  int64_t width;
+  Heads heads;
+  float scale;  // of the scores
+  bool causal = true;
+  int64_t window = 0;
+  std::optional<RopeSpec> rope = {};
+  config::Attention::QkNorm qk_norm = config::Attention::NONE;  // it comes with RoPE
+  double epsilon = 0;
+  Bias qkv_bias = Bias::kNone, output_bias = Bias::kNone;
+  bool modality_bias = false;
+
+  bool operator==(const SelfAttentionSpec&) const = default;
+};
+
+// Multi-head or grouped-query attention.
+class SelfAttention final : public Module {
+ public:
+  SelfAttention(const SelfAttentionSpec& spec, const Scope& scope);
+
+  AsyncVar forward(Tape& tape, const Pass& pass, const Var& x) const override;
+  Cost cost(const Workload& work) const override;
 
  private:
-  int layer_;
-  Heads heads_;
-  int64_t window_;
-  float epsilon_;
-  const Parameter* qkv_;
-  const Parameter* qkv_bias_ = nullptr;
-  const Parameter* query_norm_ = nullptr;
-  const Parameter* key_norm_ = nullptr;
-  const Parameter* output_ = nullptr;
-  const Parameter* output_bias_ = nullptr;
+  const Parameter* declare_norm(const Scope& scope, const char* name, int64_t width) const;
+  ops::AttentionOptions options() const {
+    return {.window = spec_.window, .causal = spec_.causal, .scale = spec_.scale};
+  }
+
+  SelfAttentionSpec spec_;
+  Linear qkv_;
+  const Parameter* query_norm_;
+  const Parameter* key_norm_;
+  Linear output_;
   const Parameter* modality_bias_ = nullptr;
+  std::shared_ptr<const Rope> rope_;
 };
 
 }  // namespace moiety

@@ -1,48 +1,42 @@
 #pragma once
 
-#include <optional>
-
 #include "model/moe/router.h"
 #include "model/nn/mlp.h"
-#include "parallel/experts/dispatch.h"
 
 namespace moiety {
 
-class MoeLayer {
+struct MoeSpec {
+  using Built = class Moe;
+
+  RouterSpec router;
+  MlpSpec expert;
+  std::optional<MlpSpec> shared = {};  // all shared experts as one
+  bool shared_gate = false;
+
+  bool operator==(const MoeSpec&) const = default;
+};
+
+// A mixture of experts: Σ gate · expert(x) over a token's top k, plus the shared experts.
+class Moe final : public Module {
  public:
-  MoeLayer(const config::Model& model, ExpertGroup& group, const Declarer& declare);
+  Moe(const MoeSpec& spec, const Scope& scope);
 
-  // One pass through the layer, in the stages of a Dispatch. The pass must outlive it.
-  class Visit {
-   public:
-    // `saved` is empty, or filled in by the visit that this one recomputes.
-    Visit(const MoeLayer& layer, const Pass& pass, const Var& x, SavedRouting& saved);
-
-    void run_experts() { dispatch_->run_experts(); }
-    Var output();
-
-   private:
-    const Pass& pass_;
-    Var gates_;
-    LossTerm diversity_{.total = {}, .weight = 0};
-    bool compares_outputs_;
-    std::optional<Dispatch> dispatch_;
-    Var shared_;
-  };
-
-  // All stages at once.
-  Var forward(const Pass& pass, const Var& x) const;
+  AsyncVar forward(Tape& tape, const Pass& pass, const Var& x) const override;
+  Cost cost(const Workload& work) const override;
 
   const Router& router() const { return router_; }
 
  private:
-  Var shared_output(const Pass& pass, const Var& x) const;
+  Var shared_output(Tape& tape, const Pass& pass, const Var& x) const;
 
-  ExpertGroup& group_;
+  MoeSpec spec_;
   Router router_;
-  int index_ = 0;  // among MoE layers
-  std::optional<FeedForward> shared_;
-  const Parameter* shared_gate_ = nullptr;
+  Mlp experts_;
+  std::optional<Mlp> shared_;
+  std::optional<Linear> shared_gate_;
 };
+
+// On average, how many of `groups` equal groups of experts a token's k choices fall into.
+double groups_reached(int64_t experts, int64_t k, int64_t groups);
 
 }  // namespace moiety

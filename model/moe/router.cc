@@ -2,69 +2,66 @@
 
 #include <numeric>
 
-#include "model/config/expert_sets.h"
 #include "runtime/math/arithmetic.h"
-#include "runtime/ops/diversity.h"
-#include "runtime/ops/linear.h"
 
 namespace moiety {
 
-Router::Router(const config::Model& model, int index, const Declarer& declare)
-    : settings_(model.router()),
-      index_(index),
-      by_modality_(experts_by_modality(model)),
-      sets_(expert_sets(model)),
-      weight_(declare.matrix("weight", model.experts().count(), model.width())) {
-  weight_.always_fp32 = true;
-  if (settings_.selection_bias()) {
-    bias_ = &declare.zeros("selection_bias", model.experts().count());
-    bias_->trained = false;
-  }
+Router::Router(const RouterSpec& spec, int64_t width, const Scope& scope)
+    : spec_(spec), layer_(scope.next_moe_layer()), logits_(scope, "weight", spec.experts, width) {
+  logits_.weight.always_fp32 = true;
+  if (!spec.selection_bias) return;
+  bias_ = &scope.zeros("selection_bias", spec.experts);
+  bias_->trained = false;
 }
 
-Router::Choices Router::forward(const Pass& pass, const Var& x) const {
-  const Var logits = ops::fp32_linear(pass.tape, x, weight_);
-  const ops::Routing routing = ops::route(
-      pass.tape, logits,
-      {settings_.top_k(), settings_.scoring() == config::Router::SIGMOID, settings_.renormalize(),
-       bias_ == nullptr ? Tensor() : bias_->value, settings_.groups(),
-       settings_.has_top_groups() ? settings_.top_groups() : settings_.groups(), by_modality_,
-       pass.modalities});
-  if (pass.observer != nullptr) pass.observer->routing(index_, routing, pass.modalities);
-  if (pass.objective != nullptr) add_to_objective(pass, routing);
+Router::Choices Router::forward(Tape& tape, const Pass& pass, const Var& x) const {
+  const ops::Routing routing = ops::route(tape, ops::fp32_linear(tape, x, logits_.weight),
+                                          {.k = spec_.top_k,
+                                           .by_sigmoid = spec_.by_sigmoid,
+                                           .renormalize = spec_.renormalize,
+                                           .bias = bias_ == nullptr ? Tensor() : bias_->value(),
+                                           .groups = spec_.groups,
+                                           .top_groups = spec_.top_groups,
+                                           .sets = spec_.by_modality,
+                                           .kinds = pass.modalities});
   // Capacity depends on a sequence's whole length, which generation does not know.
-  const double capacity_factor = pass.cache == nullptr ? settings_.capacity_factor() : 0;
+  const double capacity_factor = pass.cache == nullptr ? spec_.capacity_factor : 0;
+  pass.hooks->on_routing(tape, pass, {layer_, routing, logits_.weight, capacity_factor});
   return {ops::apply_capacity(routing, pass.sequences, capacity_factor), routing.gates};
 }
 
-void Router::add_to_objective(const Pass& pass, const ops::Routing& routing) const {
-  const RouterObjective& objective = *pass.objective;
-  const Range row{index_, index_ + 1};
-  const Tensor counts = ops::count_choices(routing.choices, pass.sequences, routing.experts());
-  ops::tally_load(routing, counts, pass.sequences, settings_.capacity_factor(),
-                  objective.chosen.slice(row), objective.computed.slice(row));
-  ops::router_losses(pass.tape, routing, pass.sequences, objective.router,
-                     objective.pooled.slice(row));
-  if (objective.router_diversity.weight != 0) {
-    // It is the same for every sequence.
-    LossTerm term = objective.router_diversity;
-    term.scale *= static_cast<double>(pass.sequences.count());
-    ops::row_diversity(pass.tape, weight_, term);
-  }
+Cost Router::cost(const Workload& work) const {
+  const double experts = spec_.experts;
+  const int64_t width = logits_.weight.shape[1];
+  // In bf16, tensor cores take the weights as three bf16 terms. Others take an fp32 copy of x.
+  const bool splits = work.precision == DType::kBF16 && work.tiling.tensor_cores;
+  const bool casts = work.precision == DType::kBF16 && !splits;
+  // Logits, scores and padded shares; choices, gates and their permutation.
+  const double for_token = kWord * (3 * experts + 8 + 4 * spec_.top_k + (casts ? real(width) : 0));
+  // Those terms, and the cosines between the weight's rows.
+  const double for_half =
+      (splits ? 3 * work.bytes(width) : 0) * experts + kWord * experts * experts;
+  // Traffic: about twenty fp32 passes over the scores, by the router's and the losses' kernels.
+  return {.flops = logits_.flops(work.tokens()),
+          .traffic = work.tokens() * 40 * experts,
+          .saved = work.if_backward(work.tokens() * for_token + real(work.halves()) * for_half +
+                                    real(work.sequences) * kWord * (experts + 8)),
+          .scratch = work.half_tokens() * kWord * 3 * experts};
 }
 
 void Router::update_bias(std::span<const double> chosen) const {
-  if (settings_.bias_rate() == 0 || bias_->frozen) return;
+  if (spec_.bias_rate == 0 || bias_->frozen) return;
   std::vector<float> moves;
-  for (const Range set : sets_) {
-    const auto loads = chosen.subspan(set.begin, set.size());
-    const double mean = std::reduce(loads.begin(), loads.end()) / static_cast<double>(set.size());
+  for (const Range set : spec_.balanced_sets) {
+    const auto loads = chosen.subspan(int64_t{layer_} * spec_.experts + set.begin, set.size());
+    const double mean = std::reduce(loads.begin(), loads.end()) / real(set.size());
     for (const double load : loads) {
       const int direction = (load < mean ? 1 : 0) - (load > mean ? 1 : 0);
-      moves.push_back(static_cast<float>(direction * settings_.bias_rate()));
+      moves.push_back(static_cast<float>(direction * spec_.bias_rate));
     }
   }
-  ops::add_into(bias_->value, bias_->value, Tensor::from_host(bias_->value.device(), moves));
+  const Tensor& bias = bias_->value();
+  ops::add_into(bias, bias, Tensor::from_host(bias.device(), moves));
 }
 
 }  // namespace moiety

@@ -2,37 +2,43 @@
 
 #include <span>
 
-#include "model/config/architecture.h"
+#include "model/nn/linear.h"
 #include "model/nn/pass.h"
-#include "model/nn/scope.h"
 
 namespace moiety {
 
-// Chooses experts. It works in fp32 at any precision, since near ties are common.
+struct RouterSpec {
+  int32_t experts, top_k;
+  bool by_sigmoid, renormalize;
+  int32_t groups, top_groups;
+  bool selection_bias;
+  double bias_rate, capacity_factor;
+  std::vector<Range> by_modality, balanced_sets;  // see expert_sets.h
+
+  bool operator==(const RouterSpec&) const = default;
+};
+
+// Top-k routing. It works in fp32 at any precision, since near ties are common.
 class Router {
  public:
   struct Choices {
     Tensor experts;  // int32 [tokens, k], with kNone for a dropped choice
-    Var gates;
+    Var gates;       // fp32 [tokens, k]
   };
 
-  // `index` counts MoE layers.
-  Router(const config::Model& model, int index, const Declarer& declare);
+  Router(const RouterSpec& spec, int64_t width, const Scope& scope);
 
-  // In training, also adds the router's losses and load to the objective.
-  Choices forward(const Pass& pass, const Var& x) const;
-
-  // Moves the selection bias against a step's global load inside each set of experts, as counted
-  // before dropping.
+  int layer() const { return layer_; }  // among the MoE layers
+  Choices forward(Tape& tape, const Pass& pass, const Var& x) const;
+  Cost cost(const Workload& work) const;
+  // Moves the selection bias against a step's global load inside each set of experts. `chosen` is
+  // [MoE layers, experts], as counted before dropping.
   void update_bias(std::span<const double> chosen) const;
 
  private:
-  void add_to_objective(const Pass& pass, const ops::Routing& routing) const;
-
-  config::Router settings_;
-  int index_;
-  std::vector<Range> by_modality_, sets_;
-  Parameter& weight_;
+  RouterSpec spec_;
+  int layer_;
+  Linear logits_;
   Parameter* bias_ = nullptr;
 };
 

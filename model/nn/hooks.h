@@ -1,17 +1,27 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <functional>
 
+#include "model/batch.h"
 #include "runtime/base/attention_shape.h"
 #include "runtime/ops/route.h"
 
 namespace moiety {
 
-// Is shown the inside of a forward pass that has no backward, no halves and no recomputation.
-// `modalities` is int32 [rows], or undefined if all rows are text. A site is the name of a part of
-// the model, such as "layers.3".
-class Observer {
+struct Pass;
+
+// What a router has just decided.
+struct Routed {
+  int layer;  // among the MoE layers
+  const ops::Routing& routing;
+  const Parameter& weight;
+  double capacity_factor;
+};
+
+// Forward hooks, by which losses, statistics and diagnostics see into a pass. They may record ops,
+// and are called again if the tape is recomputing. A site is the name of a part of the model, such
+// as "layers.3". `modalities` is int32 [rows], or undefined if all rows are text.
+class ForwardHooks {
  public:
   // Each span's queries see all its keys, with weights softmax(scale · query · key).
   struct CrossAttention {
@@ -19,21 +29,31 @@ class Observer {
     Tensor keys;     // a row begins with its key heads
     Heads heads;
     float scale;
-    std::vector<Span> spans;
+    const std::vector<Span>& spans;
   };
 
-  virtual ~Observer() = default;
+  virtual ~ForwardHooks() = default;
 
-  virtual void activations(const std::string& site, const Tensor& values,
-                           const Tensor& modalities) = 0;
-  virtual void cross_attention(const std::string& site, const CrossAttention& attention) = 0;
-  // A learned fp32 scalar or short vector that opens or mixes branches.
-  virtual void gate(const Parameter& gate) = 0;
+  // Asking for the values waits for any all-to-all that brings them.
+  virtual void on_activations(const std::string& /*site*/,
+                              const std::function<Tensor()>& /*values*/,
+                              const Tensor& /*modalities*/) {}
+  virtual void on_encoded(const std::string& /*site*/, const Tensor& /*features*/,
+                          Modality /*modality*/) {}
+  virtual void on_cross_attention(const std::string& /*site*/,
+                                  const CrossAttention& /*attention*/) {}
+  virtual void on_routing(Tape& /*tape*/, const Pass& /*pass*/, const Routed& /*routed*/) {}
+  // See Dispatch::slot_rows.
+  virtual void on_dispatch(const Tape& /*tape*/, int /*layer*/,
+                           const std::vector<int64_t>& /*slot_rows*/) {}
+  // Where an MoE layer adds how alike a token's experts' outputs are. With a weight of 0 it does
+  // not.
+  virtual LossTerm diversity_term(int /*layer*/) { return {.total = {}, .weight = 0}; }
 
-  // These two take a layer's number among the MoE layers.
-  virtual void routing(int layer, const ops::Routing& routing, const Tensor& modalities) = 0;
-  // Where the layer adds its diversity loss, which says how alike its experts are.
-  virtual LossTerm similarity(int layer) = 0;
+  static ForwardHooks& none() {
+    static ForwardHooks hooks;
+    return hooks;
+  }
 };
 
 }  // namespace moiety

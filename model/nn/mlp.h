@@ -1,37 +1,42 @@
 #pragma once
 
-#include "model/batch.h"
-#include "model/config/architecture.h"
-#include "model/nn/activation.h"
-#include "model/nn/pass.h"
-#include "runtime/ops/elementwise.h"
-#include "runtime/ops/linear.h"
+#include "model/config/media.pb.h"
+#include "model/nn/linear.h"
+#include "model/nn/module.h"
+#include "runtime/ops/activation.h"
 
 namespace moiety {
 
-// A gated network that every token passes through: a dense layer, or the shared experts.
-class FeedForward {
- public:
-  FeedForward(const config::Model& model, int64_t inner_width, const Declarer& declare)
-      : up_(declare.matrix("up", 2 * inner_width, model.width())),
-        is_swiglu_(model.activation() == config::SILU),
-        curve_(declare_curve(model.activation(), kModalities, declare)),
-        down_(declare.matrix("down", model.width(), inner_width)) {}
+inline constexpr ops::Activation kGelu{{.gelu = 1, .mish = 0, .swish = 0, .beta = 1}};
 
-  Var forward(const Pass& pass, const Var& x) const {
-    Tape& tape = pass.tape;
-    const Var inner = ops::linear(tape, x, up_);
-    return ops::linear(tape,
-                       is_swiglu_ ? ops::swiglu(tape, inner)
-                                  : ops::activate(tape, inner, curve_, true, pass.modalities),
-                       down_);
-  }
+struct MlpSpec {
+  using Built = class Mlp;
+
+  int64_t width, inner_width;
+  config::Activation activation = config::SILU;
+  bool gated = true;  // down(activation(gate x) · up x), or else down(activation(up x))
+  Bias bias = Bias::kNone;
+  int64_t modalities = kModalities;  // that a learned mixture of activations tells apart
+
+  bool operator==(const MlpSpec&) const = default;
+};
+
+// A dense layer, the shared experts or, in a scope of experts, the weights of the routed ones.
+class Mlp final : public Module {
+ public:
+  Mlp(const MlpSpec& spec, const Scope& scope);
+
+  AsyncVar forward(Tape& tape, const Pass& pass, const Var& x) const override;
+  Cost cost(const Workload& work) const override;
+
+  const Linear& up() const { return up_; }
+  const Linear& down() const { return down_; }
 
  private:
-  const Parameter& up_;
-  bool is_swiglu_;
-  ops::Activation curve_;
-  const Parameter& down_;
+  MlpSpec spec_;
+  Linear up_;  // the gate's rows come first
+  ops::Activation activation_;
+  Linear down_;
 };
 
 }  // namespace moiety

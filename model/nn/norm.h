@@ -1,24 +1,30 @@
 #pragma once
 
-#include <optional>
-
-#include "model/config/architecture.h"
 #include "model/nn/pass.h"
 #include "model/nn/scope.h"
 #include "runtime/ops/norm.h"
 
 namespace moiety {
 
+struct NormSpec {
+  int64_t width;
+  double epsilon;
+  bool has_bias = true;  // LayerNorm if so, and otherwise RMSNorm
+  bool modality_offsets = false;
+
+  bool operator==(const NormSpec&) const = default;
+};
+
 class Norm {
  public:
-  // One of the decoder's.
-  Norm(const config::Model& model, const std::string& name, const Declarer& declare);
-  // A plain LayerNorm.
-  Norm(int64_t width, double epsilon, const std::string& name, const Declarer& declare);
+  Norm(const NormSpec& spec, const std::string& name, const Scope& scope);
 
-  // Adds the branch to the residual stream first.
-  Var forward(Tape& tape, ops::Residual& residual, const RowKinds& kinds = {}) const;
-  Var of(Tape& tape, const Var& x, const RowKinds& kinds = {}) const;
+  // Adds the branch to the residual first, in the same kernel.
+  Var forward(Tape& tape, const Pass& pass, ops::Residual& residual) const;
+  Var forward(Tape& tape, const Pass& pass, const Var& x) const {
+    ops::Residual alone{x};
+    return forward(tape, pass, alone);
+  }
 
  private:
   float epsilon_;
@@ -26,27 +32,5 @@ class Norm {
   const Parameter* bias_ = nullptr;
   const Parameter* offsets_ = nullptr;
 };
-
-// What surrounds a sublayer of the decoder: its norms, wherever they are placed, and dropout.
-class Junction {
- public:
-  // `site` tells its dropout from that of every other.
-  Junction(const config::Model& model, const std::string& sublayer, uint64_t site,
-           const Declarer& declare);
-
-  // The sublayer's input.
-  Var enter(const Pass& pass, ops::Residual& residual) const;
-  void leave(const Pass& pass, ops::Residual& residual, Var output) const;
-
- private:
-  config::Norm::Placement placement_;
-  double dropout_;
-  uint64_t site_;
-  Norm norm_;
-  std::optional<Norm> output_norm_;
-};
-
-// The residual stream as one tensor.
-Var total_of(Tape& tape, const ops::Residual& residual);
 
 }  // namespace moiety

@@ -1,57 +1,63 @@
-// What the layers of one forward pass share.
 #pragma once
 
-#include <vector>
+#include <map>
+#include <optional>
 
-#include "model/nn/objective.h"
-#include "runtime/ops/attention/attention.h"
-#include "runtime/ops/attention/rope.h"
+#include "model/batch.h"
+#include "model/nn/hooks.h"
+#include "parallel/experts/expert_group.h"
 
 namespace moiety {
 
-// The keys and values of the tokens so far, for generation.
+class Module;
+
+// What generation keeps of the tokens so far. Sequence s has rows s · capacity and on.
 struct KvCache {
-  std::vector<Tensor> layers;  // each [sequences · capacity, 2 · key width]
-  int64_t capacity = 0;
+  KvCache(int64_t sequences, int64_t most_tokens)
+      : capacity(most_tokens), lengths(sequences), seen(sequences) {}
+  int64_t rows() const { return std::ssize(lengths) * capacity; }
+
+  int64_t capacity;
   std::vector<int64_t> lengths;
-  Tensor kinds = {};  // as in RowKinds, for each row of a layer
-  // For gated fusion: the features of the media so far, the rows that each sequence has of them,
-  // and each layer's keys and values of those, once it has made them.
-  Tensor features = {};
-  std::vector<Range> seen = {};
-  std::vector<Tensor> cross_layers = {};
+  std::map<const Module*, Tensor> of_module;  // each makes its own, when it first runs
+  Tensor modalities;                          // as Pass::modality_numbers, for each row
+  // For gated fusion: the features of the media so far, and the rows that each sequence has of
+  // them.
+  Tensor features;
+  std::vector<Range> seen;
 };
 
-// The rows' modalities in other forms. Each is undefined unless the model reads it.
-struct RowKinds {
-  Tensor numbers;  // fp32
-  Tensor one_hot;  // [rows, kModalities]
-};
-
-// What gated fusion attends to.
-struct MediaContext {
+// What cross-attention attends to.
+struct Context {
   Var features;
   std::vector<Span> spans;
 };
 
+// What the layers know of the rows in one forward pass: a micro-batch, half of one, or an encoder's
+// items. Rows are packed, so activations are [rows, width] with no padding.
 struct Pass {
-  Tape& tape;
-  ops::Sequences sequences;
-  std::vector<Span> spans;  // keys are rows of the cache, if there is one
-  Tensor positions;
-  Tensor angles;
-  const RouterObjective* objective = nullptr;  // only in training
-  KvCache* cache = nullptr;                    // only in generation
-  Observer* observer = nullptr;                // only for diagnostics
-  Tensor modalities = {};  // int32, one for each row; undefined if the model takes only text
-  RowKinds kinds = {};
-  Tensor dropout_keys = {};  // undefined if nothing is dropped
-  MediaContext context = {};
+  const ParameterStore* store;
+  const Batch* batch = nullptr;  // valid only until the forward pass returns
+  const ExpertGroup* experts = nullptr;
+  ForwardHooks* hooks = &ForwardHooks::none();
+  KvCache* cache = nullptr;                   // only in generation
+  std::optional<uint64_t> dropout_seed = {};  // only in training
+  bool is_last_half = true;
 
-  Pass on(Tape& other, const RouterObjective* terms) const {
-    return {other, sequences, spans,      positions, angles,       terms,
-            cache, observer,  modalities, kinds,     dropout_keys, context};
-  }
+  // The ranges of rows that attend to each other or, with a cache, that each sequence is fed.
+  std::vector<Range> documents = {};
+  std::vector<Span> spans = {};  // keys are rows of the cache, if there is one
+  ops::Sequences sequences = {};
+  Tensor positions = {};  // int32 [rows]
+
+  // The embedding fills these in. Each is undefined unless the model reads it.
+  Tensor modalities = {};        // int32 [rows]
+  Tensor modality_numbers = {};  // the same in fp32
+  Tensor modality_one_hot = {};  // [rows, kModalities]
+  Tensor dropout_keys = {};
+  Context context = {};
+
+  Device& device() const { return store->device(); }
 };
 
 }  // namespace moiety

@@ -11,8 +11,9 @@ EventPtr Communicator::start(const std::function<void(Stream&)>& queue_work) {
   EventPtr began = stream.record();
   queue_work(stream);
   EventPtr done = stream.record();
-  communicating_.emplace_back(std::move(began), done);
-  if (!overlaps_) wait(done);
+  if (timer_ != nullptr) timer_->communicating_.emplace_back(std::move(began), done);
+  ++started_;
+  if (!overlaps_) wait_once(done, started_);
   return done;
 }
 
@@ -23,24 +24,25 @@ EventPtr Communicator::start(const Exchange& messages) {
 void Communicator::wait(const EventPtr& done) {
   Stream& stream = device_.compute();
   const Interval named(stream, "waiting for communication");
+  if (timer_ == nullptr) return stream.wait(done);
   EventPtr began = stream.record();
   stream.wait(done);
-  waiting_.emplace_back(std::move(began), stream.record());
+  timer_->waiting_.emplace_back(std::move(began), stream.record());
 }
 
 void Communicator::exchange(Exchange messages) {
   const Interval named(device_.communication(), messages.name);
-  const auto take_own = [&](std::vector<Message>& list) {
+  const auto take_own = [&](std::vector<PeerMessage>& list) {
     const auto own = std::ranges::stable_partition(
-        list, [&](const Message& message) { return message.peer != world_.rank(); });
-    std::vector<Message> taken(own.begin(), own.end());
+        list, [&](const PeerMessage& message) { return message.peer != world_.rank(); });
+    std::vector<PeerMessage> taken(own.begin(), own.end());
     list.erase(own.begin(), own.end());
     return taken;
   };
-  const std::vector<Message> sources = take_own(messages.sends);
-  const std::vector<Message> targets = take_own(messages.receives);
-  require(std::ranges::equal(sources, targets, {}, &Message::bytes, &Message::bytes), messages.name,
-          ": a rank's messages to itself do not pair up");
+  const std::vector<PeerMessage> sources = take_own(messages.sends);
+  const std::vector<PeerMessage> targets = take_own(messages.receives);
+  require(std::ranges::equal(sources, targets, {}, &PeerMessage::bytes, &PeerMessage::bytes),
+          messages.name, ": a rank's messages to itself do not pair up");
   for (size_t i = 0; i < sources.size(); ++i) {
     device_.communication().copy(targets[i].data, sources[i].data, sources[i].bytes);
   }
@@ -57,16 +59,26 @@ void Communicator::finish_exchanges() {
   watch_.stop();
 }
 
-CommunicationTime Communicator::take_time() {
-  const auto total = [](const std::vector<EventPair>& intervals) {
+void Communicator::synchronize() {
+  device_.communication().synchronize();
+  device_.compute().synchronize();
+}
+
+CommunicationTimer::CommunicationTimer(Communicator& communicator) : communicator_(communicator) {
+  communicator.timer_ = this;
+}
+CommunicationTimer::~CommunicationTimer() { communicator_.timer_ = nullptr; }
+
+CommunicationTime CommunicationTimer::time() const {
+  const auto total = [](const Intervals& intervals) {
     if (!intervals.empty()) intervals.back().second->synchronize();
     double seconds = 0;
     for (const auto& [began, ended] : intervals) seconds += ended->seconds_since(*began);
     return seconds;
   };
-  const double communicating = total(std::exchange(communicating_, {}));
+  const double communicating = total(communicating_);
   // A wait also covers the moment that a stream takes to wake.
-  return {communicating, std::min(communicating, total(std::exchange(waiting_, {})))};
+  return {communicating, std::min(communicating, total(waiting_))};
 }
 
 }  // namespace moiety

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "parallel/comm/exchange_watch.h"
@@ -9,24 +10,25 @@
 
 namespace moiety {
 
-struct Message {
+struct PeerMessage {
   int peer;
   std::byte* data;
   int64_t bytes;
 };
 
-// The one collective: messages that travel at once. Between two ranks they pair up in order.
+// What every collective is made of: messages that travel at once. Between two ranks they pair up in
+// order.
 struct Exchange {
   const char* name;
-  std::vector<Message> sends = {};
-  std::vector<Message> receives = {};
+  std::vector<PeerMessage> sends = {};
+  std::vector<PeerMessage> receives = {};
 
   void send(int peer, const Tensor& tensor) { add(sends, peer, tensor); }
   void receive(int peer, const Tensor& tensor) { add(receives, peer, tensor); }
 
  private:
   // Both sides know the size, so both skip an empty message.
-  static void add(std::vector<Message>& list, int peer, const Tensor& tensor) {
+  static void add(std::vector<PeerMessage>& list, int peer, const Tensor& tensor) {
     if (tensor.size() > 0) list.push_back({peer, tensor.raw(), tensor.bytes()});
   }
 };
@@ -34,6 +36,27 @@ struct Exchange {
 struct CommunicationTime {
   double total_s = 0;
   double exposed_s = 0;  // the part that compute waited for
+};
+
+class Communicator;
+
+// Times a communicator's exchanges for as long as it lives.
+class CommunicationTimer {
+ public:
+  explicit CommunicationTimer(Communicator& communicator);
+  ~CommunicationTimer();
+  CommunicationTimer(const CommunicationTimer&) = delete;
+  CommunicationTimer& operator=(const CommunicationTimer&) = delete;
+
+  // Waits for both streams.
+  CommunicationTime time() const;
+
+ private:
+  friend class Communicator;
+  using Intervals = std::vector<std::pair<EventPtr, EventPtr>>;
+
+  Communicator& communicator_;
+  Intervals communicating_, waiting_;
 };
 
 // Moves device memory between ranks, on the device's communication stream. Any two ranks must
@@ -56,12 +79,17 @@ class Communicator {
   EventPtr start(const Exchange& messages);
   // Later compute follows the event.
   void wait(const EventPtr& done);
+  // The same for the end of the `number`th start, unless compute has waited for a later one.
+  void wait_once(const EventPtr& done, int64_t number) {
+    if (number > std::exchange(waited_, larger(waited_, number))) wait(done);
+  }
+  int64_t started() const { return started_; }
 
   // For use inside `start`.
   void exchange(Exchange messages);
 
-  // Since the last call. Waits for both streams.
-  CommunicationTime take_time();
+  // Blocks the host until both streams are idle.
+  void synchronize();
 
  protected:
   // A point in the communication stream. Another thread asks it.
@@ -78,13 +106,13 @@ class Communicator {
     return [] { return true; };
   }
 
-  using EventPair = std::pair<EventPtr, EventPtr>;
+  friend class CommunicationTimer;
 
   const World& world_;
   Device& device_;
   bool overlaps_ = true;
-  std::vector<EventPair> communicating_;
-  std::vector<EventPair> waiting_;
+  int64_t started_ = 0, waited_ = 0;
+  CommunicationTimer* timer_ = nullptr;
   ExchangeWatch watch_;
 };
 

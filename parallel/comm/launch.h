@@ -1,7 +1,12 @@
 // What the environment says about how this process was started.
 #pragma once
 
+#include <string>
+
 namespace moiety {
+
+// Tells this host from the job's others.
+std::string host_name();
 
 // Whether mpirun, or srun with an MPI plugin, started it.
 bool started_by_mpi_launcher();

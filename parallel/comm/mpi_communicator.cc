@@ -11,8 +11,8 @@ void MpiCommunicator::post(Exchange messages) {
                                 &compute = cpu_.compute()] {
     constexpr int64_t kLargestPart = 1 << 30;  // MPI counts in int
     std::vector<MPI_Request> requests;
-    const auto post_all = [&](const std::vector<Message>& list, auto call) {
-      for (const Message& message : list) {
+    const auto post_all = [&](const std::vector<PeerMessage>& list, auto call) {
+      for (const PeerMessage& message : list) {
         for (int64_t first = 0; first < message.bytes; first += kLargestPart) {
           call(message.data + first, static_cast<int>(smaller(kLargestPart, message.bytes - first)),
                MPI_BYTE, message.peer, 0, ranks, &requests.emplace_back());

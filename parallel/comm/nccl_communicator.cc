@@ -62,7 +62,7 @@ void NcclCommunicator::connect_all() {
     greeting.receive(peer, received.slice({peer, peer + 1}));
   }
   wait(start(greeting));
-  take_time();
+  synchronize();
 }
 
 Communicator::Mark NcclCommunicator::mark(const char* exchange) {
@@ -89,11 +89,11 @@ Communicator::Mark NcclCommunicator::mark(const char* exchange) {
 // NCCL has no uneven all-to-all, but a group of sends and receives makes progress as one.
 void NcclCommunicator::post(Exchange messages) {
   check(ncclGroupStart(), messages.name);
-  for (const Message& message : messages.sends) {
+  for (const PeerMessage& message : messages.sends) {
     check(ncclSend(message.data, message.bytes, ncclUint8, message.peer, handle_, stream_.handle()),
           messages.name);
   }
-  for (const Message& message : messages.receives) {
+  for (const PeerMessage& message : messages.receives) {
     check(ncclRecv(message.data, message.bytes, ncclUint8, message.peer, handle_, stream_.handle()),
           messages.name);
   }

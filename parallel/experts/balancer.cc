@@ -16,16 +16,16 @@ constexpr double kOtherHostPenalty = 1.5;
 
 using Slots = std::vector<Slot>;
 
-// The ranks of one set, numbered from 0.
-class SetBalancer {
+// The ranks of one group, numbered from 0.
+class GroupBalancer {
  public:
-  SetBalancer(const ExpertPlacement& placement, const ExpertLayout& layout, Range set,
-              std::span<const double> rows)
+  GroupBalancer(const ExpertPlacement& placement, const ExpertLayout& layout, Range group,
+                std::span<const double> rows)
       : layout_(layout),
-        set_(set),
+        group_(group),
         rows_(rows),
-        mean_(std::accumulate(rows.begin(), rows.end(), 0.0) / static_cast<double>(set.size())),
-        slots_(placement.slots.begin() + set.begin, placement.slots.begin() + set.end) {}
+        mean_(std::accumulate(rows.begin(), rows.end(), 0.0) / static_cast<double>(group.size())),
+        slots_(placement.slots.begin() + group.begin, placement.slots.begin() + group.end) {}
 
   double imbalance() const { return mean_ > 0 ? load(busiest()) / mean_ : 1; }
   const std::vector<Slots>& slots() const { return slots_; }
@@ -33,7 +33,7 @@ class SetBalancer {
   // Swaps come first, because a replica's gradient has to be summed in every step.
   void balance() {
     merge_replicas();
-    const int64_t most_moves = 4 * set_.size() * std::ssize(slots_.front());
+    const int64_t most_moves = 4 * group_.size() * std::ssize(slots_.front());
     for (int64_t move = 0; move < most_moves && imbalance() > kGoal && swap(); ++move) {
     }
     for (int64_t move = 0; move < most_moves && imbalance() > kGoal && replicate(); ++move) {
@@ -61,7 +61,7 @@ class SetBalancer {
 
   double worth(double gain, size_t from, size_t to) const {
     const auto host = [&](size_t rank) {
-      return layout_.host_of(static_cast<int>(set_.begin + static_cast<int64_t>(rank)));
+      return layout_.host_of(static_cast<int>(group_.begin + static_cast<int64_t>(rank)));
     };
     return host(from) == host(to) ? gain : gain / kOtherHostPenalty;
   }
@@ -142,7 +142,7 @@ class SetBalancer {
   }
 
   const ExpertLayout& layout_;
-  Range set_;
+  Range group_;
   std::span<const double> rows_;
   double mean_;
   std::vector<Slots> slots_;
@@ -167,14 +167,14 @@ ExpertPlacement rebalanced(const ExpertPlacement& current, const ExpertLayout& l
                            std::span<const double> rows) {
   ExpertPlacement result = current;
   for (int index = 0; index < layout.ep_groups(); ++index) {
-    const Range set = layout.ep_group(index);
-    SetBalancer balancer(current, layout, set, rows);
+    const Range group = layout.ep_group(index);
+    GroupBalancer balancer(current, layout, group, rows);
     const double before = balancer.imbalance();
     if (before <= kEvenEnough) continue;
     balancer.balance();
     if (balancer.imbalance() > before - kSmallestGain) continue;
-    for (int64_t rank = set.begin; rank < set.end; ++rank) {
-      result.slots[rank] = in_old_slots(balancer.slots()[rank - set.begin], current.slots[rank]);
+    for (int64_t rank = group.begin; rank < group.end; ++rank) {
+      result.slots[rank] = in_old_slots(balancer.slots()[rank - group.begin], current.slots[rank]);
     }
   }
   return result;

@@ -6,7 +6,7 @@
 
 namespace moiety {
 
-// A placement that evens out these rows per expert over each set's ranks, by swapping experts and
+// A placement that evens out these rows per expert over each group's ranks, by swapping experts and
 // by replicating busy ones into spare slots. It is `current` where that is nearly even already, or
 // where little would be gained. An expert that stays on a rank keeps its slot.
 ExpertPlacement rebalanced(const ExpertPlacement& current, const ExpertLayout& layout,

@@ -3,42 +3,41 @@
 #include "parallel/experts/dispatch_combine.h"
 #include "parallel/experts/expert_group.h"
 #include "runtime/ops/diversity.h"
+#include "runtime/ops/experts.h"
 
 namespace moiety {
 
-// What recomputation reuses, so that it takes the same way without trading counts again.
-struct SavedRouting {
-  Tensor choices;
-  std::optional<RoutePlan> plan;
-};
-
-// Takes tokens to their experts in one layer, wherever those are, and back. It has three stages,
-// and work that the caller queues between them runs under the communication. Every rank of the set
-// must go through all three, with or without tokens.
+// The token dispatcher: takes one layer's tokens to their experts, wherever those are, and combines
+// their outputs. Work that the caller queues between its three steps runs under an all-to-all.
+// Every rank of the expert-parallel group makes one, with or without tokens.
 class Dispatch {
  public:
-  // Starts sending. With `gates`, a token crosses once to each rank that has any of its experts
-  // and comes back summed; without, each choice is a row of its own. Fills in `routing.plan`.
-  Dispatch(Tape& tape, ExpertGroup& group, int layer, const Var& x, const Var& gates,
-           SavedRouting& routing);
+  // Starts the dispatch of x, [tokens, width], by int32 `choices`, [tokens, k]. With `gates`, a
+  // token crosses once to each rank that has any of its experts and comes back summed; without,
+  // each choice is a row of its own.
+  Dispatch(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& experts, const Var& x,
+           const Tensor& choices, const Var& gates);
 
-  // For each chunk: waits for it, runs the local experts and starts sending the results back.
+  // For each chunk: waits for it, runs the local experts and starts the combine. Calling it early
+  // only hides that.
   void run_experts();
 
-  // The last stage: the first if there were gates, the second if not.
+  // The first if there were gates, the second if not.
   Var mixed_outputs();
   ops::UnmixedOutputs unmixed_outputs();
 
- private:
-  void run_alone();
-  void run_in_pieces();
+  // The rows for each of this rank's slots. Empty if it is alone in its group.
+  const std::vector<int64_t>& slot_rows() const { return slot_rows_; }
 
+ private:
   Tape& tape_;
-  ExpertGroup& group_;
-  int layer_;
+  const ExpertGroup& group_;
+  ops::ExpertWeights experts_;
   Var x_, gates_;
   Tensor choices_;
+  std::vector<int64_t> slot_rows_;
   int64_t pieces_ = 1;
+  bool has_run_ = false;
   std::optional<DispatchCombine> trip_;
   ops::UnmixedOutputs outputs_;  // if there is no trip; mixed already if there are gates
 };

@@ -1,77 +1,59 @@
 #pragma once
 
-#include <deque>
 #include <optional>
 
 #include "parallel/experts/all_to_all_stage.h"
 #include "parallel/experts/offload.h"
-#include "runtime/ops/experts.h"
+#include "parallel/options.h"
 
 namespace moiety {
 
-// How a pass trades time for memory and hides its communication. No choice changes the step, and
-// all ranks make the same.
-struct ExecutionOptions {
-  enum class Recompute : uint8_t { kNothing, kExperts, kBlocks };
-
-  bool halves = false;  // whether the two halves of a micro-batch take turns
-  int chunks = 1;       // in which a half's tokens travel
-  Recompute recompute = Recompute::kNothing;
-  // If any rank would compute or relay more expert rows than this for one half, they go in pieces.
-  int64_t most_rows = INT32_MAX / 2;
-  double resident_share = 1;  // of a rank's slots
-};
-
-// The experts of all MoE layers as one rank sees them: where they are, and how to reach them.
+// Expert parallelism as one rank sees it: where each MoE layer's experts are, and how to reach
+// them.
 class ExpertGroup {
  public:
-  ExpertGroup(Communicator& communicator, ExpertLayout layout, const ExecutionOptions& options);
-
-  // Gives the two parameters this rank's slots, and returns the layer's number.
-  int add_layer(Parameter& up, Parameter& down);
+  // Places the store's expert parameters, which have no memory yet. Those whose names differ only
+  // after the last dot are one layer's.
+  ExpertGroup(Communicator& communicator, ParameterStore& store, ExpertLayout layout,
+              const ExecutionOptions& options = {});
 
   Communicator& communicator() const { return communicator_; }
+  ParameterStore& store() const { return store_; }
   const ExpertLayout& layout() const { return layout_; }
   const ExecutionOptions& options() const { return options_; }
-  ExpertOffload& offload() { return offload_; }
+  // Null if all experts are resident.
+  ExpertOffload* offload() const { return offload_.get(); }
   bool alone() const { return layout_.ep_group_of(rank()).size() == 1; }
 
-  int layers() const { return static_cast<int>(layers_.size()); }
-  ops::ExpertWeights weights(int layer) const;
-  const ExpertPlacement& placement(int layer) const { return layers_[layer].placement; }
+  int layers() const { return static_cast<int>(parameters_.size()); }
+  const ExpertParameters& parameters(int layer) const { return parameters_[layer]; }
+  const std::vector<ExpertPlacement>& placements() const { return placements_; }
   // Only the tables: ShardedOptimizer::move_experts moves the weights too.
   void set_placement(int layer, ExpertPlacement placement);
 
-  // For each int32 choice of an expert, the replica that will serve it.
-  Tensor destinations(int layer, const Tensor& choices) const;
+  // For each int32 choice of one of these experts, the replica that will serve it.
+  Tensor destinations(const Parameter& experts, const Tensor& choices) const;
+
   // Rows that stand for several choices cross the network once for each host.
   const AllToAllStage& first_stage(bool summed) const {
-    return summed && relay_ ? *relay_ : direct_;
+    return summed && between_hosts_ ? *between_hosts_ : direct_;
   }
-  const AllToAllStage& second_stage() const { return *fan_out_; }
-
-  // The rows that each of this rank's slots computed since the last `take_slot_rows`.
-  void add_slot_rows(int layer, const std::vector<int64_t>& rows);
-  std::vector<double> take_slot_rows(int layer);
+  const AllToAllStage& second_stage() const { return *within_host_; }
 
  private:
-  struct Layer {
-    Parameter& up;
-    Parameter& down;
-    ExpertPlacement placement = {};
-    Tensor destination_table = {};
-    std::vector<double> slot_rows = {};
-  };
-
   int rank() const { return communicator_.world().rank(); }
 
   Communicator& communicator_;
+  ParameterStore& store_;
   ExpertLayout layout_;
   ExecutionOptions options_;
   AllToAllStage direct_;
-  std::optional<AllToAllStage> relay_, fan_out_;
-  ExpertOffload offload_;
-  std::deque<Layer> layers_;
+  std::optional<AllToAllStage> between_hosts_, within_host_;
+  // For each layer.
+  std::vector<ExpertParameters> parameters_;
+  std::vector<ExpertPlacement> placements_;
+  std::vector<Tensor> destination_tables_;  // int32 [experts, kShareParts]
+  std::unique_ptr<ExpertOffload> offload_;
 };
 
 }  // namespace moiety

@@ -1,11 +1,42 @@
 #include "parallel/experts/offload.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "parallel/experts/memory_swap.h"
 
 namespace moiety {
+
+int64_t layer_with(const std::vector<ExpertParameters>& layers, const Parameter& parameter) {
+  const auto is_earlier = [&](const ExpertParameters& layer) {
+    return layer.back()->index < parameter.index;
+  };
+  return std::ranges::partition_point(layers, is_earlier) - layers.begin();
+}
+
+ExpertOffload::ExpertOffload(ParameterStore& store, std::vector<ExpertParameters> layers,
+                             double resident_share)
+    : ParameterKeeper(store),
+      device_(store.device()),
+      layers_(std::move(layers)),
+      share_(resident_share) {
+  const std::vector<bool> resident = busiest(std::vector<double>(layers_.size() * slots()));
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    for (size_t which = 0; which < layers_[layer].size(); ++which) {
+      Parameter& parameter = *layers_[layer][which];
+      if (layer < buffers_.size()) parameter.allocate(device_, store.precision());
+      const Parameter& lender = *layers_[layer % 2].at(which);
+      require(lender.shape == parameter.shape, "offloaded layers differ in shape");
+      parameter.working.value = lender.working.value;
+      for (int64_t slot = 0; slot < slots(); ++slot) {
+        const Memory memory = resident[layer * slots() + slot] ? Memory::kDevice : Memory::kHost;
+        parameter.kept.push_back(
+            {Tensor(device_, store.precision(), {element_count(parameter.shape)}, memory)});
+      }
+    }
+  }
+}
 
 std::vector<bool> ExpertOffload::busiest(std::span<const double> slot_rows) const {
   std::vector<int64_t> order(slot_rows.size());
@@ -20,117 +51,87 @@ std::vector<bool> ExpertOffload::busiest(std::span<const double> slot_rows) cons
   return resident;
 }
 
-void ExpertOffload::allocate(DType precision, bool with_gradients) {
-  if (!offloads()) return;
-  const std::vector<bool> resident = busiest(std::vector<double>(layers_.size() * slots()));
-  for (size_t layer = 0; layer < layers_.size(); ++layer) {
-    for (size_t which = 0; which < 2; ++which) {
-      Parameter& parameter = *layers_[layer][which];
-      if (layer < stages_.size()) {
-        parameter.allocate(device_, precision);
-      } else {
-        parameter.value = layers_[layer % 2][which]->value;
-      }
-      const Shape flat{element_count(parameter.shape)};
-      for (int64_t slot = 0; slot < slots(); ++slot) {
-        const Memory memory = resident[layer * slots() + slot] ? Memory::kDevice : Memory::kHost;
-        parameter.homes.push_back({Tensor(device_, precision, flat, memory), {}});
-      }
-    }
+void ExpertOffload::allocate_gradients() {
+  for (const ExpertParameters& layer : layers_) {
+    for (Parameter* parameter : layer) parameter->working.grad = {};
   }
-  if (with_gradients) follow_freezing();
-}
-
-void ExpertOffload::follow_freezing() {
-  if (!offloads()) return;
-  for (const auto& layer : layers_) {
-    for (Parameter* parameter : layer) parameter->grad = {};
-  }
-  std::array<std::array<Tensor, 2>, 2> staged;
+  std::map<std::pair<size_t, size_t>, Tensor> shared;  // by buffer, and by place in a layer
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
-    for (size_t which = 0; which < 2; ++which) {
+    for (size_t which = 0; which < layers_[layer].size(); ++which) {
       Parameter& parameter = *layers_[layer][which];
       if (!parameter.requires_grad()) continue;
-      Tensor& stage = staged.at(layer % 2).at(which);
-      if (!stage.defined()) stage = Tensor::zeros(device_, DType::kF32, parameter.value.shape());
-      parameter.grad = stage;
-      for (SlotStorage& home : parameter.homes) {
-        if (home.grad.defined()) continue;
-        home.grad = Tensor::zeros(device_, DType::kF32, home.value.shape(), home.value.memory());
+      Tensor& buffer = shared[{layer % 2, which}];
+      if (!buffer.defined())
+        buffer = Tensor::zeros(device_, DType::kF32, parameter.working.value.shape());
+      parameter.working.grad = buffer;
+      for (auto& [value, grad] : parameter.kept) {
+        if (!grad.defined())
+          grad = Tensor::zeros(device_, DType::kF32, value.shape(), value.memory());
       }
     }
   }
 }
 
-void ExpertOffload::copy_slots(int layer, Tensor Parameter::* staged, Tensor SlotStorage::* home,
-                               bool homeward) {
+void ExpertOffload::copy_slots(int64_t layer, Tensor Storage::* which, bool into_buffer) {
   for (const Parameter* parameter : layers_[layer]) {
-    if (!(parameter->*staged).defined()) continue;
-    for (int64_t slot = 0; slot < slots(); ++slot) {
-      if (parameter->experts[slot] < 0) continue;
-      std::byte* in_stage = (parameter->*staged).slice({slot, slot + 1}).raw();
-      const Tensor& at_home = parameter->homes[slot].*home;
-      device_.copying().copy(homeward ? at_home.raw() : in_stage,
-                             homeward ? in_stage : at_home.raw(), at_home.bytes());
+    const Tensor& buffer = parameter->working.*which;
+    for (int64_t slot = 0; slot < slots() && buffer.defined(); ++slot) {
+      if (parameter->placement.slots[slot] < 0) continue;
+      std::byte* lent = buffer.slice({slot, slot + 1}).raw();
+      const Tensor& kept = parameter->kept[slot].*which;
+      device_.copying().copy(into_buffer ? lent : kept.raw(), into_buffer ? kept.raw() : lent,
+                             kept.bytes());
     }
   }
 }
 
-void ExpertOffload::unload(Stage& stage) {
-  if (stage.has_gradients) copy_slots(stage.layer, &Parameter::grad, &SlotStorage::grad, true);
-  stage = {};
+void ExpertOffload::unload(Buffer& buffer) {
+  if (buffer.has_gradients) copy_slots(buffer.layer, &Storage::grad, false);
+  buffer = {};
 }
 
-void ExpertOffload::load(int layer, bool with_gradients) {
-  Stage& stage = stages_.at(layer % 2);
-  if (stage.layer == layer && (stage.has_gradients || !with_gradients)) return;
+ExpertOffload::Buffer& ExpertOffload::load(int64_t layer, bool with_gradients) {
+  Buffer& buffer = buffers_.at(layer % 2);
+  if (buffer.layer == layer && (buffer.has_gradients || !with_gradients)) return buffer;
   device_.copying().wait(device_.compute().record());
-  if (stage.layer != layer) {
-    unload(stage);
-    copy_slots(layer, &Parameter::value, &SlotStorage::value, false);
+  if (buffer.layer != layer) {
+    unload(buffer);
+    copy_slots(layer, &Storage::value, true);
   }
-  if (with_gradients) copy_slots(layer, &Parameter::grad, &SlotStorage::grad, false);
-  stage = {layer, with_gradients, device_.copying().record()};
+  if (with_gradients) copy_slots(layer, &Storage::grad, true);
+  return buffer = {layer, with_gradients, device_.copying().record()};
 }
 
-void ExpertOffload::use(int layer, bool with_gradients) {
-  if (!offloads()) return;
-  going_backward_ = going_backward_ || with_gradients;
-  load(layer, with_gradients);
-  const int next = going_backward_ ? layer - 1 : layer + 1;
-  if (0 <= next && next < std::ssize(layers_)) load(next, going_backward_);
-  device_.compute().wait(stages_.at(layer % 2).ready);
+void ExpertOffload::acquire(const Parameter& parameter, bool with_gradient) {
+  if (!parameter.of_experts()) return;
+  Buffer& buffer = load(layer_with(layers_, parameter), with_gradient);
+  if (buffer.filled) device_.compute().wait(std::exchange(buffer.filled, nullptr));
 }
 
-void ExpertOffload::prefetch_first() {
-  if (offloads()) load(0, false);
+void ExpertOffload::prefetch(int unit, bool with_gradients) {
+  const auto found = std::ranges::find(
+      layers_, unit, [](const ExpertParameters& layer) { return layer.front()->unit; });
+  if (found != layers_.end()) load(found - layers_.begin(), with_gradients);
 }
 
-void ExpertOffload::finish() {
-  if (!offloads()) return;
+void ExpertOffload::flush() {
   device_.copying().wait(device_.compute().record());
-  for (Stage& stage : stages_) unload(stage);
+  for (Buffer& buffer : buffers_) unload(buffer);
   device_.compute().wait(device_.copying().record());
-  going_backward_ = false;
 }
 
 void ExpertOffload::keep_busiest(std::span<const double> slot_rows) {
-  if (!offloads()) return;
-  finish();
+  flush();
   const std::vector<bool> resident = busiest(slot_rows);
-  MemorySwap trade;
+  MemorySwap swap;
   for (size_t index = 0; index < resident.size(); ++index) {
     for (Parameter* parameter : layers_[index / slots()]) {
-      SlotStorage& home = parameter->homes[index % slots()];
-      for (Tensor* tensor : {&home.value, &home.grad})
-        trade.send(*tensor, resident[index] ? Memory::kDevice : Memory::kHost);
+      auto& [value, grad] = parameter->kept[index % slots()];
+      for (Tensor* tensor : {&value, &grad})
+        swap.send(*tensor, resident[index] ? Memory::kDevice : Memory::kHost);
     }
   }
-  trade.finish();
-}
-
-bool ExpertOffload::is_resident(int layer, int64_t slot) const {
-  return !offloads() || layers_[layer][0]->homes[slot].value.memory() == Memory::kDevice;
+  swap.finish();
 }
 
 }  // namespace moiety

@@ -7,52 +7,47 @@
 
 namespace moiety {
 
-// Keeps only some experts on the device, and the rest in pinned host memory.
+// The parameters of one MoE layer's experts.
+using ExpertParameters = std::vector<Parameter*>;
+
+// CPU offload: keeps only some experts on the device, and the rest in pinned host memory.
 //
-// Every slot then has a home of its own, in one or the other. The tensors that ops see are two
-// stages that the layers take in turn: while one layer computes, the copy stream fills the other
-// stage for the next. So the ops, and their results, are the same wherever an expert lives.
-class ExpertOffload {
+// Every slot is then kept by itself, in one or the other. The tensors that ops see are two buffers
+// that the layers take in turn: while one layer computes, the copy stream fills the other buffer
+// for the next. So the ops, and their results, are the same wherever an expert lives.
+class ExpertOffload final : public ParameterKeeper {
  public:
-  ExpertOffload(Device& device, double resident_share) : device_(device), share_(resident_share) {}
+  // Allocates the layers' values. All have the same shapes.
+  ExpertOffload(ParameterStore& store, std::vector<ExpertParameters> layers, double resident_share);
 
-  bool offloads() const { return share_ < 1 && !layers_.empty(); }
-
-  void add_layer(Parameter& up, Parameter& down) { layers_.push_back({&up, &down}); }
-  // Before the store allocates the other parameters. Does nothing if all experts are resident.
-  void allocate(DType precision, bool with_gradients);
-  // Between steps: gives gradients to the experts that have begun to learn.
-  void follow_freezing();
-
-  // Later compute may read the layer's values and, if asked, add to its gradients.
-  void use(int layer, bool with_gradients);
-  // At the start of a pass.
-  void prefetch_first();
-  // After backward, and before homes are changed. Later compute finds the gradients at home.
-  void finish();
+  void acquire(const Parameter& parameter, bool with_gradient) override;
+  void prefetch(int unit, bool with_gradients) override;
+  void flush() override;
+  void allocate_gradients() override;
 
   // Makes the slots with the most rows, [layers, slots], the resident ones.
   void keep_busiest(std::span<const double> slot_rows);
-  bool is_resident(int layer, int64_t slot) const;
 
  private:
-  struct Stage {
-    int layer = -1;
+  struct Buffer {
+    int64_t layer = -1;
     bool has_gradients = false;
-    EventPtr ready;
+    EventPtr filled;  // null once compute has waited for it
   };
 
-  int64_t slots() const { return layers_.front()[0]->slots(); }
+  int64_t slots() const { return layers_.front().front()->slots(); }
   std::vector<bool> busiest(std::span<const double> slot_rows) const;
-  void load(int layer, bool with_gradients);
-  void unload(Stage& stage);
-  void copy_slots(int layer, Tensor Parameter::* staged, Tensor SlotStorage::* home, bool homeward);
+  Buffer& load(int64_t layer, bool with_gradients);
+  void unload(Buffer& buffer);
+  void copy_slots(int64_t layer, Tensor Storage::* which, bool into_buffer);
 
   Device& device_;
+  std::vector<ExpertParameters> layers_;
   double share_;
-  std::vector<std::array<Parameter*, 2>> layers_;
-  std::array<Stage, 2> stages_;
-  bool going_backward_ = false;
+  std::array<Buffer, 2> buffers_;
 };
+
+// The index of the layer that has the parameter.
+int64_t layer_with(const std::vector<ExpertParameters>& layers, const Parameter& parameter);
 
 }  // namespace moiety

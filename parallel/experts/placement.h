@@ -3,36 +3,34 @@
 #include <cstdint>
 #include <vector>
 
-#include "runtime/base/portable.h"
+#include "parallel/comm/mesh.h"
 
 namespace moiety {
 
-// How a job's ranks form sets. Each set holds every expert, and its tokens stay within it.
-class ExpertLayout {
+// A mesh, with room for a model's experts.
+class ExpertLayout : public Mesh {
  public:
-  // `hosts` has a number for each rank. Sets have at most `largest_set` ranks (0 for no limit), and
-  // never more ranks than experts; they may differ in size.
-  ExpertLayout(std::vector<int> hosts, int experts, int largest_set, int spare_slots);
+  // Expert-parallel groups have at most `largest_group` ranks (0 for no limit), and never more
+  // ranks than experts.
+  ExpertLayout(std::vector<int> hosts, int experts, int largest_group, int spare_slots)
+      : Mesh(std::move(hosts),
+             larger(1, largest_group == 0 ? experts : smaller(largest_group, experts))),
+        experts_(experts),
+        spare_slots_(spare_slots) {}
 
-  int ranks() const { return static_cast<int>(hosts_.size()); }
   int experts() const { return experts_; }
-  int ep_groups() const { return sets_; }
-  int host_of(int rank) const { return hosts_[rank]; }
-
-  // Neighbouring ranks, which usually share a host and so the fastest links.
-  Range ep_group(int index) const { return Range{0, ranks()}.part(index, sets_); }
-  Range ep_group_of(int rank) const;
-  // Room for experts on a rank, the same throughout its set.
-  int slots_of(int rank) const;
+  // Room for experts on a rank, the same throughout its group.
+  int slots_of(int rank) const {
+    return static_cast<int>(
+        smaller(experts_, divide_up(experts_, ep_group_of(rank).size()) + spare_slots_));
+  }
 
  private:
-  std::vector<int> hosts_;
   int experts_;
-  int sets_;
   int spare_slots_;
 };
 
-// An expert's tokens in one set are divided among its replicas there in these many parts.
+// An expert's tokens in one group are divided among its replicas there in these many parts.
 inline constexpr int32_t kShareParts = 256;
 
 struct Slot {
@@ -46,14 +44,14 @@ struct Slot {
 struct ExpertPlacement {
   std::vector<std::vector<Slot>> slots;  // for each rank
 
-  // Each set's ranks get consecutive experts, as evenly as they divide.
+  // Each group's ranks get consecutive experts, as evenly as they divide.
   static ExpertPlacement even(const ExpertLayout& layout);
 
-  // Whether it has the layout's slots, and gives out all of each expert's parts in each set.
+  // Whether it has the layout's slots, and gives out all of each expert's parts in each group.
   bool fits(const ExpertLayout& layout) const;
 
   // For each expert, the ranks that hold it, in order.
-  std::vector<std::vector<int>> holders(int experts) const;
+  std::vector<ProcessGroup> expert_data_parallel_groups(int experts) const;
   // For each of the rank's slots.
   std::vector<int32_t> experts_of(int rank) const;
 

@@ -1,7 +1,6 @@
 #include "parallel/sharding/buckets.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace moiety {
 namespace {
@@ -10,25 +9,25 @@ constexpr int64_t kSmallestBucket = 1 << 16;
 constexpr int64_t kLargestBucket = 1 << 24;
 constexpr int64_t kAlignedElements = 64;
 
-using Holders = std::shared_ptr<const std::vector<int>>;
+using SharedGroup = std::shared_ptr<const ProcessGroup>;
 using Run = std::pair<const Parameter*, Range>;
 
-int64_t stretch_size(int64_t total, int64_t holders) {
-  return round_up(divide_up(total, holders), kAlignedElements);
+int64_t shard_size(int64_t total, int64_t ranks) {
+  return round_up(divide_up(total, ranks), kAlignedElements);
 }
 
-// Lays the runs end to end, and gives each holder an equal stretch.
-Bucket dealt_out(const std::vector<Run>& runs, const Holders& holders) {
+// Lays the runs end to end, and gives each rank an equal range of that.
+Bucket sharded(const std::vector<Run>& runs, const SharedGroup& group) {
   Bucket bucket;
   int64_t total = 0;
   for (const auto& [parameter, run] : runs) total += round_up(run.size(), kAlignedElements);
-  const int64_t stretch = stretch_size(total, std::ssize(*holders));
+  const int64_t each = shard_size(total, std::ssize(*group));
   int64_t offset = 0;
   for (const auto& [parameter, run] : runs) {
     bucket.parameters.push_back(parameter);
     for (int64_t first = run.begin; first < run.end;) {
-      const int64_t end = smaller(run.end, first + stretch - offset % stretch);
-      bucket.shards.push_back({parameter, -1, {first, end}, (*holders)[offset / stretch], holders});
+      const int64_t end = smaller(run.end, first + each - offset % each);
+      bucket.shards.push_back({parameter, -1, {first, end}, (*group)[offset / each], group});
       offset += round_up(end - first, kAlignedElements);
       first = end;
     }
@@ -36,24 +35,19 @@ Bucket dealt_out(const std::vector<Run>& runs, const Holders& holders) {
   return bucket;
 }
 
-void add_expert_buckets(const Parameter& parameter, const ExpertGroup& group,
-                        std::vector<Bucket>& buckets) {
+void add_expert_buckets(const Parameter& parameter, const std::vector<ProcessGroup>& groups,
+                        const Optimizer& optimizer, std::vector<Bucket>& buckets) {
   const int64_t size = element_count(parameter.shape);
-  const int64_t per_bucket = experts_in_bucket(size);
-  const auto all_holders = group.placement(parameter.layer).holders(group.layout().experts());
-  for (int32_t expert = 0; expert < std::ssize(all_holders); ++expert) {
-    if (expert % per_bucket == 0) buckets.push_back({{&parameter}, {}});
+  for (int32_t expert = 0; expert < std::ssize(groups); ++expert) {
+    if (expert % experts_in_bucket(size) == 0) buckets.push_back({{&parameter}, {}});
     const int64_t slot = parameter.slot_of(expert);
     if (slot == parameter.slots()) continue;
-    const Holders holders = std::make_shared<std::vector<int>>(all_holders[expert]);
-    for (int64_t index = 0; index < std::ssize(*holders); ++index) {
-      const Range part = stretch_of(parameter, index, std::ssize(*holders));
-      if (part.size() == 0) break;
-      buckets.back().shards.push_back({&parameter,
-                                       expert,
-                                       {slot * size + part.begin, slot * size + part.end},
-                                       (*holders)[index],
-                                       holders});
+    const SharedGroup group = std::make_shared<ProcessGroup>(groups[expert]);
+    for (const int owner : *group) {
+      const Range part = owned_range(optimizer, parameter, expert, *group, owner);
+      if (part.size() == 0) continue;
+      buckets.back().shards.push_back(
+          {&parameter, expert, {slot * size + part.begin, slot * size + part.end}, owner, group});
     }
   }
 }
@@ -67,43 +61,63 @@ int64_t bucket_capacity(int64_t replicated) {
 
 int64_t experts_in_bucket(int64_t size) { return larger(1, kLargestBucket / size); }
 
-Range stretch_of(const Parameter& parameter, int64_t index, int64_t holders) {
+Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_t expert,
+                  const ProcessGroup& group, int rank) {
   const int64_t size = element_count(parameter.shape);
-  const int64_t stretch = stretch_size(size, holders);
-  return {smaller(size, index * stretch), smaller(size, (index + 1) * stretch)};
+  const int64_t index = rank_in(group, rank);
+  if (optimizer.needs_whole_matrices(parameter))
+    return {0, index == expert % std::ssize(group) ? size : 0};
+  const int64_t each = shard_size(size, std::ssize(group));
+  return {smaller(size, index * each), smaller(size, (index + 1) * each)};
 }
 
-std::vector<Bucket> make_buckets(const ParameterStore& store, const ExpertGroup& group) {
-  auto everyone = std::make_shared<std::vector<int>>(group.layout().ranks());
-  std::iota(everyone->begin(), everyone->end(), 0);
-  int64_t replicated = 0;
-  for (const Parameter& parameter : store.all()) {
-    if (parameter.trained && !parameter.of_experts()) replicated += parameter.size();
-  }
-  const int64_t capacity = bucket_capacity(replicated);
-
+std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& optimizer) {
   std::vector<Bucket> buckets;
+  for (int layer = 0; layer < experts.layers(); ++layer) {
+    const auto groups =
+        experts.placements()[layer].expert_data_parallel_groups(experts.layout().experts());
+    for (const Parameter* parameter : experts.parameters(layer)) {
+      if (parameter->trained) add_expert_buckets(*parameter, groups, optimizer, buckets);
+    }
+  }
+
+  std::vector<const Parameter*> replicated;
+  int64_t elements = 0;
+  for (const Parameter& parameter : experts.store().all()) {
+    if (parameter.trained && !parameter.of_experts())
+      elements += replicated.emplace_back(&parameter)->size();
+  }
+  const int64_t capacity = bucket_capacity(elements);
+  const SharedGroup everyone =
+      std::make_shared<ProcessGroup>(experts.layout().data_parallel_group());
+  std::vector<int64_t> owned_whole(everyone->size());
   std::vector<Run> runs;
   int64_t filled = 0;
   const auto close_bucket = [&] {
-    if (!runs.empty()) buckets.push_back(dealt_out(runs, everyone));
+    if (!runs.empty()) buckets.push_back(sharded(runs, everyone));
     runs.clear();
     filled = 0;
   };
-  for (const Parameter& parameter : store.all()) {
-    if (!parameter.trained) continue;
-    if (parameter.of_experts()) {
-      add_expert_buckets(parameter, group, buckets);
+  for (const Parameter* parameter : replicated) {
+    if (optimizer.needs_whole_matrices(*parameter)) {
+      const auto least = std::ranges::min_element(owned_whole);
+      *least += parameter->size();
+      buckets.push_back({{parameter},
+                         {{parameter,
+                           -1,
+                           {0, parameter->size()},
+                           (*everyone)[least - owned_whole.begin()],
+                           everyone}}});
       continue;
     }
-    for (int64_t first = 0; first < parameter.size(); first += capacity) {
-      const Range run{first, smaller(first + capacity, parameter.size())};
-      // The first parameter is gathered before any other has been updated.
-      const bool differs =
-          !runs.empty() && (runs.back().first->late != parameter.late ||
-                            (runs.back().first->index == 0 && parameter.index > 0));
-      if (differs || filled + run.size() > capacity) close_bucket();
-      runs.emplace_back(&parameter, run);
+    // The first parameter is gathered before any other has been updated, so it shares no bucket.
+    if (!runs.empty() && (runs.back().first->index == 0 ||
+                          is_reduced_last(*runs.back().first) != is_reduced_last(*parameter)))
+      close_bucket();
+    for (int64_t first = 0; first < parameter->size(); first += capacity) {
+      const Range run{first, smaller(first + capacity, parameter->size())};
+      if (filled + run.size() > capacity) close_bucket();
+      runs.emplace_back(parameter, run);
       filled += run.size();
     }
   }

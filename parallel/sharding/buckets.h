@@ -1,12 +1,10 @@
-// Who updates what. Every trained element has one owner among the ranks that hold it: the owner
-// sums its gradient, keeps its optimizer state and sends the new value to the others. Freezing
-// changes no owner, so that a stage moves no state.
+// ZeRO-1: every trained element has one owner among the ranks that hold it. The owner sums its
+// gradient, keeps its optimizer state and sends the new value to the others. Freezing changes no
+// owner, so that a stage moves no state.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "parallel/experts/expert_group.h"
+#include "runtime/optim/optimizer.h"
 
 namespace moiety {
 
@@ -15,15 +13,16 @@ struct Shard {
   int32_t expert;  // -1 if the parameter has none
   Range elements;  // of this rank's tensor
   int owner;
-  std::shared_ptr<const std::vector<int>> holders;  // in order, this rank among them
+  // All that hold it, this rank among them: the data-parallel or an expert data-parallel group.
+  std::shared_ptr<const ProcessGroup> group;
 
-  bool replicated() const { return holders->size() > 1; }
+  bool replicated() const { return group->size() > 1; }
   bool requires_grad() const { return parameter->requires_grad(); }
-  Tensor value() const { return parameter->value_of(elements); }
-  Tensor gradient() const { return parameter->gradient_of(elements); }
+  Tensor value() const { return parameter->stored(elements).value; }
+  Tensor gradient() const { return parameter->stored(elements).grad; }
 };
 
-// Shards that travel together. All ranks have the same list of buckets, each with the shards
+// Shards that share a collective. All ranks have the same list of buckets, each with the shards
 // that it holds.
 struct Bucket {
   std::vector<const Parameter*> parameters;
@@ -35,10 +34,17 @@ struct Bucket {
 int64_t bucket_capacity(int64_t replicated);
 int64_t experts_in_bucket(int64_t size);
 
-// In the order of their first parameters.
-std::vector<Bucket> make_buckets(const ParameterStore& store, const ExpertGroup& group);
+// Whether Tape::hold_earlier_weight_gradients may hold its gradient until after the embedding's.
+inline bool is_reduced_last(const Parameter& parameter) {
+  return parameter.index > 0 && parameter.unit <= 1;
+}
 
-// The part of one expert's tensor that the holder at `index` owns. It may be empty.
-Range stretch_of(const Parameter& parameter, int64_t index, int64_t holders);
+// In the order of their first parameters.
+std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& optimizer);
+
+// The part of one expert's tensor that `rank` owns. It is empty for a rank outside the expert's
+// data-parallel group, and may be for one inside.
+Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_t expert,
+                  const ProcessGroup& group, int rank);
 
 }  // namespace moiety

@@ -6,9 +6,9 @@
 
 namespace moiety {
 
-// Sums each shard's gradient at its owner, in rank order so that runs repeat bit for bit, and
-// clears it everywhere else. A bucket leaves as soon as backward has finished with it, but in one
-// fixed order: sets of different sizes finish their gradients in different ones.
+// The reduce-scatter of gradients to their owners. A bucket leaves as soon as backward has finished
+// with it, but in one fixed order: expert-parallel groups of different sizes finish in different
+// ones.
 class GradientReducer {
  public:
   GradientReducer(Communicator& communicator, const std::vector<Bucket>& buckets);
@@ -19,15 +19,13 @@ class GradientReducer {
   void finish();
 
  private:
-  void reduce(const Bucket& bucket);
-  bool owns(const Shard& shard) const { return shard.owner == communicator_.world().rank(); }
+  void reduce_next();
 
   Communicator& communicator_;
   std::vector<const Bucket*> order_;
-  size_t sent_ = 0;
   std::unordered_set<const Parameter*> ready_;
-  Tensor inbox_;  // one serves all buckets, since the communication stream takes them in turn
-  EventPtr last_done_;
+  Tensor workspace_;
+  std::vector<Work> started_;  // one for each bucket so far
 };
 
 }  // namespace moiety

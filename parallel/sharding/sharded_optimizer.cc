@@ -1,38 +1,48 @@
 #include "parallel/sharding/sharded_optimizer.h"
 
-#include <array>
-
+#include "absl/algorithm/container.h"
 #include "parallel/experts/memory_swap.h"
 #include "runtime/math/arithmetic.h"
-#include "runtime/optim/host_update.h"
+#include "runtime/optim/offloaded_update.h"
 
 namespace moiety {
 
-Memory ShardedOptimizer::memory_for_state(const Shard& shard) {
-  return shard.requires_grad() ? shard.value().memory() : Memory::kHost;
+ShardedOptimizer::ShardedOptimizer(ExpertGroup& experts, const Optimizer& optimizer)
+    : experts_(experts),
+      optimizer_(optimizer),
+      store_(experts.store()),
+      communicator_(experts.communicator()) {
+  store_.allocate_gradients();
+  assign_shards();
+  add_missing_state();
 }
-
-ShardedOptimizer::ShardedOptimizer(ParameterStore& store, ExpertGroup& group)
-    : store_(store), group_(group), communicator_(group.communicator()) {
-  deal_shards();
-  add_missing_states();
-  store.set_supplier([this](size_t now, size_t next) {
-    gatherer_->start(next);
-    // The copy stream reads a layer's experts before the pass gets there.
-    gatherer_->wait(group_.offload().offloads() ? SIZE_MAX : now);
-  });
-}
-
-ShardedOptimizer::~ShardedOptimizer() { store_.set_supplier(nullptr); }
 
 ShardedOptimizer::Key ShardedOptimizer::key_of(const Shard& shard) {
   return {shard.parameter->index, shard.expert < 0 ? shard.elements.begin : shard.expert};
 }
 
-void ShardedOptimizer::deal_shards() {
-  buckets_ = make_buckets(store_, group_);
+Memory ShardedOptimizer::memory_for_state(const Shard& shard) {
+  return shard.requires_grad() ? shard.value().memory() : Memory::kHost;
+}
+
+std::vector<std::string> ShardedOptimizer::parts_of(const Parameter& parameter) const {
+  std::vector<std::string> parts;
+  if (parameter.requires_grad()) parts = optimizer_.state_of(parameter);
+  parts.insert(parts.begin(), kWeights);
+  return parts;
+}
+
+Tensor ShardedOptimizer::tensor_of(const Shard& shard, const std::string& part) const {
+  if (part == kGradients) return shard.gradient();
+  if (part == kWeights && shard.parameter->working.value.dtype() == DType::kF32)
+    return shard.value();
+  return states_.at(key_of(shard)).at(part);
+}
+
+void ShardedOptimizer::assign_shards() {
+  buckets_ = make_buckets(experts_, optimizer_);
   reducer_.emplace(communicator_, buckets_);
-  gatherer_.emplace(communicator_, buckets_);
+  gatherer_.emplace(experts_, buckets_);
   owned_.clear();
   for (const Bucket& bucket : buckets_) {
     for (const Shard& shard : bucket.shards) {
@@ -41,108 +51,142 @@ void ShardedOptimizer::deal_shards() {
   }
 }
 
-void ShardedOptimizer::add_missing_states() {
+void ShardedOptimizer::add_missing_state() {
   for (const Shard* shard : owned_) {
     State& state = states_[key_of(*shard)];
     const Tensor value = shard->value();
-    const auto fill = [&](Tensor& tensor) {
-      if (tensor.defined()) return;
-      tensor = Tensor::zeros(value.device(), DType::kF32, value.shape(), memory_for_state(*shard));
-    };
-    if (value.dtype() != DType::kF32) fill(state.master);
-    if (!shard->requires_grad()) continue;
-    fill(state.means);
-    fill(state.variances);
+    for (const std::string& part : parts_of(*shard->parameter)) {
+      if (state.contains(part) || (part == kWeights && value.dtype() == DType::kF32)) continue;
+      state[part] =
+          Tensor::zeros(value.device(), DType::kF32, value.shape(), memory_for_state(*shard));
+    }
   }
+}
+
+void ShardedOptimizer::move_state_to_values() {
+  MemorySwap swap;
+  for (const Shard* shard : owned_) {
+    for (auto& [part, tensor] : states_.at(key_of(*shard)))
+      swap.send(tensor, memory_for_state(*shard));
+  }
+  swap.finish();
 }
 
 // What the last stage had goes first, so that no moment needs the memory of both.
-void ShardedOptimizer::follow_freezing() {
-  group_.offload().finish();
+void ShardedOptimizer::freeze(const std::function<bool(const Parameter&)>& is_frozen) {
+  store_.flush();
+  for (Parameter& parameter : store_.all()) parameter.frozen = is_frozen(parameter);
   reducer_.reset();
   store_.release_frozen_gradients();
   for (const Shard* shard : owned_) {
-    State& state = states_.at(key_of(*shard));
-    if (!shard->requires_grad()) state.means = state.variances = {};
+    std::erase_if(states_.at(key_of(*shard)),
+                  [&](const auto& entry) { return !has_part(*shard->parameter, entry.first); });
   }
-  follow_values();
-  group_.offload().follow_freezing();
-  store_.follow_freezing();
-  add_missing_states();
+  move_state_to_values();
+  store_.allocate_gradients();
+  add_missing_state();
   reducer_.emplace(communicator_, buckets_);
 }
 
-Tensor ShardedOptimizer::weights_of(const Shard& shard) const {
-  const Tensor& master = states_.at(key_of(shard)).master;
-  return master.defined() ? master : shard.value();
+void ShardedOptimizer::keep_busiest_resident(std::span<const double> slot_rows) {
+  if (experts_.offload() == nullptr) return;
+  store_.flush();
+  experts_.offload()->keep_busiest(slot_rows);
+  move_state_to_values();
 }
 
-AdamWTensors ShardedOptimizer::tensors_of(const Shard& shard) const {
-  const State& state = states_.at(key_of(shard));
-  return {weights_of(shard), shard.requires_grad() ? shard.gradient() : Tensor(), state.means,
-          state.variances, state.master.defined() ? shard.value() : Tensor()};
+void ShardedOptimizer::backward(Tape& tape, bool is_last) {
+  const Interval named(store_.device().compute(), "backward");
+  reduced_ = false;
+  tape.backward([&](const Parameter& parameter) {
+    if (is_last) reducer_->gradient_ready(parameter);
+  });
 }
 
-void ShardedOptimizer::add_squared_norms(
-    const Tensor& totals, const std::function<size_t(const Parameter&)>& total_of) const {
+void ShardedOptimizer::finish_reduction() {
+  if (std::exchange(reduced_, true)) return;
+  store_.flush();
+  reducer_->finish();
+}
+
+void ShardedOptimizer::add_squared_norms(const Tensor& totals,
+                                         const std::function<size_t(const Parameter&)>& total_of) {
+  finish_reduction();
   std::map<int64_t, std::vector<Tensor>> gradients;
   for (const Shard* shard : owned_) {
     if (!shard->requires_grad()) continue;
     gradients[static_cast<int64_t>(total_of(*shard->parameter))].push_back(shard->gradient());
   }
-  for (const auto& [index, tensors] : gradients) {
+  for (const auto& [index, tensors] : gradients)
     ops::add_squares_to_total(totals.slice({index, index + 1}), tensors);
-  }
 }
 
-void ShardedOptimizer::update(const std::function<AdamWStep(const Parameter&)>& step_of) {
+void ShardedOptimizer::update(const std::function<UpdateStep(const Parameter&)>& step_of) {
+  finish_reduction();
+  store_.flush();
+  reduced_ = false;
   gatherer_->expire(false);
-  std::vector<AdamWUpdate> on_host;
+  std::vector<Update> offloaded;
   for (const Shard* shard : owned_) {
     if (!shard->requires_grad()) continue;
-    // The first parameter is needed at once, so it travels under the updates of the others.
-    if (shard->parameter->index > 0) gatherer_->start(1);
-    AdamWUpdate update{tensors_of(*shard), step_of(*shard->parameter)};
-    if (shard->parameter->shape.size() == 1) update.step.weight_decay = 0;
-    if (update.tensors.weights.memory() == Memory::kHost) {
-      on_host.push_back(std::move(update));
+    const Parameter& parameter = *shard->parameter;
+    // The embedding is needed first, so it is gathered under the updates of the others.
+    if (parameter.index > 0) gatherer_->start_through(0);
+    const Tensor value = shard->value();
+    Update update{.parameter = &parameter,
+                  .step = step_of(parameter),
+                  .weights = tensor_of(*shard, kWeights),
+                  .gradients = shard->gradient(),
+                  .copy = value.dtype() == DType::kF32 ? Tensor() : value,
+                  .state = {}};
+    for (const std::string& part : optimizer_.state_of(parameter))
+      update.state.push_back(tensor_of(*shard, part));
+    if (parameter.shape.size() == 1) update.step.weight_decay = 0;
+    if (update.weights.memory() == Memory::kHost) {
+      offloaded.push_back(std::move(update));
     } else {
-      adamw_update(update.tensors, update.step);
+      optimizer_.apply(update);
     }
   }
-  adamw_update_from_host(on_host);
-  gatherer_->wait(1);
+  apply_offloaded(optimizer_, offloaded);
+  gatherer_->start_through(0);
+  gatherer_->acquire(store_.all().front(), false);
 }
 
-void ShardedOptimizer::discard_gradients() const {
+void ShardedOptimizer::discard_gradients() {
+  finish_reduction();
+  reduced_ = false;
   for (const Shard* shard : owned_) {
     if (shard->requires_grad()) shard->gradient().clear();
   }
 }
 
-void ShardedOptimizer::follow_values() {
-  MemorySwap trade;
-  for (const Shard* shard : owned_) {
-    State& state = states_.at(key_of(*shard));
-    for (Tensor* tensor : {&state.master, &state.means, &state.variances})
-      trade.send(*tensor, memory_for_state(*shard));
+std::vector<std::string> ShardedOptimizer::saved_parts() const {
+  std::vector<std::string> parts{kWeights};
+  for (const Parameter& parameter : store_.all()) {
+    if (!parameter.trained) continue;
+    for (const std::string& part : optimizer_.state_of(parameter)) {
+      if (!absl::c_linear_search(parts, part)) parts.push_back(part);
+    }
   }
-  trade.finish();
+  return parts;
 }
 
-std::vector<Slice> ShardedOptimizer::slices(StatePart part) const {
-  constexpr std::array kMembers{&AdamWTensors::weights, &AdamWTensors::means,
-                                &AdamWTensors::variances, &AdamWTensors::gradients};
+bool ShardedOptimizer::has_part(const Parameter& parameter, const std::string& part) const {
+  return part == kGradients ? parameter.requires_grad()
+                            : absl::c_linear_search(parts_of(parameter), part);
+}
+
+std::vector<Slice> ShardedOptimizer::slices(const std::string& part) const {
   std::vector<Slice> result;
   for (const Shard* shard : owned_) {
-    if (!shard->requires_grad() && part != StatePart::kWeights) continue;
-    result.push_back(slice_of(*shard->parameter, shard->elements,
-                              tensors_of(*shard).*kMembers.at(static_cast<size_t>(part))));
+    if (has_part(*shard->parameter, part))
+      result.push_back(slice_of(*shard->parameter, shard->elements, tensor_of(*shard, part)));
   }
-  if (part != StatePart::kWeights || !communicator_.world().leads()) return result;
+  if (part != kWeights || !communicator_.world().leads()) return result;
   for (const Parameter& parameter : store_.all()) {
     const Range all{0, parameter.size()};
-    if (!parameter.trained) result.push_back(slice_of(parameter, all, parameter.value_of(all)));
+    if (!parameter.trained) result.push_back(slice_of(parameter, all, parameter.stored(all).value));
   }
   return result;
 }

@@ -1,80 +1,86 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "parallel/sharding/gradient_reducer.h"
 #include "parallel/sharding/weight_gatherer.h"
-#include "runtime/optim/adamw.h"
+#include "runtime/autograd/tape.h"
 
 namespace moiety {
 
-enum class StatePart : uint8_t { kWeights, kMeans, kVariances, kGradients };
+// The parts of the state beside those that an Optimizer names.
+inline constexpr const char* kWeights = "model";
+inline constexpr const char* kGradients = "gradients";
 
-// AdamW, with master weights and moments kept only for the shards that this rank owns. They live
-// where the shard's value does: on the device or on the host. A frozen shard has no moments, and
-// its master, which keeps the bits that bf16 lacks, waits on the host.
+// A distributed optimizer (ZeRO-1): master weights and optimizer state exist only for the shards
+// that this rank owns. They live where the shard's value does, on the device or on the host. A
+// frozen shard has no state, and its master, which keeps the bits that bf16 lacks, waits on the
+// host. All ranks make each call that is not const together.
 class ShardedOptimizer {
  public:
-  // Master weights are undefined until their slices are filled. Moments start at zero.
-  ShardedOptimizer(ParameterStore& store, ExpertGroup& group);
-  ~ShardedOptimizer();
-  ShardedOptimizer(const ShardedOptimizer&) = delete;
-  ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
+  // Allocates gradients too. Master weights are undefined until their slices are filled.
+  ShardedOptimizer(ExpertGroup& experts, const Optimizer& optimizer);
 
-  GradientReducer& reducer() { return *reducer_; }
-
-  // After parameters have been frozen or thawed, which must wait until every value has been asked
-  // for. Gradients and moments of the first are released, and those of the second start at zero.
-  void follow_freezing();
-
-  // After the reduction: adds this rank's part of each parameter's squared gradient norm to the
-  // fp64 total that `total_of` picks.
+  // Tape::backward. In a step's last micro-batch, the reduce-scatter runs under it.
+  void backward(Tape& tape, bool is_last);
+  // Adds this rank's part of each parameter's squared gradient norm to the fp64 total that
+  // `total_of` picks. Like `update`, it first finishes the reduce-scatter.
   void add_squared_norms(const Tensor& totals,
-                         const std::function<size_t(const Parameter&)>& total_of) const;
-
-  // Updates the owned shards. Their other holders get the new values as the next pass asks the
-  // store for them. Parameters of one dimension do not decay.
-  void update(const std::function<AdamWStep(const Parameter&)>& step_of);
-  void update(const AdamWStep& step) {
+                         const std::function<size_t(const Parameter&)>& total_of);
+  // Updates the owned shards. The all-gather runs under the next pass. Parameters of one dimension
+  // do not decay.
+  void update(const std::function<UpdateStep(const Parameter&)>& step_of);
+  void update(const UpdateStep& step) {
     update([&](const Parameter&) { return step; });
   }
   // In place of `update`, for a step that is skipped.
-  void discard_gradients() const;
+  void discard_gradients();
 
-  // Between steps, on all ranks together: gives each layer its placement, with the weights and
-  // moments of the experts that change hands. Returns how many did.
+  // Between steps: freezes the parameters that `is_frozen` picks, and thaws the others. Gradients
+  // and state of the first are released, and those of the second start at zero.
+  void freeze(const std::function<bool(const Parameter&)>& is_frozen);
+  // Between steps: gives each layer its placement, with the weights and state of the experts that
+  // change ranks. Returns how many did.
   int64_t move_experts(const std::vector<ExpertPlacement>& placements);
-  // After ExpertOffload::keep_busiest.
-  void follow_values();
+  // ExpertOffload::keep_busiest, with the state following its values.
+  void keep_busiest_resident(std::span<const double> slot_rows);
 
-  // fp32. Over all ranks, the slices hold each element once. Only the weights include parameters
-  // that do not learn.
-  std::vector<Slice> slices(StatePart part) const;
+  // The weights, and then all that the optimizer keeps for any parameter.
+  std::vector<std::string> saved_parts() const;
+  // A frozen parameter has only weights.
+  bool has_part(const Parameter& parameter, const std::string& part) const;
+  // fp32. Over all ranks, the slices hold each element once.
+  std::vector<Slice> slices(const std::string& part) const;
+  const ExpertGroup& experts() const { return experts_; }
 
  private:
-  struct State {
-    Tensor master;  // undefined if the value is fp32
-    Tensor means, variances;
-  };
+  // By the name of the part. The weights are the master's, and absent if the value is fp32.
+  using State = std::map<std::string, Tensor>;
   // A parameter's index, and an expert or else the shard's first element.
   using Key = std::pair<size_t, int64_t>;
 
   static Key key_of(const Shard& shard);
   static Memory memory_for_state(const Shard& shard);
-  void deal_shards();
-  void add_missing_states();
-  Tensor weights_of(const Shard& shard) const;
-  AdamWTensors tensors_of(const Shard& shard) const;
+  // The weights, and then the optimizer's state if the parameter has any now.
+  std::vector<std::string> parts_of(const Parameter& parameter) const;
+  Tensor tensor_of(const Shard& shard, const std::string& part) const;
+  void assign_shards();
+  void add_missing_state();
+  void move_state_to_values();
+  void finish_reduction();
   int64_t move_layer(int layer, const ExpertPlacement& placement);
 
+  ExpertGroup& experts_;
+  const Optimizer& optimizer_;
   ParameterStore& store_;
-  ExpertGroup& group_;
   Communicator& communicator_;
   std::vector<Bucket> buckets_;
   std::vector<const Shard*> owned_;
   std::map<Key, State> states_;
   std::optional<GradientReducer> reducer_;
   std::optional<WeightGatherer> gatherer_;
+  bool reduced_ = false;
 };
 
 }  // namespace moiety

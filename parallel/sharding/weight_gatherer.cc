@@ -2,34 +2,43 @@
 
 namespace moiety {
 
-void WeightGatherer::start(size_t count) {
-  const int rank = communicator_.world().rank();
-  for (; started_ < buckets_.size(); ++started_) {
-    const Bucket& bucket = buckets_[started_];
-    if (bucket.parameters.front()->index >= count) return;
-    Exchange exchange{"the gathering of weights"};
-    for (const Shard& shard : bucket.shards) {
-      if (!shard.requires_grad() && !(after_move_ && shard.parameter->of_experts())) continue;
-      if (shard.owner != rank) {
-        exchange.receive(shard.owner, shard.value());
-        continue;
-      }
-      for (const int holder : *shard.holders) {
-        if (holder != rank) exchange.send(holder, shard.value());
-      }
+void WeightGatherer::expire(bool after_move) {
+  started_ = 0;
+  stale_.clear();
+  for (const Parameter& parameter : store_.all())
+    stale_.push_back(parameter.requires_grad() || (after_move && parameter.of_experts()));
+}
+
+void WeightGatherer::start_through(size_t index) {
+  for (; next() != nullptr && next()->index <= index; ++started_) {
+    std::vector<Owned> parts;
+    for (const Shard& shard : buckets_[started_].shards) {
+      if (shard.replicated() && stale_[shard.parameter->index])
+        parts.push_back({shard.value(), shard.owner, shard.group.get()});
     }
-    if (exchange.sends.empty() && exchange.receives.empty()) continue;
-    under_way_.emplace_back(bucket.parameters.front()->index, communicator_.start(exchange));
+    in_flight_.emplace_back(next()->index,
+                            all_gather(experts_.communicator(), "the gathering of weights", parts));
   }
 }
 
-void WeightGatherer::wait(size_t count) {
-  start(count);
-  EventPtr last;
-  for (; !under_way_.empty() && under_way_.front().first < count; under_way_.pop_front()) {
-    last = under_way_.front().second;
-  }
-  if (last) communicator_.wait(last);
+void WeightGatherer::prefetch(int unit, bool /*with_gradients*/) {
+  // The copy stream reads a layer's experts before the pass gets there.
+  if (experts_.offload() != nullptr) flush();
+  while (next() != nullptr && next()->unit <= unit) start_through(next()->index);
+}
+
+void WeightGatherer::acquire(const Parameter& parameter, bool /*with_gradient*/) {
+  if (!parameter.trained) return;
+  if (parameter.of_experts() && experts_.offload() != nullptr) flush();
+  // With no prefetch, ranks may come to parameters in different orders among their all-to-alls. So
+  // the first one that is missed starts them all.
+  if (next() != nullptr && next()->index <= parameter.index) start_through(SIZE_MAX);
+  while (!in_flight_.empty() && in_flight_.front().first <= parameter.index) in_flight_.pop_front();
+}
+
+void WeightGatherer::flush() {
+  start_through(SIZE_MAX);
+  in_flight_.clear();
 }
 
 }  // namespace moiety

@@ -1,34 +1,38 @@
 #pragma once
 
-#include <deque>
-
 #include "parallel/sharding/buckets.h"
 
 namespace moiety {
 
-// Sends each shard's new value from its owner to its other holders, a little ahead of the forward
-// pass that reads it.
-class WeightGatherer {
+// The all-gather of new values from their owners, a little ahead of the forward pass that reads
+// them.
+class WeightGatherer final : public ParameterKeeper {
  public:
-  WeightGatherer(Communicator& communicator, const std::vector<Bucket>& buckets)
-      : communicator_(communicator), buckets_(buckets), started_(buckets.size()) {}
+  WeightGatherer(const ExpertGroup& experts, const std::vector<Bucket>& buckets)
+      : ParameterKeeper(experts.store()),
+        experts_(experts),
+        buckets_(buckets),
+        started_(buckets.size()) {}
 
-  // The owners have new values of what learns or, after a move, of frozen experts too.
-  void expire(bool after_move) {
-    started_ = 0;
-    after_move_ = after_move;
-  }
+  // The owners have new values of what requires a gradient or, after a move, of frozen experts too.
+  void expire(bool after_move);
+  // Starts the buckets of the parameters up to this index.
+  void start_through(size_t index);
 
-  // These two cover the first `count` parameters.
-  void start(size_t count);
-  void wait(size_t count);
+  void acquire(const Parameter& parameter, bool with_gradient) override;
+  void prefetch(int unit, bool with_gradients) override;
+  void flush() override;
 
  private:
-  Communicator& communicator_;
+  const Parameter* next() const {
+    return started_ < buckets_.size() ? buckets_[started_].parameters.front() : nullptr;
+  }
+
+  const ExpertGroup& experts_;
   const std::vector<Bucket>& buckets_;
   size_t started_;
-  bool after_move_ = false;
-  std::deque<std::pair<size_t, EventPtr>> under_way_;  // by the index of a first parameter
+  std::vector<bool> stale_;                        // for each parameter
+  std::deque<std::pair<size_t, Work>> in_flight_;  // by the index of a first parameter
 };
 
 }  // namespace moiety

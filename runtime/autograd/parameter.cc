@@ -13,31 +13,33 @@ Range within_slot(const Parameter& parameter, Range elements) {
   return {first, first + elements.size()};
 }
 
-Tensor elements_of(const Parameter& parameter, const Tensor& whole, Tensor SlotStorage::* at_home,
-                   Range elements) {
-  if (parameter.homes.empty()) return whole.elements(elements);
-  const SlotStorage& home = parameter.homes[elements.begin / element_count(parameter.shape)];
-  return (home.*at_home).elements(within_slot(parameter, elements));
+const Storage& acquired(const Parameter& parameter, bool with_gradient) {
+  if (parameter.store == nullptr) return parameter.working;
+  for (ParameterKeeper* keeper : parameter.store->keepers())
+    keeper->acquire(parameter, with_gradient);
+  return parameter.working;
 }
 
 }  // namespace
 
+const Tensor& Parameter::value() const { return acquired(*this, false).value; }
+const Tensor& Parameter::grad() const { return acquired(*this, true).grad; }
+
+Storage Parameter::stored(Range elements) const {
+  const Storage& all = kept.empty() ? working : kept[elements.begin / element_count(shape)];
+  if (!kept.empty()) elements = within_slot(*this, elements);
+  return {all.value.elements(elements),
+          all.grad.defined() ? all.grad.elements(elements) : Tensor()};
+}
+
 void Parameter::allocate(Device& device, DType dtype) {
   Shape whole = shape;
   if (of_experts()) whole.insert(whole.begin(), slots());
-  value = Tensor(device, dtype, whole);
-}
-
-Tensor Parameter::value_of(Range elements) const {
-  return elements_of(*this, value, &SlotStorage::value, elements);
-}
-
-Tensor Parameter::gradient_of(Range elements) const {
-  return elements_of(*this, grad, &SlotStorage::grad, elements);
+  working.value = Tensor(device, dtype, whole);
 }
 
 int64_t Parameter::slot_of(int32_t expert) const {
-  return std::ranges::find(experts, expert) - experts.begin();
+  return std::ranges::find(placement.slots, expert) - placement.slots.begin();
 }
 
 std::string Parameter::key_of_expert(int32_t expert) const {
@@ -48,7 +50,7 @@ std::string Parameter::key_of_expert(int32_t expert) const {
 
 Slice slice_of(const Parameter& parameter, Range elements, Tensor data) {
   const int64_t slot = elements.begin / element_count(parameter.shape);
-  return {&parameter, parameter.of_experts() ? parameter.experts[slot] : -1,
+  return {&parameter, parameter.of_experts() ? parameter.placement.slots[slot] : -1,
           within_slot(parameter, elements), std::move(data)};
 }
 
@@ -61,46 +63,55 @@ void initialize(const Slice& slice, uint64_t seed) {
                           key, slice.parameter->constant, slice.parameter->deviation});
 }
 
+ParameterKeeper::ParameterKeeper(ParameterStore& store) : store_(store) {
+  store.keepers_.push_front(this);
+}
+ParameterKeeper::~ParameterKeeper() { std::erase(store_.keepers_, this); }
+
 Parameter& ParameterStore::declare(ParameterSpec spec) {
   spec.always_fp32 = spec.always_fp32 || spec.shape.size() == 1;
-  return parameters_.emplace_back(Parameter{std::move(spec), parameters_.size()});
+  return parameters_.emplace_back(Parameter{std::move(spec), parameters_.size(), this});
 }
 
 void ParameterStore::allocate(bool with_gradients) {
   for (Parameter& parameter : parameters_) {
-    if (parameter.homes.empty()) parameter.allocate(device_, dtype_of(parameter));
+    require(!parameter.of_experts() || !parameter.placement.slots.empty(), parameter.name,
+            " has no place on this rank: make the ExpertGroup first");
+    if (!parameter.kept.empty()) continue;
+    parameter.allocate(*device_, parameter.always_fp32 ? DType::kF32 : precision_);
   }
-  if (with_gradients) follow_freezing();
+  if (with_gradients) allocate_gradients();
 }
 
 void ParameterStore::release_frozen_gradients() {
   for (Parameter& parameter : parameters_) {
     if (parameter.requires_grad()) continue;
-    parameter.grad = {};
-    for (SlotStorage& home : parameter.homes) home.grad = {};
+    parameter.working.grad = {};
+    for (Storage& slot : parameter.kept) slot.grad = {};
   }
 }
 
-void ParameterStore::follow_freezing() {
+void ParameterStore::allocate_gradients() {
+  for (ParameterKeeper* keeper : keepers_) keeper->allocate_gradients();
   for (Parameter& parameter : parameters_) {
-    if (!parameter.requires_grad() || parameter.grad.defined() || !parameter.homes.empty())
-      continue;
-    parameter.grad = Tensor::zeros(device_, DType::kF32, parameter.value.shape());
+    auto& [value, grad] = parameter.working;
+    if (parameter.requires_grad() && !grad.defined())
+      grad = Tensor::zeros(*device_, DType::kF32, value.shape());
   }
 }
 
-bool ParameterStore::any_learns(Range indices) const {
-  return std::any_of(parameters_.begin() + indices.begin, parameters_.begin() + indices.end,
-                     [](const Parameter& parameter) { return parameter.requires_grad(); });
+void ParameterStore::flush() const {
+  for (ParameterKeeper* keeper : keepers_) keeper->flush();
 }
 
 std::vector<Slice> ParameterStore::value_slices() const {
+  flush();
   std::vector<Slice> slices;
   for (const Parameter& parameter : parameters_) {
     for (int64_t slot = 0; slot < parameter.slots(); ++slot) {
-      if (parameter.of_experts() && parameter.experts[slot] < 0) continue;
+      if (parameter.of_experts() && parameter.placement.slots[slot] < 0) continue;
       const Range elements = Range{0, parameter.size()}.part(slot, parameter.slots());
-      slices.push_back(slice_of(parameter, elements, parameter.value_of(elements)));
+      slices.push_back(slice_of(parameter, elements, parameter.stored(elements).value));
     }
   }
   return slices;

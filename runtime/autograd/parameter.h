@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -9,49 +8,74 @@
 
 namespace moiety {
 
+// Which ranks hold a parameter. It is replicated on all of them, or else it is expert-parallel:
+// each expert has a tensor of the parameter's shape, and a rank stacks those that it holds.
+struct Placement {
+  int32_t experts = 0;              // in the whole layer; 0 if it is replicated
+  std::vector<int32_t> slots = {};  // the expert, or -1, in each slot of this rank's stack
+};
+
+// Consecutive rows that other programs keep as a tensor of their own, such as "q" in a fused QKV.
+struct Part {
+  std::string name;
+  int64_t rows;
+};
+
 struct ParameterSpec {
   std::string name;
-  Shape shape;  // of one expert's part, if it has experts
+  Shape shape;
   // Starts with random values of this deviation or, if that is 0, at `constant`.
   float deviation = 0;
   float constant = 0;
   bool always_fp32 = false;
-  bool trained = true;
-  // The expert, or -1, in each slot of a leading axis. Empty if every rank holds the whole tensor.
-  std::vector<int32_t> experts = {};
-  int layer = 0;      // of those with experts
-  bool late = false;  // its gradient is held back to the very end of backward
+  bool trained = true;  // false for what PyTorch calls a buffer
+  Placement placement = {};
+  std::vector<Part> parts = {};  // empty unless it is fused
+  // Parameters that are fetched and released together, as in FSDP. Units count up through a model.
+  int unit = 0;
 };
 
-// Where one slot lives between passes, if its parameter's own tensors only stage it.
-struct SlotStorage {
-  Tensor value, grad;
+struct Storage {
+  Tensor value = {};  // the optimizer keeps the fp32 master weights of a bf16 value
+  Tensor grad = {};   // fp32
 };
 
-// The optimizer keeps the fp32 master of a bf16 value.
+class ParameterStore;
+
 struct Parameter : ParameterSpec {
   size_t index = 0;  // in the order of declaration
-  Tensor value = {};
-  Tensor grad = {};  // fp32; ops add to it
-  std::vector<SlotStorage> homes = {};
+  const ParameterStore* store = nullptr;
   bool frozen = false;  // it changes only between steps, and on all ranks alike
+  Storage working = {};
+  // Where each slot lives between uses, if a ParameterKeeper only lends it `working`.
+  std::vector<Storage> kept = {};
 
-  // If not, it has no `grad`, and ops must skip the work that would go into that.
+  // If not, it has no gradient, and ops skip the work that would go into one.
   bool requires_grad() const { return trained && !frozen; }
-  void allocate(Device& device, DType dtype);
-  // Some elements of one slot, wherever that lives.
-  Tensor value_of(Range elements) const;
-  Tensor gradient_of(Range elements) const;
 
+  // For ops. Each first has the store's keepers bring the parameter up to date, so it is never
+  // stale. It may be elsewhere by backward, so an op asks again then.
+  const Tensor& value() const;
+  const Tensor& grad() const;
+
+  // For the optimizer: some elements of one slot, wherever that lives between uses.
+  Storage stored(Range elements) const;
+  void allocate(Device& device, DType dtype);
+
+  bool of_experts() const { return placement.experts > 0; }
+  int64_t slots() const { return larger(1, std::ssize(placement.slots)); }
   // `slots()` if the rank does not hold the expert.
   int64_t slot_of(int32_t expert) const;
-  bool of_experts() const { return !experts.empty(); }
-  int64_t slots() const { return larger(1, std::ssize(experts)); }
-  int64_t size() const { return slots() * element_count(shape); }
-
+  int64_t size() const { return slots() * element_count(shape); }  // on this rank
+  int64_t global_size() const { return larger(1, placement.experts) * element_count(shape); }
   // A name that no layout changes, such as "layers.0.experts.7.down".
   std::string key_of_expert(int32_t expert) const;
 };
+
+// For a parameter that an op may lack.
+inline bool requires_grad(const Parameter* parameter) {
+  return parameter != nullptr && parameter->requires_grad();
+}
 
 // Some consecutive elements of a whole parameter, or of one expert's part of it. Weights are set,
 // saved and loaded by slices, so none of that needs to know the layout.
@@ -70,46 +94,66 @@ Slice slice_of(const Parameter& parameter, Range elements, Tensor data);
 // Each value depends on the seed, the slice's key and its index alone.
 void initialize(const Slice& slice, uint64_t seed);
 
-// Owns a model's parameters. They are all declared first, so that their size is known before any
-// memory is taken.
+// Has some of a store's parameters elsewhere between their uses: sharded over ranks, or offloaded.
+// The store consults it as long as it lives. Only `acquire` is needed for right results.
+class ParameterKeeper {
+ public:
+  explicit ParameterKeeper(ParameterStore& store);
+  virtual ~ParameterKeeper();
+  ParameterKeeper(const ParameterKeeper&) = delete;
+  ParameterKeeper& operator=(const ParameterKeeper&) = delete;
+
+  // Compute that is queued after this may read the value and, if asked, add to the gradient.
+  virtual void acquire(const Parameter& parameter, bool with_gradient) = 0;
+  // The unit will be acquired soon. All ranks say so together, so this may start a collective.
+  virtual void prefetch(int unit, bool with_gradients) = 0;
+  // All work on the unit has been queued, in this direction of the pass.
+  virtual void release(int /*unit*/) {}
+  // Brings Parameter::stored up to date, and forgets any copies of it.
+  virtual void flush() = 0;
+  // Gives gradients to those of its parameters that have begun to require one.
+  virtual void allocate_gradients() {}
+
+ protected:
+  ParameterStore& store_;
+};
+
+// Owns a model's parameters. They are all declared before any memory is taken.
 class ParameterStore {
  public:
-  ParameterStore(Device& device, DType precision) : device_(device), precision_(precision) {}
+  // Like PyTorch's meta device: it gives names and shapes, and cannot allocate.
+  ParameterStore() = default;
+  ParameterStore(Device& device, DType precision) : device_(&device), precision_(precision) {}
+  ParameterStore(const ParameterStore&) = delete;
+  ParameterStore& operator=(const ParameterStore&) = delete;
 
   // One-dimensional parameters are always fp32.
   Parameter& declare(ParameterSpec spec);
+
   // Values are undefined until their slices are filled. Gradients start at zero.
   void allocate(bool with_gradients);
+  // After parameters have been frozen or thawed.
   void release_frozen_gradients();
-  // Gives gradients of zero to those that have begun to learn.
-  void follow_freezing();
+  void allocate_gradients();
+  // All ranks call this together, since it flushes.
   std::vector<Slice> value_slices() const;
 
-  // Whether any parameter with an index in this range does.
-  bool any_learns(Range indices) const;
-
-  // A pass calls this before it reads the first `now` parameters. The first `next` will be soon.
-  void request(size_t now, size_t next) const {
-    if (supplier_) supplier_(now, next);
-  }
-  // Who hears those requests, and brings values that are out of date.
-  void set_supplier(std::function<void(size_t, size_t)> supplier) {
-    supplier_ = std::move(supplier);
-  }
+  // The latest first, since it may bring values to where an earlier one keeps them.
+  const std::deque<ParameterKeeper*>& keepers() const { return keepers_; }
+  void flush() const;
 
   std::deque<Parameter>& all() { return parameters_; }
   const std::deque<Parameter>& all() const { return parameters_; }
-  Device& device() const { return device_; }
+  Device& device() const { return *device_; }
   DType precision() const { return precision_; }
-  DType dtype_of(const Parameter& parameter) const {
-    return parameter.always_fp32 ? DType::kF32 : precision_;
-  }
 
  private:
-  Device& device_;
-  DType precision_;
+  friend class ParameterKeeper;
+
+  Device* device_ = nullptr;
+  DType precision_ = DType::kF32;
   std::deque<Parameter> parameters_;
-  std::function<void(size_t, size_t)> supplier_;
+  std::deque<ParameterKeeper*> keepers_;
 };
 
 }  // namespace moiety

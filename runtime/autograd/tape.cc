@@ -1,5 +1,6 @@
 #include "runtime/autograd/tape.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/math/arithmetic.h"
@@ -7,6 +8,7 @@
 namespace moiety {
 
 void Gradient::add(Tensor contribution) {
+  if (!required) return;
   require(contribution.dtype() == dtype_ && contribution.shape() == shape_,
           "a gradient's type or shape differs from its value's");
   if (!sum_.defined()) {
@@ -36,20 +38,31 @@ const Tensor& Gradient::rows_to_fill() {
   return sum_;
 }
 
-Tape Tape::passing_uses_to(Tape& other) {
-  Tape tape(false);
-  tape.heir_ = &other;
-  return tape;
+bool Tape::any_requires_grad(const Nodes& nodes) {
+  return std::ranges::any_of(nodes, [](const Node& node) {
+    return node.grad != nullptr ? node.grad->required : requires_grad(node.parameter);
+  });
 }
 
+void Tape::record(const Nodes& inputs, const Nodes& outputs, Step step) {
+  const bool required = any_requires_grad(inputs);
+  for (const Node& output : outputs) {
+    if (output.grad != nullptr) output.grad->required = required;
+  }
+  for (const Node& input : inputs) {
+    if (requires_grad(input.parameter)) use(*input.parameter);
+  }
+  if (required) on_backward(std::move(step));
+}
+
+// A parameter's first use going forward is its last going backward, so its gradient is whole then.
 void Tape::use(const Parameter& parameter) {
-  if (!parameter.requires_grad()) return;
-  if (heir_ != nullptr) heir_->use(parameter);
-  // The first use going forward is the last going backward.
+  if (outer_ != nullptr) outer_->use(parameter);
   if (!recording_ || !used_.insert(&parameter).second) return;
-  record([this, &parameter] {
+  on_backward([this, &parameter] {
     if (!ready_) return;
-    // Deferring this too puts a reduction behind the next transfer, which is needed sooner.
+    // The news waits behind the weight gradient. That also puts the reduction which it starts
+    // behind the next all-to-all, which is needed sooner. At the very end only held ones wait.
     if (holding_ ? held_.contains(&parameter) : deferring_) {
       deferred_.emplace_back([this, &parameter] { ready_(parameter); });
     } else {
@@ -58,19 +71,41 @@ void Tape::use(const Parameter& parameter) {
   });
 }
 
-void Tape::add_weight_gradient(std::initializer_list<const Parameter*> parameters,
-                               std::function<void()> work) {
+std::vector<Var> Tape::checkpoint(const std::vector<Var>& inputs, const Section& section) {
+  if (!recording_) return section(*this, inputs);
+  Tape first(false);
+  first.outer_ = this;
+  first.remembered_ = std::make_shared<std::deque<std::any>>();
+  std::vector<Var> outputs = section(first, inputs);
+  if (!any_requires_grad({outputs.begin(), outputs.end()})) return outputs;
+  std::vector<std::shared_ptr<Gradient>> doutputs;
+  for (const Var& output : outputs) doutputs.push_back(output.grad);
+  on_backward([this, inputs, section, doutputs, remembered = first.remembered_] {
+    run_deferred();
+    Tape again;
+    again.remembered_ = remembered;
+    again.recomputing_ = true;
+    again.deferring_ = defers();
+    size_t index = 0;
+    for (const Var& output : section(again, inputs)) output.grad->add(doutputs[index++]->take());
+    again.backward();
+  });
+  return outputs;
+}
+
+void Tape::add_weight_gradient(std::initializer_list<const Parameter*> parameters, Step work) {
+  if (!defers()) return work();
   if (holding_) held_.insert(parameters);
-  defers() ? deferred_.push_back(std::move(work)) : work();
+  deferred_.push_back(std::move(work));
 }
 
 void Tape::run_deferred() {
   if (holding_) return;
-  for (std::function<void()>& work : std::exchange(deferred_, {})) std::exchange(work, nullptr)();
+  for (Step& work : std::exchange(deferred_, {})) std::exchange(work, nullptr)();
 }
 
 void Tape::hold_earlier_weight_gradients() {
-  record([this] {
+  on_backward([this] {
     run_deferred();
     holding_ = true;
   });
@@ -83,6 +118,15 @@ void Tape::backward(GradientReady ready) {
   run_deferred();
   used_.clear();
   held_.clear();
+}
+
+void LossTerm::add(const Tape& tape, const Tensor& values) const {
+  if (!tape.recomputing()) ops::add_sum_to_total(total, values, scale);
+}
+
+void LossTerm::add_column(const Tape& tape, const Matrix& column, int64_t rows,
+                          double divisor) const {
+  if (!tape.recomputing()) ops::add_to_totals(total, column, rows, scale / divisor);
 }
 
 }  // namespace moiety

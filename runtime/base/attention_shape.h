@@ -22,6 +22,8 @@ struct Heads {
   int64_t size = 0;  // of a query or key head
   int64_t value_size = size;
 
+  bool operator==(const Heads&) const = default;
+
   int64_t query_width() const { return queries * size; }
   int64_t key_width() const { return keys * size; }
   int64_t kv_width() const { return keys * (size + value_size); }

@@ -37,9 +37,24 @@ MOIETY_SHARED Storage from_float(float value) {
   }
 }
 
+// All code that treats the types of values differently chooses through this. A new type needs a new
+// argument, so none of that code compiles until it has said what to do. Indices and totals count as
+// fp32, since kernels read those through typed pointers.
+template <class Choice>
+MOIETY_SHARED constexpr Choice by_storage(DType dtype, Choice fp32, Choice bf16) {
+  switch (dtype) {
+    case DType::kBF16:
+      return bf16;
+    case DType::kF32:
+    case DType::kI32:
+    case DType::kF64:
+      break;
+  }
+  return fp32;
+}
+
 MOIETY_SHARED constexpr int64_t size_of(DType dtype) {
-  if (dtype == DType::kBF16) return 2;
-  return dtype == DType::kF64 ? 8 : 4;
+  return dtype == DType::kF64 ? 8 : by_storage(dtype, 4, 2);
 }
 
 template <class T>

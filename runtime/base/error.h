@@ -30,10 +30,23 @@ template <class... Parts>
   throw std::runtime_error(concat(parts...));
 }
 
+// A condition, and the place in the source where it is written.
+struct Requirement {
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Requirement(bool value, const char* in = __builtin_FILE(), int at = __builtin_LINE())
+      : holds(value), file(in), line(at) {}
+  // Throws a std::logic_error that gives the place and the stack.
+  [[noreturn]] void broken(const std::string& message) const;
+
+  bool holds;
+  const char* file;
+  int line;
+};
+
 // Checks what a caller in the program must guarantee, such as an op's shapes.
 template <class... Parts>
-void require(bool holds, const Parts&... parts) {
-  if (!holds) throw std::logic_error(concat(parts...));
+void require(Requirement requirement, const Parts&... parts) {
+  if (!requirement.holds) requirement.broken(concat(parts...));
 }
 
 }  // namespace moiety

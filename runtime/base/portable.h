@@ -24,6 +24,8 @@ struct Range {
 
   MOIETY_SHARED constexpr int64_t size() const { return end - begin; }
 
+  bool operator==(const Range&) const = default;
+
   // One of `parts` consecutive pieces whose sizes differ by at most one.
   MOIETY_SHARED constexpr Range part(int64_t index, int64_t parts) const {
     return {begin + size() * index / parts, begin + size() * (index + 1) / parts};

@@ -16,7 +16,7 @@ const dnnl::engine& onednn_engine() {
 
 memory::desc layout_of(const Operand& operand, int64_t rows, int64_t columns, int64_t stride) {
   return {{rows, columns},
-          operand.matrix.dtype == DType::kBF16 ? memory::data_type::bf16 : memory::data_type::f32,
+          by_storage(operand.matrix.dtype, memory::data_type::f32, memory::data_type::bf16),
           operand.transposed ? memory::dims{1, stride} : memory::dims{stride, 1}};
 }
 

@@ -292,7 +292,7 @@ class Multiplication {
 };
 
 inline void multiply(const Gemm& product, float* workspace) {
-  if (product.a.matrix.dtype == DType::kBF16) {
+  if (by_storage(product.a.matrix.dtype, false, true)) {
     Multiplication<BFloat16>(product, workspace).run();
   } else {
     Multiplication<float>(product, workspace).run();

@@ -17,7 +17,7 @@ __attribute__((flatten)) void run_as(const Launch& launch, Range rows) {
 
 template <class Kernel>
 void run_rows(const Launch& launch, Range rows) {
-  if (launch.grid.storage == DType::kBF16) {
+  if (by_storage(launch.grid.storage, false, true)) {
     run_as<Kernel, BFloat16>(launch, rows);
   } else {
     run_as<Kernel, float>(launch, rows);

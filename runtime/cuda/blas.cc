@@ -16,10 +16,9 @@ void check_blas(cublasStatus_t status, const char* action) {
 
 cublasLtMatrixLayoutOpaque_t layout_of(const ColumnMajorMatrix& matrix, int64_t batch) {
   cublasLtMatrixLayoutOpaque_t layout{};
-  check_blas(
-      cublasLtMatrixLayoutInit(&layout, matrix.dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_32F,
-                               matrix.rows, matrix.columns, matrix.leading),
-      "describing a matrix");
+  check_blas(cublasLtMatrixLayoutInit(&layout, by_storage(matrix.dtype, CUDA_R_32F, CUDA_R_16BF),
+                                      matrix.rows, matrix.columns, matrix.leading),
+             "describing a matrix");
   const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
     check_blas(cublasLtMatrixLayoutSetAttribute(&layout, attribute, &value, sizeof value),
                "describing a batch");

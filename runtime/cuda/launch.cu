@@ -45,7 +45,7 @@ void start(const Launch& launch, cudaStream_t stream) {
   const BlockShape shape(launch.grid);
   require(shape.blocks <= INT32_MAX, "a launch of ", launch.grid.rows, " rows is too large");
   const auto entry =
-      launch.grid.storage == DType::kBF16 ? run_rows<Kernel, BFloat16> : run_rows<Kernel, float>;
+      by_storage(launch.grid.storage, &run_rows<Kernel, float>, &run_rows<Kernel, BFloat16>);
   entry<<<static_cast<unsigned>(shape.blocks), dim3(shape.lanes, shape.teams), 0, stream>>>(
       launch.unpack<Kernel>(), launch.grid.rows);
   check(cudaGetLastError(), "launching a kernel");

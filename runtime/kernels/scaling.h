@@ -14,10 +14,11 @@ struct ScaleRows {
   int64_t width;
   Matrix other = {};
   float* products = nullptr;
+  float constant = 1;  // the factor, if that is null
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     const auto* x = team.row(in, row);
-    const float scale = *factor;
+    const float scale = factor == nullptr ? constant : *factor;
     if (other.present()) team.set(products + row, dot(team, width, x, team.row(other, row)));
     team.each(width, [&](auto at) { at.store(team.row(out, row), at.load(x) * scale); });
   }

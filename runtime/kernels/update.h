@@ -28,8 +28,8 @@ struct Initialize {
 struct AdamW {
   float* weights;
   float* gradients;
-  float* means;
-  float* variances;
+  float* exp_avg;
+  float* exp_avg_sq;
   Matrix copy;
   int64_t count;
   float clip, decay;
@@ -40,15 +40,15 @@ struct AdamW {
     const int64_t first = row * kFlatWidth;
     team.each(flat_width(count, row), [&](auto at) {
       const auto gradient = at.load(gradients + first) * clip;
-      auto mean = at.load(means + first);
-      auto variance = at.load(variances + first);
+      auto mean = at.load(exp_avg + first);
+      auto variance = at.load(exp_avg_sq + first);
       mean = mean + (gradient - mean) * mean_rate;
       variance = variance + (gradient * gradient - variance) * variance_rate;
       const auto weight = at.load(weights + first) * decay -
                           mean * step_size / (sqrt(variance) * variance_correction + epsilon);
       at.store(weights + first, weight);
-      at.store(means + first, mean);
-      at.store(variances + first, variance);
+      at.store(exp_avg + first, mean);
+      at.store(exp_avg_sq + first, variance);
       at.store(gradients + first, at.fill(0));
       if (copy.present()) at.store(team.row(copy, row), weight);
     });

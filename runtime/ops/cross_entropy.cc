@@ -10,17 +10,17 @@ namespace {
 // With fewer rows, reading the head's weights would take longer than multiplying by them.
 constexpr int64_t kFewestRows = 512;
 
-// `dx` is undefined if no gradient is wanted.
-void score_rows(Range rows, const Tensor& x, const Parameter& head, const Tensor& targets,
-                const Tensor& weights, const LossTerm& term, const Tensor& dx) {
-  if (rows.size() == 0) return;
+// Returns the rows' weighted losses, fp32. `dx` is undefined if no gradient is wanted.
+Tensor score_rows(Range rows, const Tensor& x, const Parameter& head, const Tensor& targets,
+                  const Tensor& weights, const LossTerm& term, const Tensor& dx) {
+  Tensor losses(x.device(), DType::kF32, {rows.size()});
+  if (rows.size() == 0) return losses;
   const LinearMap map = map_of(head);
   Device& device = x.device();
   Stream& stream = device.compute();
-  const int64_t chunk =
-      smaller(rows.size(), larger(kFewestRows, device.tiling().logits / map.outputs / 128 * 128));
+  const int64_t chunk = smaller(rows.size(), logit_rows_at_once(device.tiling(), map.outputs));
   const Tensor logits = x.like({chunk, padded_width(map.outputs)});
-  const Tensor losses(device, DType::kF32, {rows.size()});
+
   for (int64_t first = rows.begin; first < rows.end; first += chunk) {
     const int64_t count = smaller(chunk, rows.end - first);
     const Matrix inputs = x.matrix().from(first);
@@ -33,12 +33,16 @@ void score_rows(Range rows, const Tensor& x, const Parameter& head, const Tensor
     if (!dx.defined()) continue;
     stream.gemm(map.input_gradient(count, logits.matrix(), dx.matrix().from(first)));
     if (!head.requires_grad()) continue;
-    stream.gemm(map.add_weight_gradient(count, logits.matrix(), inputs, head.grad.matrix()));
+    stream.gemm(map.add_weight_gradient(count, logits.matrix(), inputs, head.grad().matrix()));
   }
-  add_sum_to_total(term.total, losses, term.scale);
+  return losses;
 }
 
 }  // namespace
+
+int64_t logit_rows_at_once(const Tiling& tiling, int64_t vocabulary) {
+  return larger(kFewestRows, tiling.logits / vocabulary / 128 * 128);
+}
 
 void head_cross_entropy(Tape& tape, const Var& x, const Parameter& head, const Tensor& targets,
                         const LossTerm& term, int64_t postponed, const Tensor& weights) {
@@ -46,15 +50,30 @@ void head_cross_entropy(Tape& tape, const Var& x, const Parameter& head, const T
   require(x.value.width() == head.shape.at(1) && targets.size() == rows &&
               (!weights.defined() || weights.size() == rows),
           "cross_entropy: the shapes do not agree");
-  const Range later{tape.recording() ? rows - postponed : rows, rows};
-  const Tensor dx = tape.recording() ? x.value.like() : Tensor();
-  score_rows({0, later.begin}, x.value, head, targets, weights, term, dx);
-  tape.use(head);
-  tape.record([later, input = postponed > 0 ? x.value : Tensor(), &head, targets, weights, term, dx,
-               grad = x.grad] {
-    score_rows(later, input, head, targets, weights, term, dx);
-    grad->add(dx);
+  const bool with_gradient = tape.records({x, head});
+  const Range later{with_gradient ? rows - postponed : rows, rows};
+  const Tensor dx = with_gradient ? x.value.like() : Tensor();
+  term.add(tape, score_rows({0, later.begin}, x.value, head, targets, weights, term, dx));
+  tape.record({x, head}, {},
+              [&tape, later, input = postponed > 0 ? x.value : Tensor(), &head, targets, weights,
+               term, dx, grad = x.grad] {
+                if (later.size() > 0)
+                  term.add(tape, score_rows(later, input, head, targets, weights, term, dx));
+                grad->add(dx);
+              });
+}
+
+Var log_probabilities(Tape& tape, const Var& x, const Parameter& head, const Tensor& targets) {
+  const Range rows{0, x.value.rows()};
+  // A log-probability is the loss at a weight of -1.
+  const Tensor negated = Tensor::from_host(x.value.device(), std::vector<float>(rows.size(), -1));
+  Var out(score_rows(rows, x.value, head, targets, negated, {}, {}));
+  tape.record({x, head}, {out}, [rows, x, &head, targets, dout = out.grad] {
+    const Tensor dx = x.value.like();
+    score_rows(rows, x.value, head, targets, dout->take(), {.total = {}, .weight = -1}, dx);
+    x.grad->add(dx);
   });
+  return out;
 }
 
 }  // namespace moiety::ops

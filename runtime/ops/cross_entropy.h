@@ -4,11 +4,18 @@
 
 namespace moiety::ops {
 
+// How many rows of logits exist at once.
+int64_t logit_rows_at_once(const Tiling& tiling, int64_t vocabulary);
+
 // The output head and its loss, summed over the rows whose int32 target is not kNone. Works on a
 // few rows at a time, gradient included, so the full logits never exist. It adds to the head's
 // gradient as it goes. The last `postponed` rows are left to backward, to hide a transfer there.
 // `weights`, if given, has an fp32 factor for each row's loss.
 void head_cross_entropy(Tape& tape, const Var& x, const Parameter& head, const Tensor& targets,
                         const LossTerm& term, int64_t postponed = 0, const Tensor& weights = {});
+
+// fp32 [rows]: the log-probability that the head gives each row's target, or 0 for kNone. It is for
+// losses whose gradient is not known in advance, so backward computes the logits again.
+Var log_probabilities(Tape& tape, const Var& x, const Parameter& head, const Tensor& targets);
 
 }  // namespace moiety::ops

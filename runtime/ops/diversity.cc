@@ -46,25 +46,26 @@ Var mix_with_diversity(Tape& tape, const UnmixedOutputs& outputs, const Var& gat
   const Tensor means = grams.like({sequences.count()});
   stream.launch({means.size()},
                 kernels::MeanOfPairs{by_sequence.data<float>(), means.data<float>()});
-  add_sum_to_total(term.total, means, term.scale);
+  term.add(tape, means);
 
-  tape.record([&stream, forward, outputs, gates, by_sequence, coefficients = cosines.coefficients,
+  tape.record({outputs.rows, gates}, {out},
+              [&stream, forward, outputs, gates, by_sequence, coefficients = cosines.coefficients,
                owners = sequences.sequence_of, dout = out.grad] {
-    const Tensor dy = dout->take();
-    const Tensor drows = outputs.rows.value.like();
-    const Tensor dgates = gates.value.like();
-    stream.launch(dy.grid(),
-                  kernels::MixOutputsBackward{forward, dy.matrix(), drows.matrix(),
-                                              dgates.data<float>(), coefficients.data<float>(),
-                                              by_sequence.data<float>(), owners.data<int32_t>()});
-    outputs.rows.grad->add(drows);
-    gates.grad->add(dgates);
-  });
+                const Tensor dy = dout->take();
+                const Tensor drows = outputs.rows.value.like();
+                const Tensor dgates = gates.value.like();
+                stream.launch(dy.grid(), kernels::MixOutputsBackward{
+                                             forward, dy.matrix(), drows.matrix(),
+                                             dgates.data<float>(), coefficients.data<float>(),
+                                             by_sequence.data<float>(), owners.data<int32_t>()});
+                outputs.rows.grad->add(drows);
+                gates.grad->add(dgates);
+              });
   return out;
 }
 
 void row_diversity(Tape& tape, const Parameter& weight, const LossTerm& term) {
-  const Tensor& rows = weight.value;
+  const Tensor& rows = weight.value();
   const int64_t n = rows.rows();
   if (n < 2) return;
   Stream& stream = rows.device().compute();
@@ -73,12 +74,11 @@ void row_diversity(Tape& tape, const Parameter& weight, const LossTerm& term) {
       {n, n, rows.width(), plain(rows.matrix()), transposed(rows.matrix()), plain(gram.matrix())});
   const auto pairs = static_cast<float>(n * (n - 1));
   const Cosines cosines = squared_cosines(gram, term.gradient_scale() / pairs);
-  add_to_totals(term.total, cosines.sums_and_counts.matrix(), n, term.scale / pairs);
-  if (!weight.requires_grad()) return;
-  tape.use(weight);
-  tape.record([&stream, &weight, n, coefficients = cosines.coefficients] {
-    stream.gemm({n, weight.value.width(), n, plain(coefficients.matrix()),
-                 plain(weight.value.matrix()), plain(weight.grad.matrix()), true});
+  term.add_column(tape, cosines.sums_and_counts.matrix(), n, pairs);
+
+  tape.record({weight}, {}, [&stream, &weight, n, coefficients = cosines.coefficients] {
+    stream.gemm({n, weight.value().width(), n, plain(coefficients.matrix()),
+                 plain(weight.value().matrix()), plain(weight.grad().matrix()), true});
   });
 }
 

@@ -9,7 +9,7 @@ namespace moiety::ops {
 Var add(Tape& tape, const Var& a, const Var& b) {
   Var out(a.value.like());
   add_into(out.value, a.value, b.value);
-  tape.record([da = a.grad, db = b.grad, dout = out.grad] {
+  tape.record({a, b}, {out}, [da = a.grad, db = b.grad, dout = out.grad] {
     const Tensor gradient = dout->take();
     da->add(gradient);
     db->add(gradient);
@@ -20,7 +20,7 @@ Var add(Tape& tape, const Var& a, const Var& b) {
 Var cast(Tape& tape, const Var& x, DType dtype) {
   if (x.value.dtype() == dtype) return x;
   Var out(converted(x.value, dtype));
-  tape.record([dx = x.grad, dout = out.grad, original = x.value.dtype()] {
+  tape.record({x}, {out}, [dx = x.grad, dout = out.grad, original = x.value.dtype()] {
     dx->add(converted(dout->take(), original));
   });
   return out;
@@ -33,7 +33,7 @@ Var swiglu(Tape& tape, const Var& x) {
   Stream& stream = x.value.device().compute();
   stream.launch(out.value.grid(),
                 kernels::SwiGlu{x.value.matrix(), out.value.matrix(), nullptr, nullptr, width});
-  tape.record([&stream, x, width, dout = out.grad] {
+  tape.record({x}, {out}, [&stream, x, width, dout = out.grad] {
     const Tensor dy = dout->take();
     const Tensor dx = x.value.like();
     stream.launch(
@@ -53,7 +53,7 @@ Var gate_rows(Tape& tape, const Var& x, const Var& logits) {
   const kernels::GateRows forward{x.value.matrix(), logits.value.matrix(), out.value.matrix(),
                                   x.value.width()};
   stream.launch(x.value.grid(), forward);
-  tape.record([&stream, x, logits, forward, dout = out.grad] {
+  tape.record({x, logits}, {out}, [&stream, x, logits, forward, dout = out.grad] {
     const Tensor dy = dout->take();
     const Tensor dx = x.value.like();
     const Tensor dlogits = logits.value.like();
@@ -65,23 +65,41 @@ Var gate_rows(Tape& tape, const Var& x, const Var& logits) {
   return out;
 }
 
+Var scale(Tape& tape, const Var& x, double factor) {
+  if (factor == 1) return x;
+  const auto apply = [factor](const Tensor& in) {
+    Tensor result = in.like();
+    in.device().compute().launch(in.grid(),
+                                 kernels::ScaleRows{.in = in.matrix(),
+                                                    .out = result.matrix(),
+                                                    .factor = nullptr,
+                                                    .width = in.width(),
+                                                    .constant = static_cast<float>(factor)});
+    return result;
+  };
+  Var out(apply(x.value));
+  tape.record({x}, {out}, [apply, dx = x.grad, dout = out.grad] { dx->add(apply(dout->take())); });
+  return out;
+}
+
 Var scale(Tape& tape, const Var& x, const Parameter& factor) {
   Var out(x.value.like());
   Stream& stream = x.value.device().compute();
   stream.launch(x.value.grid(), kernels::ScaleRows{x.value.matrix(), out.value.matrix(),
-                                                   factor.value.data<float>(), x.value.width()});
-  tape.use(factor);
-  tape.record([&stream, &factor, input = factor.requires_grad() ? x.value : Tensor(), dx = x.grad,
+                                                   factor.value().data<float>(), x.value.width()});
+  tape.record({x, factor}, {out},
+              [&stream, &factor, input = factor.requires_grad() ? x.value : Tensor(), dx = x.grad,
                dout = out.grad] {
-    const Tensor dy = dout->take();
-    const Tensor scaled = dy.like();
-    const Tensor products(dy.device(), DType::kF32, {dy.rows(), 1});
-    stream.launch(dy.grid(),
-                  kernels::ScaleRows{dy.matrix(), scaled.matrix(), factor.value.data<float>(),
-                                     dy.width(), input.matrix(), products.data<float>()});
-    if (factor.requires_grad()) add_column_sums(factor.grad, products);
-    dx->add(scaled);
-  });
+                const Tensor dy = dout->take();
+                const Tensor scaled = dy.like();
+                const Tensor products(dy.device(), DType::kF32, {dy.rows(), 1});
+                stream.launch(
+                    dy.grid(),
+                    kernels::ScaleRows{dy.matrix(), scaled.matrix(), factor.value().data<float>(),
+                                       dy.width(), input.matrix(), products.data<float>()});
+                if (factor.requires_grad()) add_column_sums(factor.grad(), products);
+                dx->add(scaled);
+              });
   return out;
 }
 
@@ -104,7 +122,7 @@ Var dropout(Tape& tape, const Var& x, double rate, const Tensor& keys, uint64_t 
     return result;
   };
   Var out(apply(x.value));
-  tape.record([apply, dx = x.grad, dout = out.grad] { dx->add(apply(dout->take())); });
+  tape.record({x}, {out}, [apply, dx = x.grad, dout = out.grad] { dx->add(apply(dout->take())); });
   return out;
 }
 
@@ -122,8 +140,8 @@ void squared_error(Tape& tape, const Var& guesses, const Tensor& targets, const 
                                                               losses.data<float>(),
                                                               x.width(),
                                                               term.gradient_scale()});
-  add_sum_to_total(term.total, losses, term.scale);
-  tape.record([dx, grad = guesses.grad] { grad->add(dx); });
+  term.add(tape, losses);
+  tape.record({guesses}, {}, [dx, grad = guesses.grad] { grad->add(dx); });
 }
 
 }  // namespace moiety::ops

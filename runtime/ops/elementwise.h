@@ -14,7 +14,8 @@ Var swiglu(Tape& tape, const Var& x);
 // Each row times the sigmoid of its one logit.
 Var gate_rows(Tape& tape, const Var& x, const Var& logits);
 
-// x times a parameter of one value.
+// x times a constant, or a parameter of one value.
+Var scale(Tape& tape, const Var& x, double factor);
 Var scale(Tape& tape, const Var& x, const Parameter& factor);
 
 // Zeroes about `rate` of the elements and scales up the rest. Which are zeroed depends on a row's

@@ -23,10 +23,10 @@ constexpr int64_t kTableWords = GroupTable::kBytesPerGroup / size_of(DType::kI32
 bool has_grouped_gemm(const ExpertWeights& weights) {
   const Parameter& down = *weights.down;
   const auto aligned = [](const Parameter& weight) {
-    return rows_are_aligned(map_of(weight).weight) && rows_are_aligned({weight.grad.raw()});
+    return rows_are_aligned(map_of(weight).weight) && rows_are_aligned({weight.working.grad.raw()});
   };
-  return down.value.device().tiling().grouped_gemm &&
-         grouped_gemm_obstacle(down.value.dtype(), down.shape[0], down.shape[1]).empty() &&
+  return down.value().device().tiling().grouped_gemm &&
+         grouped_gemm_obstacle(down.value().dtype(), down.shape[0], down.shape[1]).empty() &&
          aligned(*weights.up) && aligned(down);
 }
 
@@ -208,15 +208,15 @@ struct BackwardBlock {
   }
 };
 
-// What backward needs. The tensors keep alive what `layer` points into.
+// What backward needs.
 struct SavedExperts {
-  Layer layer;
   Var x, gates;
   ExpertWeights weights;
   ExpertRows rows;
   std::optional<BlockRows> kept_projections;
 
   void backward(Tape& tape, const Tensor& dy) const {
+    const Layer layer(x.value, gates.value, rows, weights);
     Device& device = dy.device();
     const bool later =
         tape.defers() && (weights.up->requires_grad() || weights.down->requires_grad());
@@ -226,10 +226,10 @@ struct SavedExperts {
     const auto run = [saved = *this, projections, activations, dy](
                          const char* name, const Tensor& dinputs, const Tensor& dgates,
                          bool for_weights) {
-      const Layer& all = saved.layer;
+      const Layer all(saved.x.value, saved.gates.value, saved.rows, saved.weights);
       const BlockRows wide(dy, all, all.width(), false);
       const auto gradient_of = [&](const Parameter& weight) {
-        return Matrix{for_weights && weight.requires_grad() ? weight.grad.raw() : nullptr,
+        return Matrix{for_weights && weight.requires_grad() ? weight.grad().raw() : nullptr,
                       weight.shape[1]};
       };
       all.each_block(
@@ -244,7 +244,7 @@ struct SavedExperts {
     const Tensor dgates =
         gates.defined() ? Tensor::zeros(device, DType::kF32, gates.value.shape()) : Tensor();
     run("experts backward", dinputs, dgates, !later);
-    x.grad->add(unpermute(dinputs, rows.by_slot));
+    if (x.requires_grad()) x.grad->add(unpermute(dinputs, rows.by_slot));
     if (gates.defined()) gates.grad->add(dgates);
     if (!later) return;
     tape.add_weight_gradient({weights.up, weights.down},
@@ -255,7 +255,8 @@ struct SavedExperts {
 Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& rows,
                 const ExpertWeights& weights) {
   const Layer layer(x.value, gates.value, rows, weights);
-  const bool keeps = tape.recording() && !weights.recomputed;
+  const Tape::Nodes operands{x, gates, weights.up, weights.down};
+  const bool keeps = tape.records(operands) && !weights.recomputed;
   const BlockRows projections(x.value, layer, layer.up.outputs, keeps);
   const Tensor outputs = x.value.like({rows.count(), layer.width()});
   {
@@ -266,11 +267,10 @@ Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& ro
         ForwardBlock{inputs.view(), projections.view(), activations.view(), outputs.matrix()});
   }
   Var out(gates.defined() ? unpermute(outputs, rows.by_slot) : outputs);
-  tape.use(*weights.up);
-  tape.use(*weights.down);
-  const SavedExperts saved{layer,   x,    gates,
-                           weights, rows, keeps ? std::optional(projections) : std::nullopt};
-  tape.record([&tape, saved, dout = out.grad] { saved.backward(tape, dout->take()); });
+  const SavedExperts saved{x, gates, weights, rows,
+                           keeps ? std::optional(projections) : std::nullopt};
+  tape.record(operands, {out},
+              [&tape, saved, dout = out.grad] { saved.backward(tape, dout->take()); });
   return out;
 }
 

@@ -43,8 +43,9 @@ Grouping group_by(const Tensor& keys, int64_t groups) {
 Var permute(Tape& tape, const Var& x, const Grouping& grouping, int64_t count) {
   require(x.value.rows() == grouping.position.rows(), "gather_rows: the rows differ");
   Var out(gather(x.value, grouping.order, grouping.top_k(), count));
-  tape.record(
-      [grouping, dx = x.grad, dout = out.grad] { dx->add(unpermute(dout->take(), grouping)); });
+  tape.record({x}, {out}, [grouping, dx = x.grad, dout = out.grad] {
+    dx->add(unpermute(dout->take(), grouping));
+  });
   return out;
 }
 
@@ -58,9 +59,10 @@ Tensor unpermute(const Tensor& rows, const Grouping& grouping) {
 
 Var unpermute(Tape& tape, const Var& rows, const Grouping& grouping) {
   Var out(unpermute(rows.value, grouping));
-  tape.record([grouping, count = rows.value.rows(), drows = rows.grad, dout = out.grad] {
-    drows->add(gather(dout->take(), grouping.order, grouping.top_k(), count));
-  });
+  tape.record({rows}, {out},
+              [grouping, count = rows.value.rows(), drows = rows.grad, dout = out.grad] {
+                drows->add(gather(dout->take(), grouping.order, grouping.top_k(), count));
+              });
   return out;
 }
 
@@ -69,15 +71,14 @@ Tensor take_rows(const Tensor& table, const Tensor& indices) {
 }
 
 Var embed(Tape& tape, const Tensor& ids, const Parameter& table, int32_t padding) {
-  Var out(take_rows(table.value, ids));
-  if (!table.requires_grad()) return out;
-  tape.use(table);
-  tape.record([&table, ids, padding, dout = out.grad] {
+  Var out(take_rows(table.value(), ids));
+
+  tape.record({table}, {out}, [&table, ids, padding, dout = out.grad] {
     const Tensor dy = dout->take();
-    const SortedKeys sorted = sort_keys(ids, table.value.rows());
+    const SortedKeys sorted = sort_keys(ids, table.value().rows());
     dy.device().compute().launch(
         dy.grid(),
-        kernels::AddRowsByKey{dy.matrix(), table.grad.matrix(), sorted.keys.data<int32_t>(),
+        kernels::AddRowsByKey{dy.matrix(), table.grad().matrix(), sorted.keys.data<int32_t>(),
                               sorted.order.data<int32_t>(), dy.rows(), dy.width(), padding});
   });
   return out;

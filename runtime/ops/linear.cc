@@ -3,7 +3,6 @@
 #include "runtime/kernels/elementwise.h"
 #include "runtime/math/arithmetic.h"
 #include "runtime/ops/elementwise.h"
-#include "runtime/ops/learning.h"
 
 namespace moiety::ops {
 namespace {
@@ -35,7 +34,7 @@ void check_inputs(const Var& x, const Parameter& weight) {
 
 LinearMap map_of(const Parameter& parameter) {
   const int64_t inputs = parameter.shape.at(1);
-  return {{parameter.value.raw(), inputs, parameter.value.dtype()}, parameter.shape[0], inputs};
+  return {{parameter.value().raw(), inputs, parameter.value().dtype()}, parameter.shape[0], inputs};
 }
 
 Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* bias) {
@@ -45,27 +44,26 @@ Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* b
   Var out(x.value.like({rows, map.outputs}));
   Stream& stream = x.value.device().compute();
   stream.gemm(map.apply(rows, x.value.matrix(), out.value.matrix()));
-  tape.use(weight);
   if (bias != nullptr) {
     stream.launch(out.value.grid(),
-                  kernels::AddBias{out.value.matrix(), bias->value.data<float>(), map.outputs});
-    tape.use(*bias);
+                  kernels::AddBias{out.value.matrix(), bias->value().data<float>(), map.outputs});
   }
-  tape.record([&tape, &stream, &weight, bias, map, rows,
-               input = weight.requires_grad() ? x.value : Tensor(), grad = x.grad,
-               dout = out.grad] {
-    const Tensor dy = dout->take();
-    const Tensor dx = grad ? dy.like({rows, map.inputs}) : Tensor();
-    if (grad) stream.gemm(map.input_gradient(rows, dy.matrix(), dx.matrix()));
-    if (weight.requires_grad()) {
-      tape.add_weight_gradient({&weight}, [&stream, &weight, map, dy, input] {
-        stream.gemm(
-            map.add_weight_gradient(dy.rows(), dy.matrix(), input.matrix(), weight.grad.matrix()));
-      });
-    }
-    if (requires_grad(bias)) add_column_sums(bias->grad, dy);
-    if (grad) grad->add(dx);
-  });
+  tape.record({x, weight, bias}, {out},
+              [&tape, &stream, &weight, bias, input = weight.requires_grad() ? x.value : Tensor(),
+               grad = x.grad, dout = out.grad] {
+                const Tensor dy = dout->take();
+                const Tensor dx = grad->required ? dy.like({dy.rows(), weight.shape[1]}) : Tensor();
+                if (grad->required)
+                  stream.gemm(map_of(weight).input_gradient(dy.rows(), dy.matrix(), dx.matrix()));
+                if (weight.requires_grad()) {
+                  tape.add_weight_gradient({&weight}, [&stream, &weight, dy, input] {
+                    stream.gemm(map_of(weight).add_weight_gradient(
+                        dy.rows(), dy.matrix(), input.matrix(), weight.grad().matrix()));
+                  });
+                }
+                if (requires_grad(bias)) add_column_sums(bias->grad(), dy);
+                grad->add(dx);
+              });
   return out;
 }
 
@@ -85,7 +83,7 @@ Var fp32_linear(Tape& tape, const Var& x, const Parameter& weight) {
   check_inputs(x, weight);
   LinearMap map = map_of(weight);
   const int64_t rows = x.value.rows();
-  const Bf16Terms weights(weight.value, 3);
+  const Bf16Terms weights(weight.value(), 3);
   Var out(Tensor(device, DType::kF32, {rows, map.outputs}));
   for (const int64_t term : {2, 1, 0}) {
     map.weight = weights[term];
@@ -93,17 +91,18 @@ Var fp32_linear(Tape& tape, const Var& x, const Parameter& weight) {
     product.accumulate = term != 2;
     device.compute().gemm(product);
   }
-  tape.use(weight);
   // `map` now has the largest term. That is enough for the input's gradient, which is bf16.
-  tape.record([&stream = device.compute(), &weight, weights, map, rows, x, dout = out.grad] {
-    const Bf16Terms dy(dout->take(), 2);
-    const Tensor dx = x.value.like();
-    stream.gemm(map.input_gradient(rows, dy[0], dx.matrix()));
-    for (int64_t term = 1; term >= 0 && weight.requires_grad(); --term) {
-      stream.gemm(map.add_weight_gradient(rows, dy[term], x.value.matrix(), weight.grad.matrix()));
-    }
-    x.grad->add(dx);
-  });
+  tape.record({x, weight}, {out},
+              [&stream = device.compute(), &weight, weights, map, rows, x, dout = out.grad] {
+                const Bf16Terms dy(dout->take(), 2);
+                const Tensor dx = x.value.like();
+                stream.gemm(map.input_gradient(rows, dy[0], dx.matrix()));
+                for (int64_t term = 1; term >= 0 && weight.requires_grad(); --term) {
+                  stream.gemm(map.add_weight_gradient(rows, dy[term], x.value.matrix(),
+                                                      weight.grad().matrix()));
+                }
+                x.grad->add(dx);
+              });
   return out;
 }
 

@@ -7,13 +7,6 @@ namespace moiety::ops {
 // x · weightᵀ + bias, with the weight as [outputs, inputs].
 Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* bias = nullptr);
 
-// An input of `linear` that wants no gradient. No other op takes one.
-inline Var constant(Tensor value) {
-  Var var;
-  var.value = std::move(value);
-  return var;
-}
-
 // `linear` in fp32, for an fp32 weight and an input of either type.
 Var fp32_linear(Tape& tape, const Var& x, const Parameter& weight);
 

@@ -19,37 +19,37 @@ Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float 
                                  before.branch.value.matrix(),
                                  residual.sum.value.matrix(),
                                  out.value.matrix(),
-                                 weight.value.data<float>(),
+                                 weight.value().data<float>(),
                                  x.width(),
                                  epsilon};
-  tape.use(weight);
   if (bias == nullptr) {
     stream.launch(x.grid(), forward);
   } else {
-    stream.launch(x.grid(), kernels::LayerNorm{forward, bias->value.data<float>()});
-    tape.use(*bias);
+    stream.launch(x.grid(), kernels::LayerNorm{forward, bias->value().data<float>()});
   }
-  tape.record([&stream, &weight, bias, epsilon, sum = residual.sum, dout = out.grad,
+  tape.record({before.sum, before.branch, weight, bias}, {out, residual.sum},
+              [&stream, &weight, bias, epsilon, sum = residual.sum, dout = out.grad,
                dx = before.sum.grad, dbranch = before.branch.grad] {
-    const Tensor gradient = dout->take_to_overwrite();
-    const Tensor parts(gradient.device(), DType::kF32,
-                       {divide_up(gradient.rows(), kernels::kNormRowsPerTeam), gradient.width()});
-    const Grid grid{parts.rows(), parts.width(), gradient.dtype()};
-    const kernels::RmsNormBackward backward{
-        sum.value.matrix(), gradient.matrix(), sum.grad->sum().matrix(),
-        gradient.matrix(),  parts.matrix(),    weight.value.data<float>(),
-        gradient.rows(),    gradient.width(),  epsilon};
-    if (bias == nullptr) {
-      stream.launch(grid, backward);
-    } else {
-      const Tensor bias_parts = parts.like();
-      stream.launch(grid, kernels::LayerNormBackward{backward, bias_parts.matrix()});
-      if (bias->requires_grad()) add_column_sums(bias->grad, bias_parts);
-    }
-    if (weight.requires_grad()) add_column_sums(weight.grad, parts);
-    dx->add(gradient);
-    if (dbranch) dbranch->add(gradient);
-  });
+                const Tensor gradient = dout->take_to_overwrite();
+                const Tensor parts(
+                    gradient.device(), DType::kF32,
+                    {divide_up(gradient.rows(), kernels::kNormRowsPerTeam), gradient.width()});
+                const Grid grid{parts.rows(), parts.width(), gradient.dtype()};
+                const kernels::RmsNormBackward backward{
+                    sum.value.matrix(), gradient.matrix(), sum.grad->sum().matrix(),
+                    gradient.matrix(),  parts.matrix(),    weight.value().data<float>(),
+                    gradient.rows(),    gradient.width(),  epsilon};
+                if (bias == nullptr) {
+                  stream.launch(grid, backward);
+                } else {
+                  const Tensor bias_parts = parts.like();
+                  stream.launch(grid, kernels::LayerNormBackward{backward, bias_parts.matrix()});
+                  if (bias->requires_grad()) add_column_sums(bias->grad(), bias_parts);
+                }
+                if (weight.requires_grad()) add_column_sums(weight.grad(), parts);
+                dx->add(gradient);
+                if (dbranch) dbranch->add(gradient);
+              });
   return out;
 }
 
@@ -67,26 +67,29 @@ Var group_norm(Tape& tape, const Var& x, int64_t positions, int64_t groups, cons
                                    out.value.matrix(),
                                    means.matrix(),
                                    scales.matrix(),
-                                   weight.value.data<float>(),
-                                   bias.value.data<float>(),
+                                   weight.value().data<float>(),
+                                   bias.value().data<float>(),
                                    positions,
                                    width,
                                    groups,
                                    epsilon};
   stream.launch(grid, forward);
-  tape.use(weight);
-  tape.use(bias);
-  tape.record([&stream, &weight, &bias, x, means, scales, grid, forward, dout = out.grad] {
-    const Tensor gradient = dout->take_to_overwrite();
-    const Tensor dweights = means.like();
-    const Tensor dbiases = means.like();
-    const Tensor scratch = means.like({grid.rows, 2 * grid.width});
-    stream.launch(grid, kernels::GroupNormBackward{forward, gradient.matrix(), dweights.matrix(),
-                                                   dbiases.matrix(), scratch.matrix()});
-    if (weight.requires_grad()) add_column_sums(weight.grad, dweights);
-    if (bias.requires_grad()) add_column_sums(bias.grad, dbiases);
-    x.grad->add(gradient);
-  });
+  tape.record({x, weight, bias}, {out},
+              [&stream, &weight, &bias, x, means, scales, grid, forward, dout = out.grad] {
+                kernels::GroupNorm now = forward;
+                now.weight = weight.value().data<float>();
+                now.bias = bias.value().data<float>();
+                const Tensor gradient = dout->take_to_overwrite();
+                const Tensor dweights = means.like();
+                const Tensor dbiases = means.like();
+                const Tensor scratch = means.like({grid.rows, 2 * grid.width});
+                stream.launch(grid,
+                              kernels::GroupNormBackward{now, gradient.matrix(), dweights.matrix(),
+                                                         dbiases.matrix(), scratch.matrix()});
+                if (weight.requires_grad()) add_column_sums(weight.grad(), dweights);
+                if (bias.requires_grad()) add_column_sums(bias.grad(), dbiases);
+                x.grad->add(gradient);
+              });
   return out;
 }
 
@@ -99,7 +102,7 @@ Var unit_length(Tape& tape, const Var& x) {
     return result;
   };
   Var out(apply({}));
-  tape.record([apply, dx = x.grad, dout = out.grad] { dx->add(apply(dout->take())); });
+  tape.record({x}, {out}, [apply, dx = x.grad, dout = out.grad] { dx->add(apply(dout->take())); });
   return out;
 }
 

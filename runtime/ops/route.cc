@@ -74,7 +74,7 @@ Routing route(Tape& tape, const Var& logits, const RouteOptions& options) {
   const kernels::Gates gates{scores.matrix(), choices.data<int32_t>(),
                              routing.gates.value.data<float>(), options.k, options.renormalize};
   stream.launch(choices.grid(), gates);
-  tape.record([&stream, routing, gates] {
+  tape.record({logits}, {routing.gates}, [&stream, routing, gates] {
     const Tensor dgates = routing.gates.grad->take();
     const Tensor dlogits = routing.scores.like();
     stream.launch(dlogits.grid(),

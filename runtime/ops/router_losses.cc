@@ -30,26 +30,28 @@ void router_losses(Tape& tape, const Routing& routing, const Sequences& sequence
                     terms.z.gradient_scale()});
   int64_t column = 0;
   for (const LossTerm* term : {&terms.balance, &terms.importance, &terms.z}) {
-    add_to_totals(term->total, losses.matrix().from(0, column++), losses.rows(), term->scale);
+    term->add_column(tape, losses.matrix().from(0, column++), losses.rows());
   }
-  if (pooled.counts.defined()) {
+  if (pooled.counts.defined() && !tape.recomputing()) {
     tally_load(routing, counts, sequences, 0, pooled.counts,
                Tensor::zeros(scores.device(), DType::kF64, pooled.counts.shape()));
     add_to_totals(pooled.shares, sums.matrix(), sums.rows(), 1);
   }
 
-  tape.record([&stream, routing, forward, shares, dshares, dpooled = pooled.gradient,
-               owners = sequences.sequence_of] {
-    if (dpooled.defined()) {
-      stream.launch(dshares.grid(),
-                    kernels::AddBias{dshares.matrix(), dpooled.data<float>(), routing.experts()});
-    }
-    const Tensor dlogits = routing.scores.like();
-    stream.launch(dlogits.grid(), kernels::RouterLossesBackward{
-                                      forward, dshares.matrix(), dlogits.matrix(),
-                                      owners.data<int32_t>(), routing.options.by_sigmoid});
-    routing.logits.grad->add(dlogits);
-  });
+  tape.record(
+      {routing.logits}, {},
+      [&stream, routing, forward, shares, dshares, dpooled = pooled.gradient,
+       owners = sequences.sequence_of] {
+        if (dpooled.defined()) {
+          stream.launch(dshares.grid(), kernels::AddBias{dshares.matrix(), dpooled.data<float>(),
+                                                         routing.experts()});
+        }
+        const Tensor dlogits = routing.scores.like();
+        stream.launch(dlogits.grid(), kernels::RouterLossesBackward{
+                                          forward, dshares.matrix(), dlogits.matrix(),
+                                          owners.data<int32_t>(), routing.options.by_sigmoid});
+        routing.logits.grad->add(dlogits);
+      });
 }
 
 }  // namespace moiety::ops

@@ -53,9 +53,10 @@ Tensor RowMix::apply(const Tensor& x) const {
 Var mix_rows(Tape& tape, const Var& x, RowMix mix, int64_t abreast) {
   const int64_t width = x.value.width();
   Var out(mix.apply(x.value).reshaped({mix.rows() / abreast, abreast * width}));
-  tape.record([terms = std::move(mix), rows = x.value.rows(), width, dx = x.grad, dout = out.grad] {
-    dx->add(terms.transposed(rows).apply(dout->take().reshaped({terms.rows(), width})));
-  });
+  tape.record({x}, {out},
+              [terms = std::move(mix), rows = x.value.rows(), width, dx = x.grad, dout = out.grad] {
+                dx->add(terms.transposed(rows).apply(dout->take().reshaped({terms.rows(), width})));
+              });
   return out;
 }
 

@@ -26,7 +26,7 @@ std::vector<Var> split_rows(Tape& tape, const Var& x, int64_t count) {
     const Range rows = Range{0, x.value.rows()}.part(index, count);
     dparts.push_back(parts.emplace_back(x.value.slice(rows)).grad);
   }
-  tape.record([dparts, dx = x.grad] {
+  tape.record({x}, {parts.begin(), parts.end()}, [dparts, dx = x.grad] {
     std::vector<Tensor> gradients;
     for (const auto& dpart : dparts) gradients.push_back(dpart->take());
     dx->add(joined(gradients));
@@ -44,7 +44,7 @@ Var join_rows(Tape& tape, const std::vector<Var>& parts) {
     starts.push_back(starts.back() + part.value.rows());
   }
   Var out(joined(values));
-  tape.record([dparts, starts, dout = out.grad] {
+  tape.record({parts.begin(), parts.end()}, {out}, [dparts, starts, dout = out.grad] {
     const Tensor dy = dout->take();
     for (size_t i = 0; i < dparts.size(); ++i) dparts[i]->add(dy.slice({starts[i], starts[i + 1]}));
   });

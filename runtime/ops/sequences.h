@@ -8,6 +8,7 @@ namespace moiety::ops {
 
 // How the rows of a batch divide into sequences. Rows are packed, so there is no padding to mask.
 struct Sequences {
+  Sequences() = default;
   // Every length is positive. There may be none.
   Sequences(Device& device, const std::vector<int64_t>& lengths);
 

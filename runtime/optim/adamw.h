@@ -1,29 +1,23 @@
 #pragma once
 
-#include "runtime/core/tensor.h"
+#include "runtime/optim/optimizer.h"
 
 namespace moiety {
 
-// One update's settings, as torch.optim.AdamW takes them.
-struct AdamWStep {
-  int64_t number = 1;  // of this update, from 1
-  double learning_rate = 0;
-  double beta1 = 0;
-  double beta2 = 0;
-  double epsilon = 0;
-  double weight_decay = 0;
-  double gradient_scale = 1;  // from clipping
+// As torch.optim.AdamW computes it.
+class AdamW final : public Optimizer {
+ public:
+  AdamW(double beta1, double beta2, double epsilon)
+      : beta1_(beta1), beta2_(beta2), epsilon_(epsilon) {}
+
+  // exp_avg and exp_avg_sq, as checkpoints name them.
+  std::vector<std::string> state_of(const Parameter& /*parameter*/) const override {
+    return {"means", "variances"};
+  }
+  void apply(const Update& update) const override;
+
+ private:
+  double beta1_, beta2_, epsilon_;
 };
-
-// Tensors of one size. All are fp32 but `copy`, which may be undefined.
-struct AdamWTensors {
-  Tensor weights, gradients, means, variances, copy;
-};
-
-// Also writes the new weights to `copy` and clears the gradients.
-void adamw_update(const AdamWTensors& tensors, const AdamWStep& step);
-
-// The factor of torch.nn.utils.clip_grad_norm_. A limit of 0 means none.
-double clipping_scale(double norm, double limit);
 
 }  // namespace moiety

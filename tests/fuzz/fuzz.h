@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "runtime/base/error.h"
+#include "runtime/base/error.cc"
 
 // Each target defines this. It may refuse the input; any other exception is a fault.
 void fuzz(std::string_view input);

@@ -22,8 +22,8 @@ TEST(Checkpoint, SelectionBiasStaysFp32ThroughUpdatesSavingAndLoading) {
   const TempFolder folder;
   const auto saved = save(rig, folder.path());
   const Rig loaded(run);
-  load_weights(saved, loaded.model);
-  EXPECT_TRUE(all_close(loaded.gather(StatePart::kWeights).at(key), {1.1, 0.9}, 1e-5));
+  load_weights(saved, loaded.model.store);
+  EXPECT_TRUE(all_close(loaded.gather(kWeights).at(key), {1.1, 0.9}, 1e-5));
 }
 
 TEST(Checkpoint, ChecksumsOfScatteredWritesAreThoseOfTheWholeBlocks) {
@@ -74,12 +74,12 @@ TEST(Checkpoint, AddedFieldsAreSkippedButALaterVersionIsRefused) {
 TEST(Checkpoint, TrainingDuringASaveDoesNotReachIt) {
   const config::Run run = small_run();
   Rig rig(run);
-  const reference::Weights before = rig.gather(StatePart::kWeights);
+  const reference::Weights before = rig.gather(kWeights);
   const TempFolder folder;
   const auto saved = save(rig, folder.path(), [&] { rig.step(random_samples(run, {5, 4}, 1)); });
-  ASSERT_NE(rig.gather(StatePart::kWeights), before);
-  load_weights(saved, rig.model);
-  EXPECT_EQ(rig.gather(StatePart::kWeights), before);
+  ASSERT_NE(rig.gather(kWeights), before);
+  load_weights(saved, rig.model.store);
+  EXPECT_EQ(rig.gather(kWeights), before);
 }
 
 TEST(Checkpoint, WeightsThatAreNotFiniteAreNeverSaved) {
@@ -107,11 +107,11 @@ TEST(RanksCheckpoint, ExpertsSavedByFourRanksLoadExactlyInAnyLayout) {
   const auto saved = save(rig, rig.world.broadcast(own.path(), 0, "naming the folder"));
   for (const int ranks_in_a_set : {1, 2, 4}) {
     const Rig loaded(small_run({concat("parallel.expert=", ranks_in_a_set), "seed=5"}), four);
-    for (const StatePart part : kSavedParts) {
+    for (const char* part : {kWeights, "means", "variances"}) {
       load_slices(saved, read_manifest(saved), part, loaded.trainer.optimizer().slices(part));
       EXPECT_EQ(loaded.gather(part), rig.gather(part));
     }
-    EXPECT_THAT(loaded.gather(StatePart::kWeights).at("layers.0.experts.5.down"), testing::Each(5));
+    EXPECT_THAT(loaded.gather(kWeights).at("layers.0.experts.5.down"), testing::Each(5));
   }
 }
 
@@ -122,13 +122,14 @@ TEST(RanksSkipping, AGradientThatIsNotFiniteOnOneRankLeavesNoTrace) {
   untouched.step(samples, 1);
   Rig rig(run, MPI_COMM_WORLD);
   if (rig.world.rank() == rig.world.size() - 1) {
-    const Tensor& gradient = rig.model.store.all().front().grad;
+    const Tensor& gradient = rig.model.store.all().front().grad();
     gradient.device().compute().fill_bytes(gradient.raw(), 0xFF, gradient.bytes());
   }
   StepReport report = rig.gradients(samples);
   EXPECT_FALSE(rig.trainer.apply_gradients(1, report));
   rig.step(samples, 2);
-  for (const StatePart part : kSavedParts) EXPECT_EQ(rig.gather(part), untouched.gather(part));
+  for (const char* part : {kWeights, "means", "variances"})
+    EXPECT_EQ(rig.gather(part), untouched.gather(part));
 }
 
 TEST(StepLog, KeepsWholeLinesUpToTheCheckpoint) {

@@ -146,22 +146,22 @@ TEST_P(PackedRows, TrainAsIfEachWereAloneButRouteAsOneSequence) {
   const auto step = [&](const Batch& batch) {
     Rig rig(run, device());
     const StepReport report = rig.trainer.compute_gradients({batch});
-    const auto expected = reference::run_model(run.model(), rig.gather(StatePart::kWeights), batch);
-    EXPECT_NEAR(report.loss, expected.terms[kLanguage], 1e-5);
-    EXPECT_NEAR(*report.terms[kBalance], expected.terms[kBalance], 1e-5);
+    const auto expected = reference::run_model(run.model(), rig.gather(kWeights), batch);
+    EXPECT_NEAR(report.loss, expected.terms.at("lm_loss"), 1e-5);
+    EXPECT_NEAR(*report.term("balance_loss"), expected.terms.at("balance_loss"), 1e-5);
     return report;
   };
   const StepReport together = step(packed);
   const StepReport alone = step(apart);
   EXPECT_NEAR(together.loss, alone.loss, 1e-5);
   EXPECT_NEAR(together.grad_norm, alone.grad_norm, 1e-5 * alone.grad_norm);
-  EXPECT_GT(*alone.terms[kBalance], *together.terms[kBalance] + 0.01);
+  EXPECT_GT(*alone.term("balance_loss"), *together.term("balance_loss") + 0.01);
 }
 
 TEST_P(PackedRows, AnAnswerIsRightOnlyIfEveryTokenIs) {
   const TempFolder folder;
   Rig rig(small_run(), device());
-  const reference::Weights weights = rig.gather(StatePart::kWeights);
+  const reference::Weights weights = rig.gather(kWeights);
   std::string rows;
   for (int32_t first = 0; first < 5; ++first) {
     std::vector<int32_t> row{first, 9};
@@ -174,8 +174,9 @@ TEST_P(PackedRows, AnAnswerIsRightOnlyIfEveryTokenIs) {
     }
     rows += nlohmann::json{{"prompt", {row[0], row[1]}}, {"text", {row[2], row[3]}}}.dump() + "\n";
   }
-  const Evaluation result =
-      evaluate(rig.model, dataset_of(folder.write("a.jsonl", rows), {"data.sequence_length=7"}), 2);
+  rig.model.micro_batch = 2;
+  const Evaluation result = evaluate(
+      rig.run, rig.model, dataset_of(folder.write("a.jsonl", rows), {"data.sequence_length=7"}));
   EXPECT_EQ(result.tokens, 10);
   EXPECT_THAT(result.details, ElementsAre(testing::Pair("validation_accuracy", 0.6)));
 }

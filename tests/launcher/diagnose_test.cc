@@ -141,7 +141,7 @@ class GarblingLink final : public Communicator {
  private:
   void post(Exchange messages) override {
     sound_.exchange(messages);
-    for (const Message& message : messages.receives) {
+    for (const PeerMessage& message : messages.receives) {
       if (world().rank() != 2 || message.peer != 4) continue;
       cpu_.communication().enqueue([message] { message.data[message.bytes - 1] ^= std::byte{1}; });
     }

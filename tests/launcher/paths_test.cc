@@ -3,6 +3,7 @@
 
 #include <gmock/gmock.h>
 
+#include "model/config/architecture.h"
 #include "tests/support/rig.h"
 #include "tests/support/simulated_attention.h"
 
@@ -22,7 +23,9 @@ std::string said_of(const std::vector<std::string>& overrides, const GpuKind& gp
   const config::Run run = aligned_run(overrides);
   const std::vector<Path> paths = gpu_paths(run, precision, gpu);
   EXPECT_EQ(experts_are_grouped(run, precision, gpu), paths.at(0).why.empty());
-  EXPECT_EQ(attention_is_fused(run, precision, gpu), paths.at(1).why.empty());
+  const AttentionSite site{
+      "attention", heads_of(run.model()), 1, 1, {}, false, run.model().attention().modality_bias()};
+  EXPECT_EQ(attention_is_fused(run, precision, gpu, site), paths.at(1).why.empty());
   return paths_as_text(paths);
 }
 

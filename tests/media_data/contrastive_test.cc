@@ -69,12 +69,12 @@ TEST_P(Contrastive, LossIsClipsAndItsGradientMatchesFiniteDifferences) {
     expected -= std::log(odds(i, i) / (odds(i, 0) + odds(i, 1) + odds(i, 2) + odds(i, 3))) / 8;
     expected -= std::log(odds(i, i) / (odds(0, i) + odds(1, i) + odds(2, i) + odds(3, i))) / 8;
   }
-  EXPECT_NEAR(report.terms[kContrastiveTerm].value(), expected, 1e-5);
+  EXPECT_NEAR(report.term("contrastive_loss").value(), expected, 1e-5);
 
   // Along the gradient of each of the head's own tensors, which no router follows.
-  const reference::Weights weights = rig.gather(StatePart::kWeights);
+  const reference::Weights weights = rig.gather(kWeights);
   int checked = 0;
-  for (const auto& [key, gradient] : rig.gather(StatePart::kGradients)) {
+  for (const auto& [key, gradient] : rig.gather(kGradients)) {
     if (!key.starts_with("heads.contrastive") && key != "final_norm") continue;
     const double norm =
         std::sqrt(std::inner_product(gradient.begin(), gradient.end(), gradient.begin(), 0.0));
@@ -96,10 +96,10 @@ TEST(RanksContrastive, GradientsAreThoseOfOneRankWithOneMicroBatch) {
   Rig spread(contrastive_run(), MPI_COMM_WORLD);
   Rig pieces(contrastive_run());
   const double loss = contrastive_step(alone, 5).loss;
-  const reference::Weights expected = alone.gather(StatePart::kGradients);
+  const reference::Weights expected = alone.gather(kGradients);
   for (Rig* rig : {&spread, &pieces}) {
     EXPECT_NEAR(contrastive_step(*rig, 1).loss, loss, 1e-5);
-    for (const auto& [key, gradient] : rig->gather(StatePart::kGradients)) {
+    for (const auto& [key, gradient] : rig->gather(kGradients)) {
       EXPECT_THAT(gradient, testing::Pointwise(testing::DoubleNear(2e-5), expected.at(key))) << key;
     }
   }

@@ -15,7 +15,8 @@ const std::vector<Settings>& architectures() {
       {"loss.diversity=0.5"},
       {"model.tie_embeddings=true", "model.attention.qk_norm=PER_HEAD", "model.attention.window=4",
        "model.attention.full_layers=1", "model.router.scoring=SIGMOID", "model.layers=3",
-       "model.dense.layers=0", "model.experts.shared_width=9"},
+       "model.dense.layers=0", "model.experts.shared_width=9", "model.embedding_scale=3",
+       "model.residual_scale=0.4", "model.attention.scale=0.7", "model.logit_divisor=1.5"},
       {"model.attention.qk_norm=ALL_HEADS", "model.attention.qkv_bias=true",
        "model.attention.output_bias=true", "model.attention.rope_theta=100",
        "model.router.renormalize=false", "model.router.capacity_factor=0.9", "loss.diversity=0.5",
@@ -37,19 +38,16 @@ void randomize_vectors(const Rig& rig) {
 }
 
 double total_loss(const config::Run& run, const reference::Weights& weights, const Batch& batch) {
-  const Row terms = reference::run_model(run.model(), weights, batch).terms;
-  const Row factors{1,
-                    run.loss().balance(),
-                    run.loss().importance(),
-                    run.loss().diversity(),
-                    run.loss().router_diversity(),
-                    run.loss().z()};
-  return std::inner_product(terms.begin(), terms.end(), factors.begin(), 0.0);
+  auto terms = reference::run_model(run.model(), weights, batch).terms;
+  const config::Loss& loss = run.loss();
+  return terms["lm_loss"] + loss.balance() * terms["balance_loss"] +
+         loss.importance() * terms["importance_loss"] + loss.diversity() * terms["diversity_loss"] +
+         loss.router_diversity() * terms["router_diversity_loss"] + loss.z() * terms["z_loss"];
 }
 
 void expect_gradients_match(const Rig& rig, const Batch& batch) {
-  const reference::Weights weights = rig.gather(StatePart::kWeights);
-  for (const auto& [key, gradient] : rig.gather(StatePart::kGradients)) {
+  const reference::Weights weights = rig.gather(kWeights);
+  for (const auto& [key, gradient] : rig.gather(kGradients)) {
     if (key.find("experts.") != std::string::npos && key.find("experts.2") == std::string::npos)
       continue;
     const Row direction = reference::random_values(std::ssize(gradient), 9);
@@ -76,13 +74,11 @@ TEST_P(Decoder, LossesLoadAndGradientsMatchTheReference) {
     randomize_vectors(rig);
     const Samples samples = random_samples(rig.run, {11, 1, 6}, 1);
     const StepReport report = rig.gradients(samples);
-    const reference::Weights weights = rig.gather(StatePart::kWeights);
-    const auto expected = reference::run_model(rig.run.model(), weights, batch_of(samples));
-    for (size_t term = 0; term < kTerms; ++term) {
-      if (const auto& value = report.terms[term]) {
-        EXPECT_TRUE(all_close({*value}, {expected.terms[term]}, 1e-5)) << "term " << term;
-      }
-    }
+    const reference::Weights weights = rig.gather(kWeights);
+    auto expected = reference::run_model(rig.run.model(), weights, batch_of(samples));
+    EXPECT_GE(report.terms.size(), 5U);
+    for (const auto& [key, value] : report.terms)
+      EXPECT_TRUE(all_close({value}, {expected.terms[key]}, 1e-5)) << key;
     EXPECT_NEAR(report.loss, total_loss(rig.run, weights, batch_of(samples)), 1e-5);
     EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
     expect_gradients_match(rig, batch_of(samples));
@@ -95,18 +91,18 @@ TEST_P(Decoder, CachedGenerationMatchesTheWholeSequence) {
   const Samples samples = random_samples(rig.run, {24, 9}, 2);
   const Batch whole = batch_of(samples);
   const reference::Rows logits =
-      reference::run_model(rig.run.model(), rig.gather(StatePart::kWeights), whole).logits;
-  KvCache cache = rig.model.decoder.make_cache(2, 24);
+      reference::run_model(rig.run.model(), rig.gather(kWeights), whole).logits;
+  KvCache cache(2, 24);
   std::array<int64_t, 2> fed{};
   for (const auto& counts : std::vector<std::array<int64_t, 2>>{{19, 2}, {1, 1}, {0, 5}, {4, 1}}) {
-    Samples tokens;
+    std::vector<Prompt> tokens;
     reference::Rows expected;
     for (size_t i = 0; i < 2; ++i) {
-      tokens.emplace_back(samples[i].begin() + fed[i], samples[i].begin() + fed[i] + counts[i]);
+      tokens.push_back({{samples[i].begin() + fed[i], samples[i].begin() + fed[i] + counts[i]}});
       fed[i] += counts[i];
       if (counts[i] > 0) expected.push_back(logits[i * 24 + fed[i] - 1]);
     }
-    EXPECT_TRUE(all_close(download(rig.model.decoder.next_logits(tokens, cache)),
+    EXPECT_TRUE(all_close(download(rig.model.next_logits(tokens, cache)),
                           reference::flatten(expected), 1e-5));
   }
 }
@@ -129,16 +125,16 @@ TEST_P(Decoder, MasterWeightsKeepUpdatesTooSmallForBf16) {
   Rig rig(small_run({"precision=BF16", "optimizer.learning_rate=1e-6", "optimizer.weight_decay=0",
                      "optimizer.schedule=CONSTANT"}),
           device());
-  const Row before = rig.gather(StatePart::kWeights).at("head");
+  const Row before = rig.gather(kWeights).at("head");
   rig.step(random_samples(rig.run, {8}, 4));
-  EXPECT_NEAR(std::abs(rig.gather(StatePart::kWeights).at("head")[0] - before[0]), 1e-6, 1e-7);
+  EXPECT_NEAR(std::abs(rig.gather(kWeights).at("head")[0] - before[0]), 1e-6, 1e-7);
 }
 
 TEST_P(Decoder, OnlyMatricesDecay) {
   const auto after_a_step = [&](const char* decay) {
     Rig rig(small_run({decay}), device());
     rig.step(random_samples(rig.run, {4}, 5));
-    return rig.gather(StatePart::kWeights);
+    return rig.gather(kWeights);
   };
   const reference::Weights with = after_a_step("optimizer.weight_decay=1");
   const reference::Weights without = after_a_step("optimizer.weight_decay=0");

@@ -1,6 +1,7 @@
 #include "model/hf/tensors.h"
 
 #include "model/config/architecture.h"
+#include "model/decoder/decoder.h"
 #include "model/hf/config.h"
 #include "runtime/base/random.h"
 #include "tests/support/program.h"
@@ -9,18 +10,18 @@
 namespace moiety::test {
 namespace {
 
-ParameterCounts counts_of(const std::string& json) {
+config::Model resolved(const std::string& json) {
   config::Model model = parse_hf_config(json, "config.json").model;
   resolve_architecture(model);
-  return count_parameters(model);
+  return model;
 }
 
 // The totals are transformers' for Mixtral-8x7B and Qwen1.5-MoE-A2.7B.
 TEST(HfTensors, PublishedModelsHaveTheirPublishedSize) {
-  EXPECT_EQ(counts_of(R"({"model_type": "mixtral"})").total, 46'702'792'704);
-  EXPECT_EQ(counts_of(R"({"model_type": "mixtral"})").active,
+  EXPECT_EQ(ModelOutline(resolved(R"({"model_type": "mixtral"})")).total_size(), 46'702'792'704);
+  EXPECT_EQ(ModelOutline(resolved(R"({"model_type": "mixtral"})")).active_size(),
             46'702'792'704 - int64_t{32} * 6 * 3 * 4096 * 14336);
-  EXPECT_EQ(counts_of(R"({"model_type": "qwen2_moe"})").total, 14'315'784'192);
+  EXPECT_EQ(ModelOutline(resolved(R"({"model_type": "qwen2_moe"})")).total_size(), 14'315'784'192);
 }
 
 // Whatever the architecture and wherever a weight is cut, each element has one place.
@@ -58,7 +59,7 @@ TEST(HfTensors, CoverEveryElementOfTheDecoderOnce) {
       }
       EXPECT_EQ(std::ranges::count(ours, 1), size) << slice.key();
     }
-    EXPECT_EQ(count_parameters(rig.run.model()).total, trained);
+    EXPECT_EQ(ModelOutline(rig.run.model()).total_size(), trained);
   }
 }
 

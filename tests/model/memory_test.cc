@@ -21,8 +21,8 @@ Trained train_briefly(const std::string& device_name, const std::vector<std::str
     result.reports.push_back(rig.step(random_samples(rig.run, {length, length}, step), step));
   }
   result.peak_bytes = device->pool().peak_bytes_in_use();
-  result.weights = rig.gather(StatePart::kWeights);
-  result.variances = rig.gather(StatePart::kVariances);
+  result.weights = rig.gather(kWeights);
+  result.variances = rig.gather("variances");
   return result;
 }
 

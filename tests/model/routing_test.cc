@@ -26,7 +26,7 @@ double balance_of(Device& device, const Row& logits, int k) {
 
 // Every token then has the same state in every layer: all ones.
 void make_states_constant(const Rig& rig) {
-  for (const auto& [key, values] : rig.gather(StatePart::kWeights)) {
+  for (const auto& [key, values] : rig.gather(kWeights)) {
     if (key == "embedding") rig.set(key, Row(values.size(), 1));
     if (key.ends_with("output") || key.ends_with("down")) rig.set(key, Row(values.size()));
   }
@@ -57,7 +57,7 @@ TEST_P(Routing, LayersCollapsedOnOppositeExpertsDoNotCancel) {
   set_logits(rig, 1, {0, 30});
   const StepReport report = rig.gradients(random_samples(rig.run, {6}, 1));
   EXPECT_THAT(report.expert_tokens, ElementsAre(ElementsAre(6, 0), ElementsAre(0, 6)));
-  EXPECT_THAT(report.terms[kBalance], testing::Optional(testing::DoubleNear(2, 1e-5)));
+  EXPECT_THAT(report.term("balance_loss"), testing::Optional(testing::DoubleNear(2, 1e-5)));
 }
 
 TEST_P(Routing, RouterTellsNearTiesApartInBf16) {
@@ -78,7 +78,7 @@ TEST_P(Routing, PaddingCountsNowhere) {
   const StepReport report = padded.gradients(samples);
   EXPECT_EQ(report.terms, expected.terms);
   EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
-  EXPECT_EQ(padded.gather(StatePart::kGradients), plain.gather(StatePart::kGradients));
+  EXPECT_EQ(padded.gather(kGradients), plain.gather(kGradients));
 }
 
 TEST_P(Routing, TopOneRouterLearnsFromTheLanguageLoss) {
@@ -86,7 +86,7 @@ TEST_P(Routing, TopOneRouterLearnsFromTheLanguageLoss) {
                      "loss.router_diversity=0"}),
           device());
   rig.gradients(random_samples(rig.run, {9}, 1));
-  EXPECT_GT(std::ranges::max(rig.gather(StatePart::kGradients).at("layers.0.router.weight")), 1e-4);
+  EXPECT_GT(std::ranges::max(rig.gather(kGradients).at("layers.0.router.weight")), 1e-4);
 }
 
 TEST(RouterSettings, TopOneThatCannotLearnIsRefused) {
@@ -102,7 +102,7 @@ TEST_P(Routing, StarvedExpertHasExactlyZeroGradient) {
   Rig rig(small_run(), device());
   rig.set("layers.0.router.selection_bias", {0, 0, -9, 0, 0, 0, 0});
   EXPECT_EQ(rig.gradients(random_samples(rig.run, {15}, 1)).expert_tokens[0][2], 0);
-  const reference::Weights gradients = rig.gather(StatePart::kGradients);
+  const reference::Weights gradients = rig.gather(kGradients);
   EXPECT_THAT(gradients.at("layers.0.experts.2.up"), Each(0));
   EXPECT_THAT(gradients.at("layers.0.experts.2.down"), Each(0));
 }
@@ -116,7 +116,7 @@ TEST_P(Routing, BiasMovesAgainstTheLoadBeforeDropping) {
   const StepReport report = rig.step(random_samples(rig.run, {8}, 1));
   EXPECT_THAT(report.expert_tokens[0], ElementsAre(0, 2, 2, 0));
   EXPECT_EQ(report.dropped, 0.75);
-  EXPECT_THAT(rig.gather(StatePart::kWeights).at("layers.0.router.selection_bias"),
+  EXPECT_THAT(rig.gather(kWeights).at("layers.0.router.selection_bias"),
               ElementsAre(0.25, -0.25, -0.25, 0.25));
 }
 
@@ -134,7 +134,7 @@ TEST_P(Routing, TopEightRepeatsBitForBit) {
   const auto gradients = [&] {
     Rig rig(run, device());
     rig.gradients(random_samples(run, {12, 12}, 1));
-    return rig.gather(StatePart::kGradients);
+    return rig.gather(kGradients);
   };
   const reference::Weights first = gradients();
   for (int repeat = 0; repeat < 100; ++repeat) ASSERT_EQ(gradients(), first);

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "launcher/job/resolve.h"
-#include "model/decoder/parameter_counts.h"
+#include "launcher/losses/pairs.h"
 #include "model/hf/export_choice.h"
 #include "tests/multimodal/media_batches.h"
 
@@ -14,8 +14,7 @@ namespace {
 using reference::Rows;
 
 Rows states_of(Rig& rig, const Batch& batch) {
-  Tape tape(false);
-  const Tensor states = rig.model.decoder.add_losses(tape, batch, {});
+  const Tensor states = rig.model.states(batch);
   return reference::to_rows(download(states), states.width());
 }
 
@@ -30,8 +29,8 @@ Prompt part_of(const Batch& row, Range rows) {
 }
 
 Row last_logits(Rig& rig, const Prompt& prompt) {
-  KvCache cache = rig.model.decoder.make_cache(1, std::ssize(prompt.tokens));
-  return download(rig.model.decoder.next_logits(std::vector{prompt}, cache));
+  KvCache cache(1, std::ssize(prompt.tokens));
+  return download(rig.model.next_logits(std::vector{prompt}, cache));
 }
 
 MOIETY_ON_EACH_DEVICE(Fusion);
@@ -73,8 +72,7 @@ TEST_P(Fusion, GenerationInPiecesGivesTheLogitsOfAFullPass) {
   for (const config::Run& run : media_runs()) {
     Rig rig(run, device());
     unsettle(rig);
-    const Rows head =
-        reference::to_rows(rig.gather(StatePart::kWeights).at("head"), run.model().width());
+    const Rows head = reference::to_rows(rig.gather(kWeights).at("head"), run.model().width());
     const std::vector rows{media_row(run.model(), "i.a.i..", 1),
                            media_row(run.model(), "..a...", 2)};
     const std::vector states{states_of(rig, rows[0]), states_of(rig, rows[1])};
@@ -83,7 +81,7 @@ TEST_P(Fusion, GenerationInPiecesGivesTheLogitsOfAFullPass) {
     // Media come in later feeds too, and each sequence sits one out.
     const std::vector<std::array<int64_t, 2>> stops{
         {rows[0].media[2].rows.begin, 1}, {first - 2, 1}, {first - 2, second - 1}, {first, second}};
-    KvCache cache = rig.model.decoder.make_cache(2, 64);
+    KvCache cache(2, 64);
     for (const auto& ends : stops) {
       std::vector<Prompt> fed;
       Rows expected;
@@ -92,7 +90,7 @@ TEST_P(Fusion, GenerationInPiecesGivesTheLogitsOfAFullPass) {
         if (fed.back().tokens.empty()) continue;
         expected.push_back(reference::linear(states[index][ends[index] - 1], head));
       }
-      EXPECT_TRUE(all_close(download(rig.model.decoder.next_logits(fed, cache)),
+      EXPECT_TRUE(all_close(download(rig.model.next_logits(fed, cache)),
                             reference::flatten(expected), 1e-5));
     }
   }
@@ -106,7 +104,7 @@ TEST_P(Fusion, RecomputingGivesTheSameBits) {
       Rig rig(run, device());
       const Batch batch = media_batch(run.model(), {"i.a..", "a..."});
       EXPECT_TRUE(std::isfinite(rig.trainer.compute_gradients({batch}).grad_norm));
-      return rig.gather(StatePart::kGradients);
+      return rig.gather(kGradients);
     };
     EXPECT_TRUE(gradients(plain[index]) == gradients(saving[index])) << index;
   }
@@ -128,7 +126,7 @@ TEST(Fusions, AZeroLastLayerHidesTheMediaAtFirstAndStillLearns) {
   batch.media = media_row(rig.run.model(), "ti..", 9).media;
   EXPECT_EQ(states_of(rig, batch), states);
   rig.trainer.compute_gradients({batch});
-  EXPECT_THAT(rig.gather(StatePart::kGradients).at("image.connector.projector.0.weight"),
+  EXPECT_THAT(rig.gather(kGradients).at("image.connector.projector.0.weight"),
               testing::Contains(testing::Ne(0)));
 }
 
@@ -139,7 +137,7 @@ TEST(Fusions, FreezingLeavesTheOtherGradientsAsTheyWere) {
     Rig whole(run);
     const Batch batch = media_batch(run.model(), {"i.a..", "a..."});
     whole.trainer.compute_gradients({batch});
-    const Weights expected = whole.gather(StatePart::kGradients);
+    const Weights expected = whole.gather(kGradients);
     std::vector<Settings> choices{{}, {}, {"embedding", "image", "audio", "layers.0"}};
     for (const Parameter& parameter : whole.model.store.all()) {
       if (parameter.trained) choices[parameter.index % 2].push_back(parameter.name);
@@ -152,10 +150,10 @@ TEST(Fusions, FreezingLeavesTheOtherGradientsAsTheyWere) {
       resolve(partly);
       Rig rig(partly);
       rig.trainer.compute_gradients({batch});
-      const Weights gradients = rig.gather(StatePart::kGradients);
+      const Weights gradients = rig.gather(kGradients);
       for (const Parameter& parameter : rig.model.store.all()) {
         const std::string key = parameter.key_of_expert(0);
-        ASSERT_EQ(parameter.grad.defined(), parameter.requires_grad()) << key;
+        ASSERT_EQ(parameter.grad().defined(), parameter.requires_grad()) << key;
         if (!parameter.requires_grad()) continue;
         EXPECT_TRUE(all_close(gradients.at(key), expected.at(key), 1e-5)) << key;
       }
@@ -164,30 +162,15 @@ TEST(Fusions, FreezingLeavesTheOtherGradientsAsTheyWere) {
   }
 }
 
-TEST(Fusions, PlansCountEveryParameter) {
-  for (const config::Run& run : media_runs({"model.heads.contrastive_width=3"})) {
-    const Rig rig(run);
-    std::map<std::string, Shape> declared;
-    int64_t total = 0;
-    for (const Parameter& parameter : rig.model.store.all()) {
-      if (!parameter.trained) continue;
-      total += parameter.size();
-      if (!parameter.of_experts()) declared[parameter.name] = parameter.shape;
-    }
-    EXPECT_EQ(replicated_parameters(run.model()), declared);
-    EXPECT_EQ(count_parameters(run.model()).total, total);
-  }
-}
-
 TEST(Fusions, AnAnswersEmbeddingDoesNotSeeItsMedia) {
   for (const config::Run& run : media_runs({"model.heads.contrastive_width=3"})) {
     Rig rig(run);
     Batch batch = media_batch(run.model(), {"i..", "...", "a.i.."});
-    EXPECT_EQ(Decoder::pairs_in(batch), (std::vector<int64_t>{0, 2}));
+    EXPECT_EQ(pairs_in(batch), (std::vector<int64_t>{0, 2}));
     Tape tape(false);
-    const Embeddings before = rig.model.decoder.embed_pairs(tape, batch);
+    const PairEmbeddings before = embed_pairs(tape, rig.model, batch);
     batch.media[0].values = batch.media[2].values;
-    const Embeddings after = rig.model.decoder.embed_pairs(tape, batch);
+    const PairEmbeddings after = embed_pairs(tape, rig.model, batch);
     EXPECT_EQ(download(after.text.value), download(before.text.value));
     const Row media = download(after.media.value);
     EXPECT_NE(media, download(before.media.value));

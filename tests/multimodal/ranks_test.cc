@@ -15,7 +15,7 @@ StepReport media_gradients(Rig& rig, const Batch& whole, int64_t micro_batch) {
 
 Row all_gradients(const Rig& rig) {
   Row all;
-  for (const auto& [key, values] : rig.gather(StatePart::kGradients)) {
+  for (const auto& [key, values] : rig.gather(kGradients)) {
     all.insert(all.end(), values.begin(), values.end());
   }
   return all;
@@ -28,8 +28,8 @@ void expect_same_gradients(const Rig& spread, const Rig& alone, const Batch& bat
   Rig stepwise(alone.run);
   unsettle(stepwise);
   media_gradients(stepwise, batch, 1);
-  const Weights gradients = spread.gather(StatePart::kGradients);
-  for (const auto& [key, values] : stepwise.gather(StatePart::kGradients)) {
+  const Weights gradients = spread.gather(kGradients);
+  for (const auto& [key, values] : stepwise.gather(kGradients)) {
     EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
   }
   EXPECT_TRUE(all_close(all_gradients(spread), all_gradients(alone), 1e-5));

@@ -29,7 +29,7 @@ TEST(ExpertPlacement, SetsDifferInSizeWhenNothingDivides) {
   EXPECT_EQ(layout.ep_group_of(1).size(), 2);
   EXPECT_EQ(layout.ep_group_of(2).size(), 3);
   EXPECT_THAT(placement.experts_of(1), ElementsAre(3, 4, 5, 6, -1));
-  EXPECT_THAT(placement.holders(7)[3], ElementsAre(1, 3));
+  EXPECT_THAT(placement.expert_data_parallel_groups(7)[3], ElementsAre(1, 3));
 }
 
 TEST(ExpertPlacement, EveryRankHoldsAnExpertAndEverySetHoldsAll) {
@@ -64,7 +64,7 @@ TEST(Balancer, SwapsWhereThatIsEnoughAndPrefersTheSameHost) {
   const ExpertLayout pair(std::vector<int>(2), 4, 0, 2);
   const ExpertPlacement swapped =
       rebalanced(ExpertPlacement::even(pair), pair, std::vector<double>{9, 9, 1, 1});
-  EXPECT_THAT(swapped.holders(4), testing::Each(testing::SizeIs(1)));
+  EXPECT_THAT(swapped.expert_data_parallel_groups(4), testing::Each(testing::SizeIs(1)));
 }
 
 TEST(Balancer, ReplicatesExpertsThatNoRankCouldCarryAndDropsReplicasLater) {
@@ -72,7 +72,7 @@ TEST(Balancer, ReplicatesExpertsThatNoRankCouldCarryAndDropsReplicasLater) {
   const std::vector<double> rows{480, 470, 5, 10, 15, 5, 10, 5};
   const ExpertPlacement after = rebalanced(ExpertPlacement::even(layout), layout, rows);
   EXPECT_LE(rank_load_of(after, rows), 1.03);
-  EXPECT_THAT(rebalanced(after, layout, std::vector<double>(8, 100)).holders(8),
+  EXPECT_THAT(rebalanced(after, layout, std::vector<double>(8, 100)).expert_data_parallel_groups(8),
               testing::Each(testing::SizeIs(1)));
 }
 

@@ -52,8 +52,8 @@ class Ranks : public testing::Test {
       EXPECT_TRUE(all_close({report.grad_norm}, {expected.grad_norm}, 1e-5));
       EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
       EXPECT_EQ(report.dropped, expected.dropped);
-      const Weights gradients = spread.gather(StatePart::kGradients);
-      for (const auto& [key, values] : alone.gather(StatePart::kGradients)) {
+      const Weights gradients = spread.gather(kGradients);
+      for (const auto& [key, values] : alone.gather(kGradients)) {
         EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
       }
     });
@@ -65,8 +65,7 @@ class Ranks : public testing::Test {
 
 // Each holder's value is the owner's master weight, rounded.
 inline void expect_all_copies_agree(const Rig& rig) {
-  rig.model.store.request(SIZE_MAX, SIZE_MAX);
-  const Weights masters = rig.gather(StatePart::kWeights);
+  const Weights masters = rig.gather(kWeights);
   for (const Slice& copy : rig.model.store.value_slices()) {
     const Tensor rounded =
         upload(copy.data.device(), masters.at(copy.key()), copy.data.shape(), copy.data.dtype());

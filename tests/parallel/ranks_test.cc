@@ -4,7 +4,7 @@
 #include <set>
 
 #include "launcher/eval/evaluation.h"
-#include "launcher/losses/step_totals.h"
+#include "launcher/step/objective.h"
 #include "tests/parallel/ranks_fixture.h"
 #include "tests/support/files.h"
 
@@ -71,17 +71,17 @@ TEST_F(Ranks, TrainingStaysTheSameOverStepsAndAllCopiesAgree) {
 TEST_F(Ranks, ClippingNormCountsEachParameterOnce) {
   on_ranks(2, [](MPI_Comm ranks) {
     Rig rig(small_run({"model.experts.count=2", "model.router.top_k=2"}), ranks);
-    for (const Slice& slice : rig.trainer.optimizer().slices(StatePart::kGradients)) {
+    for (const Slice& slice : rig.trainer.optimizer().slices(kGradients)) {
       const std::map<std::string, double> norms{
           {"head", 12}, {"layers.0.experts.0.up", 3}, {"layers.0.experts.1.up", 4}};
       if (!norms.contains(slice.key())) continue;
       const double value = norms.at(slice.key()) / std::sqrt(element_count(slice.parameter->shape));
       overwrite(slice.data, Row(slice.data.size(), value));
     }
-    const StepTotals totals(rig.run, rig.model, {}, {});
+    Objective totals({}, rig.model, {}, 1);
     rig.trainer.optimizer().add_squared_norms(totals.squared_norms(),
                                               [](const Parameter&) { return 0; });
-    EXPECT_NEAR(totals.reduce().grad_norm, 13, 13e-5);
+    EXPECT_NEAR(totals.report().grad_norm, 13, 13e-5);
   });
 }
 
@@ -91,7 +91,7 @@ TEST_F(Ranks, LossWeighsTokensNotRanksOrMicroBatches) {
       Rig rig(small_run({"train.micro_batch=1", "model.layers=1", "model.norm_epsilon=1e-12"}),
               ranks);
       // The logits are then the head's first column, for every input.
-      for (const auto& [key, values] : rig.gather(StatePart::kWeights)) {
+      for (const auto& [key, values] : rig.gather(kWeights)) {
         if (!key.ends_with("norm")) rig.set(key, Row(values.size(), key == "embedding" ? 1 : 0));
       }
       Row head(size_t{37} * 18);
@@ -100,7 +100,7 @@ TEST_F(Ranks, LossWeighsTokensNotRanksOrMicroBatches) {
       head[0] = -4;
       head[18] = -2;
       rig.set("head", head);
-      EXPECT_THAT(rig.gradients({{0, 0}, std::vector<int32_t>(10, 1)}).terms[kLanguage],
+      EXPECT_THAT(rig.gradients({{0, 0}, std::vector<int32_t>(10, 1)}).term("lm_loss"),
                   testing::Optional(testing::DoubleNear(2.2, 2.2e-5)));
     });
   }
@@ -111,14 +111,13 @@ TEST_F(Ranks, RouterGradientDoesNotGrowWithRanksOrAccumulation) {
   const Samples one = random_samples(run, {9}, 1);
   Rig alone(run);
   alone.gradients(one);
-  const Row expected = alone.gather(StatePart::kGradients).at("layers.0.router.weight");
+  const Row expected = alone.gather(kGradients).at("layers.0.router.weight");
   for (const int count : {1, 2, 4}) {
     for (const size_t passes : {1, 4}) {
       on_ranks(count, [&](MPI_Comm ranks) {
         Rig rig(run, ranks);
         rig.gradients(Samples(count * passes, one[0]));
-        EXPECT_TRUE(all_close(rig.gather(StatePart::kGradients).at("layers.0.router.weight"),
-                              expected, 1e-5));
+        EXPECT_TRUE(all_close(rig.gather(kGradients).at("layers.0.router.weight"), expected, 1e-5));
       });
     }
   }
@@ -126,15 +125,13 @@ TEST_F(Ranks, RouterGradientDoesNotGrowWithRanksOrAccumulation) {
 
 TEST_F(Ranks, ExpertsStartDifferentAndTheSameInEveryLayout) {
   const config::Run run = small_run({"model.experts.count=8", "precision=BF16"});
-  const Weights expected = Rig(run).gather(StatePart::kWeights);
+  const Weights expected = Rig(run).gather(kWeights);
   std::set<Row> distinct;
   for (int expert = 0; expert < 8; ++expert)
     distinct.insert(expected.at(concat("layers.0.experts.", expert, ".up")));
   EXPECT_EQ(distinct.size(), 8U);
   for (const int count : {2, 4}) {
-    on_ranks(count, [&](MPI_Comm ranks) {
-      EXPECT_EQ(Rig(run, ranks).gather(StatePart::kWeights), expected);
-    });
+    on_ranks(count, [&](MPI_Comm ranks) { EXPECT_EQ(Rig(run, ranks).gather(kWeights), expected); });
   }
 }
 
@@ -155,7 +152,7 @@ TEST_F(Ranks, RecomputingBreaksTiesAsForwardDid) {
       Rig rig(small_run({recompute}), ranks);
       rig.set("layers.0.router.weight", Row(size_t{7} * 18));
       rig.gradients(random_samples(rig.run, {5, 4}, 1));
-      return rig.gather(StatePart::kGradients);
+      return rig.gather(kGradients);
     };
     const Weights recomputed = gradients("memory.recompute=BLOCKS");
     EXPECT_EQ(recomputed, gradients("memory.recompute=NOTHING"));
@@ -176,15 +173,15 @@ TEST_F(Ranks, ValidationScoresEachSampleOnce) {
   on_ranks(4, [](MPI_Comm ranks) {
     const TempFolder folder;
     const config::Run run =
-        small_run({"model.vocabulary=257", "data.sequence_length=4",
+        small_run({"model.vocabulary=257", "data.sequence_length=4", "train.micro_batch=1",
                    "data.validation.path=" + folder.write("five.txt", "five samples, and bit")});
     const Dataset data(run.data().validation(), run);
     Rig spread(run, ranks);
-    const Evaluation result = evaluate(spread.model, data, 1);
-    const auto expected = reference::run_model(run.model(), spread.gather(StatePart::kWeights),
-                                               data.sequential_batch({0, 5}));
+    const Evaluation result = evaluate(run, spread.model, data);
+    const auto expected =
+        reference::run_model(run.model(), spread.gather(kWeights), data.sequential_batch({0, 5}));
     EXPECT_EQ(result.tokens, 20);
-    EXPECT_TRUE(all_close({result.loss}, {expected.terms[kLanguage]}, 1e-5));
+    EXPECT_TRUE(all_close({result.loss}, {expected.terms.at("lm_loss")}, 1e-5));
   });
 }
 

@@ -33,7 +33,8 @@ TEST_F(Ranks, ATokenCrossesOnceToEachRankAndOnceToEachHost) {
       std::vector<int32_t> choices(40);
       for (int32_t i = 0; i < 40; ++i) choices[i] = 4 + i % 4;
       const Tensor sent = Tensor::from_host(rig.model.store.device(), choices).reshaped({10, 4});
-      const RoutePlan plan = group.first_stage(true).plan(group.destinations(0, sent), true, 1);
+      const RoutePlan plan =
+          group.first_stage(true).plan(group.destinations(*group.parameters(0)[0], sent), true, 1);
       EXPECT_EQ(plan.addresses.rows(), per_host == 4 ? 20 : 10);
     }
   });
@@ -75,8 +76,8 @@ TEST_F(Ranks, APieceWithMostOfTheLoadIsCutAgain) {
     // For the counts of the whole, twice for those of at most four pieces, and for the losses.
     EXPECT_GT((device.counters() - before).host_waits, 1 + 2 * 4 + 1);
     alone.gradients(samples);
-    const Weights gradients = spread.gather(StatePart::kGradients);
-    for (const auto& [key, values] : alone.gather(StatePart::kGradients)) {
+    const Weights gradients = spread.gather(kGradients);
+    for (const auto& [key, values] : alone.gather(kGradients)) {
       EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
     }
   });
@@ -124,7 +125,7 @@ TEST_F(Ranks, RebalancingEvensOutTheLoadAndKeepsTheStep) {
         EXPECT_TRUE(step > 2 || report.rank_load >= 3) << report.rank_load;
         EXPECT_TRUE(step != 3 || report.rank_load <= 1.1) << report.rank_load;
       }
-      for (const StatePart part : {StatePart::kMeans, StatePart::kVariances}) {
+      for (const char* part : {"means", "variances"}) {
         const reference::Weights moments = spread.gather(part);
         for (const auto& [key, values] : alone.gather(part)) {
           EXPECT_TRUE(all_close(moments.at(key), values, 1e-4)) << key;
@@ -139,15 +140,14 @@ TEST_F(Ranks, MovingExpertsKeepsEveryBitOfTheirState) {
     Rig rig(small_run(kSkewed + "precision=BF16" + "parallel.expert=2"), ranks);
     rig.step(random_samples(rig.run, {9, 9, 9, 9}, 1));
     const auto state = [&] {
-      return std::array{rig.gather(StatePart::kWeights), rig.gather(StatePart::kMeans),
-                        rig.gather(StatePart::kVariances)};
+      return std::array{rig.gather(kWeights), rig.gather("means"), rig.gather("variances")};
     };
     const auto before = state();
-    ExpertPlacement moved = rig.model.group.placement(0);
+    ExpertPlacement moved = rig.model.group.placements()[0];
     std::swap(moved.slots[0][0], moved.slots[1][1]);
     moved.slots[2][3].parts = 156;
     moved.slots[3][5] = {3, 100};
-    EXPECT_EQ(rig.trainer.optimizer().move_experts({moved, rig.model.group.placement(1)}), 3);
+    EXPECT_EQ(rig.trainer.optimizer().move_experts({moved, rig.model.group.placements()[1]}), 3);
     EXPECT_TRUE(state() == before);
     expect_all_copies_agree(rig);
   });
@@ -157,8 +157,7 @@ TEST_F(Ranks, OptimizerStateIsDividedAmongTheHolders) {
   on_ranks(4, [](MPI_Comm ranks) {
     const auto kept = [](const Rig& rig) {
       int64_t count = 0;
-      for (const Slice& slice : rig.trainer.optimizer().slices(StatePart::kMeans))
-        count += slice.data.size();
+      for (const Slice& slice : rig.trainer.optimizer().slices("means")) count += slice.data.size();
       return static_cast<double>(count);
     };
     const config::Run run =

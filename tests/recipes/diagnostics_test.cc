@@ -72,8 +72,8 @@ TEST_P(Diagnostics, AgreeWithTheStepAndLeaveItsBits) {
   Rig plain(run, device());
   const Json line = diagnosed(watched, {batch});
   plain.trainer.compute_gradients({batch});
-  const Weights gradients = plain.gather(StatePart::kGradients);
-  EXPECT_EQ(watched.gather(StatePart::kGradients), gradients);
+  const Weights gradients = plain.gather(kGradients);
+  EXPECT_EQ(watched.gather(kGradients), gradients);
 
   for (const std::string part : {"layers.1", "embedding", "image.encoder.layers.0"}) {
     const Row values = joined(gradients, part);
@@ -98,7 +98,7 @@ TEST(DiagnosedFigures, TheCosineIsThatOfEachModalitysOwnGradient) {
   const auto gradient = [&](Range sequences) {
     Rig rig(run);
     rig.trainer.compute_gradients({batch.part(sequences)});
-    Weights shared = rig.gather(StatePart::kGradients);
+    Weights shared = rig.gather(kGradients);
     std::erase_if(shared, [](const auto& entry) { return entry.first.starts_with("image."); });
     return joined(shared, "");
   };
@@ -126,8 +126,8 @@ TEST(DiagnosedFigures, ACollapsedRouterShowsInEntropyLoadAndDeadExperts) {
   EXPECT_NEAR(router["load_entropy"].get<double>(), std::log(3), 1e-12);
   EXPECT_NEAR(router["load_spread"].get<double>(), 7.0 / 3, 1e-12);
   EXPECT_EQ(router["dead_experts"], 4);
-  EXPECT_NEAR(router["expert_similarity"].get<double>(), *rig.gradients(samples).terms[kDiversity],
-              1e-6);
+  EXPECT_NEAR(router["expert_similarity"].get<double>(),
+              *rig.gradients(samples).term("diversity_loss"), 1e-6);
 }
 
 TEST(DiagnosedFigures, AMapIsTheFirstDocumentsSoftmaxAveragedOverHeads) {
@@ -136,11 +136,11 @@ TEST(DiagnosedFigures, AMapIsTheFirstDocumentsSoftmaxAveragedOverHeads) {
   Probe probe(rig.run, rig.model, 1);
   const double log3 = std::log(3);
   // Two heads of size 1. The second document, with key 2, is left out.
-  probe.cross_attention("site", {upload(device, {1, 1, 2 * log3, 0, 1, 1}, {3, 2}),
-                                 upload(device, {0, 5, 1, 7, 2, 2}, {3, 2}),
-                                 {2, 2, 1},
-                                 0.5,
-                                 {{{0, 1}, {0, 1}}, {{1, 2}, {0, 2}}, {{2, 3}, {2, 3}}}});
+  probe.on_cross_attention("site", {upload(device, {1, 1, 2 * log3, 0, 1, 1}, {3, 2}),
+                                    upload(device, {0, 5, 1, 7, 2, 2}, {3, 2}),
+                                    {2, 2, 1},
+                                    0.5,
+                                    {{{0, 1}, {0, 1}}, {{1, 2}, {0, 2}}, {{2, 3}, {2, 3}}}});
   Probe::Json line;
   probe.add_figures(line);
   const auto map = line["attention_maps"]["site"]["weights"].get<reference::Rows>();
@@ -167,9 +167,9 @@ TEST(Tasks, AWeightScalesItsTasksLossAndGradient) {
   const StepReport before = plain.trainer.compute_gradients({batch});
   const StepReport after = weighted.trainer.compute_gradients({batch});
   EXPECT_NEAR(after.loss - before.loss,
-              2 * *before.terms[kClassifierTerm] - *before.terms[kLanguage], 1e-6);
-  const Row once = plain.gather(StatePart::kGradients).at("heads.classifier");
-  const Weights gradients = weighted.gather(StatePart::kGradients);
+              2 * *before.term("classifier_loss") - *before.term("lm_loss"), 1e-6);
+  const Row once = plain.gather(kGradients).at("heads.classifier");
+  const Weights gradients = weighted.gather(kGradients);
   EXPECT_TRUE(all_close(gradients.at("heads.classifier"), reference::add(once, once, 2), 1e-5));
   EXPECT_THAT(gradients.at("head"), testing::Each(0));
 }
@@ -177,7 +177,7 @@ TEST(Tasks, AWeightScalesItsTasksLossAndGradient) {
 TEST(ReservedExperts, TheBiasMovesTowardsEachSetsOwnMean) {
   const Rig rig(picture_run("NATIVE", "layers: 1 experts { reserved { image: 3 } }"));
   rig.model.decoder.update_selection_bias(Row{1, 2, 3, 50, 60, 70, 80});
-  EXPECT_TRUE(all_close(rig.gather(StatePart::kWeights).at("layers.0.router.selection_bias"),
+  EXPECT_TRUE(all_close(rig.gather(kWeights).at("layers.0.router.selection_bias"),
                         {1e-3, 0, -1e-3, 1e-3, 1e-3, -1e-3, -1e-3}, 1e-6));
 }
 
@@ -201,8 +201,7 @@ TEST_F(Ranks, DiagnosticsAndReservedExpertsAreTheSameOnAnyLayout) {
         const auto wanted = value.get<double>();
         EXPECT_NEAR(actual.at(key).get<double>(), wanted, 1e-5 * (1 + std::abs(wanted))) << key;
       }
-      expect_close_tensors(spread.gather(StatePart::kGradients),
-                           alone.gather(StatePart::kGradients), 1e-5);
+      expect_close_tensors(spread.gather(kGradients), alone.gather(kGradients), 1e-5);
     });
   }
 }

@@ -32,27 +32,39 @@ TEST_P(Groups, FrozenWeightsKeepTheirBitsAndChangeNoOtherGradient) {
     Rig frozen(small_recipe(kPartlyFrozen, kEveryKindOfWeight + precision), device());
     Rig whole(small_run(kEveryKindOfWeight + precision), device());
     const Samples samples = random_samples(whole.run, {5, 3}, 1);
-    const Weights before = whole.gather(StatePart::kWeights);
+    const Weights before = whole.gather(kWeights);
     whole.gradients(samples);
     StepReport report = frozen.gradients(samples);
-    const Weights all = whole.gather(StatePart::kGradients);
-    const Weights some = frozen.gather(StatePart::kGradients);
+    const Weights all = whole.gather(kGradients);
+    const Weights some = frozen.gather(kGradients);
     for (const auto& [key, values] : some) EXPECT_EQ(values, all.at(key)) << key;
     EXPECT_TRUE(some.contains("layers.1.experts.0.down"));
     EXPECT_FALSE(some.contains("layers.1.experts.0.up"));
 
     frozen.trainer.apply_gradients(1, report);
-    for (const auto& [key, values] : frozen.gather(StatePart::kWeights)) {
+    for (const auto& [key, values] : frozen.gather(kWeights)) {
       EXPECT_EQ(values == before.at(key), !some.contains(key)) << key;
     }
   }
+}
+
+TEST(GroupMemory, BackwardEndsAtTheFirstParameterThatRequiresAGradient) {
+  const auto launches = [](const char* frozen) {
+    Rig rig(small_recipe(concat("optimizer { groups { match: [", frozen, "] frozen: true } }")));
+    Device& device = rig.model.store.device();
+    const Counters before = device.counters();
+    rig.gradients(random_samples(rig.run, {5}, 1));
+    return (device.counters() - before).launches;
+  };
+  // With the embedding learning, backward must pass both frozen layers.
+  EXPECT_LT(launches(R"("embedding", "layers")") + 40, launches(R"("layers")"));
 }
 
 TEST(GroupMemory, AFrozenPartHasNoGradientOrMomentsAsThePlanSays) {
   const auto bytes = [](const std::string& recipe) {
     const Rig rig(small_recipe(recipe, {"model.width=128", "model.experts.width=64"}));
     return std::pair(static_cast<double>(rig.model.store.device().pool().peak_bytes_in_use()),
-                     plan_memory(rig.run, {{0}}, Work::training()).memory.state());
+                     plan_memory(rig.run, {{0}}, Purpose::training()).memory.state());
   };
   const auto [whole, whole_planned] = bytes("");
   const auto [frozen, frozen_planned] = bytes(kPartlyFrozen);
@@ -67,11 +79,11 @@ TEST(GroupUpdate, EachGroupHasItsRateDecayAndClipping) {
     learning_rate: 0.1 schedule: CONSTANT epsilon: 0.01 clip_norm: 0.5
     groups { name: "own" match: "layers.*.attention" clip_norm: 0.01 rate_factor: 3 }
     groups { match: "embedding" rate_factor: 0.5 weight_decay: 0 } })"));
-  const Weights before = rig.gather(StatePart::kWeights);
+  const Weights before = rig.gather(kWeights);
   StepReport report = rig.gradients(random_samples(rig.run, {9, 4}, 1));
-  const Weights gradients = rig.gather(StatePart::kGradients);
+  const Weights gradients = rig.gather(kGradients);
   rig.trainer.apply_gradients(1, report);
-  const Weights after = rig.gather(StatePart::kWeights);
+  const Weights after = rig.gather(kWeights);
 
   const auto is_own = [](const std::string& key) { return matches("*.attention.*", key); };
   double own_norm = 0;
@@ -100,13 +112,12 @@ TEST(GroupUpdate, EachGroupHasItsRateDecayAndClipping) {
 TEST(GroupUpdate, AThawedWeightStartsAdamAfresh) {
   Rig rig(small_recipe(kThreeStages, {"optimizer.schedule=CONSTANT", "optimizer.weight_decay=0"}));
   const Samples samples = random_samples(rig.run, {9, 4}, 1);
-  const Row start = rig.gather(StatePart::kWeights).at("final_norm");
+  const Row start = rig.gather(kWeights).at("final_norm");
   for (int step = 1; step <= 3; ++step) rig.step(samples, step);
-  for (const double move :
-       reference::add(rig.gather(StatePart::kWeights).at("final_norm"), start, -1)) {
+  for (const double move : reference::add(rig.gather(kWeights).at("final_norm"), start, -1)) {
     EXPECT_NEAR(std::abs(move), 0.002, 1e-5);
   }
-  EXPECT_FALSE(rig.gather(StatePart::kMeans).contains("head"));
+  EXPECT_FALSE(rig.gather("means").contains("head"));
 }
 
 TEST(Stages, EachHasAScheduleOfItsOwn) {
@@ -116,19 +127,6 @@ TEST(Stages, EachHasAScheduleOfItsOwn) {
   Row rates;
   for (int step = 1; step <= 7; ++step) rates.push_back(learning_rate_at(run, step));
   EXPECT_TRUE(all_close(rates, {0.5, 1, 0.6, 0.2, 6, 2, 2}, 1e-12));
-}
-
-TEST(GroupPatterns, CanMatchEveryParameterOfTheModel) {
-  const Rig rig(small_run(kEveryKindOfWeight + "model.dense.layers=0"));
-  std::map<std::string, int64_t> listed;
-  std::map<std::string, int64_t> declared;
-  for (const ListedParameter& each : list_parameters(rig.run.model())) {
-    listed[each.name] = each.trained_size;
-  }
-  for (const Parameter& each : rig.model.store.all()) {
-    declared[each.name] = each.trained ? each.size() : 0;
-  }
-  EXPECT_EQ(listed, declared);
 }
 
 TEST(Stages, MistakesAreRefusedByName) {
@@ -176,7 +174,7 @@ TEST_F(Ranks, StagesGiveTheSameWeightsOnAnyLayout) {
           std::fill_n(bias.begin() + step % 2 * 3, 3, 9);
           rig->set("layers.0.router.selection_bias", bias);
         }
-        if (step == 5) frozen_since = spread.gather(StatePart::kWeights);
+        if (step == 5) frozen_since = spread.gather(kWeights);
         const Samples samples = random_samples(run, {6, 5, 6, 4}, step);
         const StepReport report = spread.step(samples, step);
         EXPECT_TRUE(
@@ -187,11 +185,11 @@ TEST_F(Ranks, StagesGiveTheSameWeightsOnAnyLayout) {
       }
       EXPECT_EQ(moved_while_frozen > 0, run.parallel().expert() > 1);
       expect_all_copies_agree(spread);
-      const Weights weights = spread.gather(StatePart::kWeights);
+      const Weights weights = spread.gather(kWeights);
       for (const auto& [key, values] : weights) {
         EXPECT_TRUE(!matches("*.experts.*", key) || values == frozen_since.at(key)) << key;
       }
-      if (!rounds) expect_close_tensors(weights, alone.gather(StatePart::kWeights), 1e-5);
+      if (!rounds) expect_close_tensors(weights, alone.gather(kWeights), 1e-5);
     });
   }
 }

@@ -19,13 +19,12 @@ Batch as_one_sequence(const Samples& samples) {
 }
 
 void expect_balance_of_joined(Rig& wide, const Samples& samples, const std::vector<Batch>& joined) {
-  Rig from_float(small_run(kBalanceAlone));
-  const StepReport expected = from_float.trainer.compute_gradients(joined);
+  Rig narrow(small_run(kBalanceAlone));
+  const StepReport expected = narrow.trainer.compute_gradients(joined);
   const StepReport report = wide.gradients(samples);
-  EXPECT_NEAR(*report.terms[kBalance], *expected.terms[kBalance], 1e-5);
+  EXPECT_NEAR(*report.term("balance_loss"), *expected.term("balance_loss"), 1e-5);
   EXPECT_TRUE(all_close({report.loss}, {expected.loss}, 1e-5));
-  expect_close_tensors(wide.gather(StatePart::kGradients), from_float.gather(StatePart::kGradients),
-                       2e-5);
+  expect_close_tensors(wide.gather(kGradients), narrow.gather(kGradients), 2e-5);
 }
 
 MOIETY_ON_EACH_DEVICE(BalanceScope);
@@ -55,7 +54,7 @@ TEST(GlobalBalance, LaterMicroBatchesMeetTheLoadSoFar) {
     Rig rig(small_run({concat("loss.balance_scope=", scope), "train.micro_batch=1"}));
     Samples samples;
     for (const uint64_t seed : seeds) samples.push_back(random_samples(rig.run, {4}, seed)[0]);
-    return *rig.gradients(samples).terms[kBalance];
+    return *rig.gradients(samples).term("balance_loss");
   };
   EXPECT_NEAR(balance("GLOBAL_BATCH", {1, 1}), balance("SEQUENCE", {1}), 1e-5);
   EXPECT_LT(balance("GLOBAL_BATCH", {1, 2}), balance("MICRO_BATCH", {1, 2}) - 0.01);
@@ -70,6 +69,16 @@ TEST_F(Ranks, SmoothingAndGroupLimitedRoutingMatchOneRank) {
   }
 }
 
+using TermValues = std::map<std::string, double>;
+
+TermValues weights_of(const TermWeights& weights) {
+  TermValues values;
+  for (const auto& loss : weights.losses()) {
+    for (const Term& term : loss->terms) values[term.key] = term.weight;
+  }
+  return values;
+}
+
 TermValues weights_after(const std::string& tasks, const std::vector<Row>& losses) {
   const config::Run run =
       small_recipe("model { heads { classes: 2 } } loss { tasks { smoothing: 0.5 " + tasks + "} }");
@@ -77,25 +86,25 @@ TermValues weights_after(const std::string& tasks, const std::vector<Row>& losse
   TermWeights weights(run);
   for (const Row& pair : losses) {
     StepReport report;
-    report.terms[kLanguage] = pair[0];
-    if (pair.size() > 1) report.terms[kClassifierTerm] = pair[1];
+    report.terms.emplace_back("lm_loss", pair[0]);
+    if (pair.size() > 1) report.terms.emplace_back("classifier_loss", pair[1]);
     weights.adapt(report);
   }
   weights.save(state);
   TermWeights resumed(run);
   resumed.restore(state);
-  EXPECT_EQ(resumed.current(), weights.current());
-  return weights.current();
+  EXPECT_EQ(weights_of(resumed), weights_of(weights));
+  return weights_of(weights);
 }
 
 TEST(TaskWeights, FollowTheLossesAsAsked) {
   const auto expect = [](const std::string& tasks, const Row& expected) {
     // The means end at 3 and 1, from 8 and 1.
     const TermValues weights = weights_after(tasks, {{8, 1}, {2}, {1, 1}});
-    EXPECT_TRUE(all_close({weights[kLanguage], weights[kClassifierTerm]}, expected, 1e-12))
+    EXPECT_TRUE(all_close({weights.at("lm_loss"), weights.at("classifier_loss")}, expected, 1e-12))
         << tasks;
-    EXPECT_EQ(weights[kActionTerm], 0);
-    EXPECT_EQ(weights[kBalance], 0.1);
+    EXPECT_FALSE(weights.contains("action_loss"));
+    EXPECT_EQ(weights.at("balance_loss"), 0.1);
   };
   expect("classifier: 3", {1, 3});
   expect("adapt: INVERSE_LOSS classifier: 3", {0.5, 4.5});

@@ -16,12 +16,17 @@ TEST_P(AdamW, FollowsPyTorchsFormulaAndClearsGradients) {
   reference::Row means(kCount);
   reference::Row variances(kCount);
   const auto zeros = [&](DType dtype) { return Tensor::zeros(device(), dtype, {kCount}); };
-  const AdamWTensors tensors{upload(device(), weights, {kCount}), zeros(DType::kF32),
-                             zeros(DType::kF32), zeros(DType::kF32), zeros(DType::kBF16)};
+  Update tensors{nullptr,
+                 {},
+                 upload(device(), weights, {kCount}),
+                 zeros(DType::kF32),
+                 zeros(DType::kBF16),
+                 {zeros(DType::kF32), zeros(DType::kF32)}};
   for (int step = 1; step <= 4; ++step) {
     const reference::Row gradients = reference::random_values(kCount, step);
     overwrite(tensors.gradients, gradients);
-    adamw_update(tensors, {step, 0.1, 0.9, 0.95, 1e-3, 0.2, 0.5});
+    tensors.step = {step, 0.1, 0.2, 0.5};
+    moiety::AdamW(0.9, 0.95, 1e-3).apply(tensors);
     for (int64_t i = 0; i < kCount; ++i) {
       means[i] = 0.9 * means[i] + 0.1 * 0.5 * gradients[i];
       variances[i] = 0.95 * variances[i] + 0.05 * std::pow(0.5 * gradients[i], 2);

@@ -12,15 +12,6 @@ using reference::Lengths;
 using reference::Row;
 using reference::Rows;
 
-// As sharding does between forward and backward. The memory that they leave fills with NaN.
-void move_weights(const OpInputs& in) {
-  for (const Parameter* weight : in.weights) {
-    if (weight == nullptr) continue;
-    const_cast<Parameter*>(weight)->value =
-        upload(in.device, download(weight->value), weight->value.shape());
-  }
-}
-
 struct RopeSet {
   HeadColumns columns;
   int64_t norm_width = 0;  // 0 for no norm
@@ -52,7 +43,7 @@ OpCase rope_case(const char* name, const Lengths& lengths, int64_t width,
         const Var out =
             ops::norm_and_rotate(in.tape, in.vars[0], heads,
                                  {Tensor::from_host(in.device, positions), table, kNormEpsilon});
-        move_weights(in);
+
         return Vars{out};
       },
       [=](const ReferenceInputs& in) {
@@ -105,7 +96,7 @@ OpCase attention_case(const std::string& name, const std::vector<Shape>& shapes,
             };
             const auto [out, lse] =
                 ops::attention(in.tape, {view(0), view(1), view(2)}, spans, whole);
-            move_weights(in);
+
             return options.with_lse ? Vars{out, lse} : Vars{out};
           },
           [=](const ReferenceInputs& in) {

@@ -180,9 +180,16 @@ TEST_P(Core, TapeReportsAParameterAfterItsLastUseAndFreesEverything) {
   }
   std::vector<std::pair<std::string, double>> ready;
   tape.backward(
-      [&](const Parameter& each) { ready.emplace_back(each.name, download(each.grad)[0]); });
+      [&](const Parameter& each) { ready.emplace_back(each.name, download(each.grad())[0]); });
   EXPECT_THAT(ready, ElementsAre(std::pair("middle", 4), std::pair("shared", 12)));
   EXPECT_EQ(device().pool().bytes_in_use(), in_use);
+}
+
+TEST(InternalFault, GivesItsFileLineAndStack) {
+  const std::string place = concat("core_test.cc:", __LINE__ + 1, ": no 7\n");
+  EXPECT_THAT([] { require(false, "no ", 7); },
+              testing::ThrowsMessage<std::logic_error>(testing::AllOf(
+                  testing::HasSubstr(place), testing::HasSubstr("\n  in testing::Test::Run"))));
 }
 
 TEST_P(Core, FreshWeightsHaveTheirDeviationAndTheSameBitsEverywhere) {
@@ -191,7 +198,7 @@ TEST_P(Core, FreshWeightsHaveTheirDeviationAndTheSameBitsEverywhere) {
     store.declare({"weight", {100, 201}, 0.02F});
     store.allocate(false);
     initialize(store.value_slices()[0], 5);
-    return download(store.all()[0].value);
+    return download(store.all()[0].value());
   };
   const std::vector<double> values = fresh(device());
   double sum = 0;

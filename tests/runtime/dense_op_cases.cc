@@ -84,7 +84,7 @@ OpCase fp32_linear_case(int64_t rows, int64_t inputs, int64_t outputs) {
               return reference::to_rows(download(tensor), tensor.width());
             };
             const Rows exact =
-                reference::linear(rows_of(in.vars[0].value), rows_of(in.weights[1]->value));
+                reference::linear(rows_of(in.vars[0].value), rows_of(in.weights[1]->value()));
             EXPECT_TRUE(all_close(download(out.value), reference::flatten(exact), 2e-6));
             return Vars{out};
           },
@@ -129,6 +129,26 @@ OpCase embed_case(int64_t rows, int64_t width) {
           }};
 }
 
+OpCase log_probabilities_case(int64_t rows, int64_t width, int64_t vocabulary) {
+  std::vector<int32_t> targets = repeating_ids(rows, vocabulary);
+  targets[1] = -1;
+  return {sized("log_probabilities", rows, vocabulary),
+          {{kActivation, {rows, width}}, {kWeight, {vocabulary, width}, 0.5}},
+          [=](OpInputs& in) {
+            const Var x = ops::scale(in.tape, in.vars[0], 0.5);
+            return Vars{ops::log_probabilities(in.tape, x, *in.weights[1],
+                                               Tensor::from_host(in.device, targets))};
+          },
+          [=](const ReferenceInputs& in) {
+            Rows result;
+            for (const auto& logits : reference::linear(in.rows(0), in.rows(1))) {
+              const auto halved = reference::add(logits, logits, -0.5);
+              result.push_back({-reference::cross_entropy({halved}, {targets[result.size()]})});
+            }
+            return Expected{{result}};
+          }};
+}
+
 OpCase cross_entropy_case(int64_t rows, int64_t width, int64_t vocabulary) {
   std::vector<int32_t> targets = repeating_ids(rows, vocabulary);
   if (rows > 2) targets[1] = -1;
@@ -148,11 +168,18 @@ OpCase cross_entropy_case(int64_t rows, int64_t width, int64_t vocabulary) {
 }  // namespace
 
 std::vector<OpCase> dense_op_cases() {
-  std::vector<OpCase> cases{
-      swiglu_case(3, 40, 60),         linear_case(0, 5, 3),           linear_case(1, 1, 1),
-      fp32_linear_case(0, 5, 3),      fp32_linear_case(7, 19, 5),     fp32_linear_case(9, 64, 16),
-      linear_case(37, 19, 1),         linear_case(9, 32, 301),        cross_entropy_case(0, 4, 5),
-      cross_entropy_case(7, 9, 2311), cross_entropy_case(1100, 3, 11)};
+  std::vector<OpCase> cases{swiglu_case(3, 40, 60),
+                            linear_case(0, 5, 3),
+                            linear_case(1, 1, 1),
+                            fp32_linear_case(0, 5, 3),
+                            fp32_linear_case(7, 19, 5),
+                            fp32_linear_case(9, 64, 16),
+                            linear_case(37, 19, 1),
+                            linear_case(9, 32, 301),
+                            cross_entropy_case(0, 4, 5),
+                            cross_entropy_case(7, 9, 2311),
+                            cross_entropy_case(1100, 3, 11),
+                            log_probabilities_case(7, 9, 33)};
   // Widths for one lane, part of a warp, a warp and a block, with and without a tail.
   for (const auto& [rows, width] :
        std::vector<std::pair<int64_t, int64_t>>{{0, 8}, {1, 3}, {35, 21}, {4, 256}, {3, 2093}}) {

@@ -73,7 +73,7 @@ TEST(LargeHead, GivesTheLastRowsLossAndGradient_on_cuda) {
   ParameterStore store(*device, DType::kBF16);
   const Parameter& head = store.declare({"head", {kManyWords, kWidth}});
   store.allocate(true);
-  overwrite(head.value, reference::random_values(head.size(), 1, 0.3));
+  overwrite(head.value(), reference::random_values(head.size(), 1, 0.3));
   const Var x(upload(*device, reference::random_values(kManyTokens * kWidth, 2),
                      {kManyTokens, kWidth}, DType::kBF16));
   std::vector<int32_t> targets(kManyTokens, kernels::kNone);
@@ -84,7 +84,7 @@ TEST(LargeHead, GivesTheLastRowsLossAndGradient_on_cuda) {
   tape.backward();
 
   const Range last{kManyTokens - 1, kManyTokens};
-  const reference::Rows weights = reference::to_rows(download(head.value), kWidth);
+  const reference::Rows weights = reference::to_rows(download(head.value()), kWidth);
   const LastRow expected(reference::linear(download(x.value.slice(last)), weights));
   reference::Row dx(kWidth);
   for (size_t word = 0; word < weights.size(); ++word)

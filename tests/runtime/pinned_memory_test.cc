@@ -52,11 +52,11 @@ TEST_P(PinnedMemory, KernelsReadAndWriteIt) {
   std::vector<double> values(1003);
   for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i % 100);
   const Tensor sum = on_host(device(), values);
-  const Tensor from_float(device(), DType::kBF16, sum.shape(), Memory::kHost);
+  const Tensor narrow(device(), DType::kBF16, sum.shape(), Memory::kHost);
   ops::add_into(sum, sum, upload(device(), values, sum.shape()));
-  ops::convert_into(from_float, sum);
+  ops::convert_into(narrow, sum);
   for (double& value : values) value *= 2;
-  EXPECT_EQ(download(from_float), values);
+  EXPECT_EQ(download(narrow), values);
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ Words JobTest::checkpoints(const std::string& output) const {
 }
 
 void JobTest::expect_same_bits(const std::string& output, const std::string& expected) const {
-  for (const StatePart part : kSavedParts) {
+  for (const char* part : {kWeights, "means", "variances"}) {
     const auto bytes = [&](const std::string& name) {
       return folder.read(RunFolder(folder / name).newest_checkpoint() / file_name_of(part));
     };

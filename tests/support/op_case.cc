@@ -77,7 +77,8 @@ const Parameter* declare(ParameterStore& store, const Input& input) {
   ParameterSpec spec{"test.weight", input.shape};
   spec.always_fp32 = input.kind == kFp32Weight;
   if (input.kind == kExpertWeight) {
-    spec.experts.resize(input.shape.front());
+    spec.placement = {static_cast<int32_t>(input.shape.front()),
+                      std::vector<int32_t>(input.shape.front())};
     spec.shape.erase(spec.shape.begin());
   }
   return &store.declare(spec);
@@ -125,8 +126,8 @@ OpResult run_op(const OpCase& op, Device& device, DType precision) {
     const Row& used = result.inputs.emplace_back(fp32 ? values : exact_in_bf16(values));
     inputs.vars.emplace_back(upload(device, used, input.shape, fp32 ? DType::kF32 : precision));
     if (const Parameter* weight = inputs.weights[i]) {
-      overwrite(weight->value, used);
-      overwrite(weight->grad, Row(used.size(), 0x1p-6));  // ops must add to it
+      overwrite(weight->value(), used);
+      overwrite(weight->grad(), Row(used.size(), 0x1p-6));  // ops must add to it
     }
   }
   for (const float weight : kTermWeights) {
@@ -142,10 +143,17 @@ OpResult run_op(const OpCase& op, Device& device, DType precision) {
   for (const LossTerm& term : inputs.terms)
     result.losses.push_back(term.total.to_host<double>()[0]);
 
+  // Sharded weights are somewhere else by backward.
+  std::vector<Tensor> left;
+  for (Parameter& weight : store.all()) {
+    const Row values = download(left.emplace_back(weight.value()));
+    weight.working.value = upload(device, values, left.back().shape(), left.back().dtype());
+    overwrite(left.back(), Row(values.size(), NAN));
+  }
   tape.backward();
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     const Parameter* weight = inputs.weights[i];
-    Row gradient = download(weight != nullptr ? weight->grad : inputs.vars[i].grad->take());
+    Row gradient = download(weight != nullptr ? weight->grad() : inputs.vars[i].grad->take());
     if (weight != nullptr) gradient = reference::add(gradient, Row(gradient.size(), -0x1p-6));
     result.gradients.push_back(std::move(gradient));
   }

@@ -1,15 +1,18 @@
 #include "tests/support/reference_model.h"
 
-#include "launcher/metrics/step_report.h"
-
 namespace moiety::reference {
 namespace {
+
+Rows scaled(Rows rows, double factor) {
+  for (Row& row : rows) row = add(Row(row.size()), row, factor);
+  return rows;
+}
 
 struct Walk {
   const config::Model& model;
   const Weights& weights;
   const Batch& batch;
-  ModelResult result = {{}, Row(kZ + 1), {}};
+  ModelResult result = {};
 
   Row vector(const std::string& key) const {
     return weights.contains(key) ? weights.at(key) : Row();
@@ -25,10 +28,14 @@ struct Walk {
     const Heads heads = heads_of(model);
     std::vector<int64_t> documents;
     for (const Range rows : batch.documents()) documents.push_back(rows.size());
-    const Rows qkv = norm_and_rotate(
+    Rows qkv = norm_and_rotate(
         linear(x, matrix(name + "qkv", model.width()), vector(name + "qkv_bias")), heads, documents,
         model.attention().rope_theta(), vector(name + "query_norm"), vector(name + "key_norm"),
         model.norm_epsilon());
+    for (Row& row : qkv) {
+      for (int64_t i = 0; i < heads.query_width() && model.attention().has_scale(); ++i)
+        row[i] *= model.attention().scale() * std::sqrt(heads.size);
+    }
     return linear(attention(qkv, heads, documents, window_of(model, layer)),
                   matrix(name + "output", heads.query_width()), vector(name + "output_bias"));
   }
@@ -68,10 +75,14 @@ struct Walk {
 
     const auto sequences = static_cast<double>(batch.lengths.size());
     const Row losses = router_losses(logits, settings, batch.lengths);
-    result.terms = add(result.terms,
-                       {0, losses[0], losses[1], diversity(outputs, batch.lengths),
-                        sequences * diversity({router_weight}, {1}), losses[2]},
-                       1 / (sequences * moe_layer_count(model)));
+    for (const auto& [key, sum] :
+         {std::pair("balance_loss", losses[0]),
+          {"importance_loss", losses[1]},
+          {"z_loss", losses[2]},
+          {"diversity_loss", diversity(outputs, batch.lengths)},
+          {"router_diversity_loss", sequences * diversity({router_weight}, {1})}}) {
+      result.terms[key] += sum / (sequences * moe_layer_count(model));
+    }
     std::vector<int64_t>& tokens = result.expert_tokens.emplace_back(count);
     for (const auto& chosen : kept) {
       for (const int32_t expert : chosen) {
@@ -90,18 +101,23 @@ ModelResult run_model(const config::Model& model, const Weights& weights, const 
   const Rows embedding = walk.matrix("embedding", model.width());
   Rows x;
   for (const int32_t token : batch.tokens) x.push_back(embedding[token]);
+  x = scaled(x, model.embedding_scale());
   for (int layer = 0; layer < model.layers(); ++layer) {
     const std::string name = concat("layers.", layer, ".");
-    x = add(x, walk.attend(walk.norm(x, name + "attention_norm"), name + "attention.", layer));
+    x = add(x,
+            scaled(walk.attend(walk.norm(x, name + "attention_norm"), name + "attention.", layer),
+                   model.residual_scale()));
     const Rows normed = walk.norm(x, name + "feed_forward_norm");
-    x = add(x, is_moe_layer(model, layer)
-                   ? walk.experts(normed, name)
-                   : walk.feed_forward(normed, name + "dense.", model.dense().width()));
+    x = add(x, scaled(is_moe_layer(model, layer)
+                          ? walk.experts(normed, name)
+                          : walk.feed_forward(normed, name + "dense.", model.dense().width()),
+                      model.residual_scale()));
   }
   walk.result.logits =
       linear(walk.norm(x, "final_norm"),
              model.tie_embeddings() ? embedding : walk.matrix("head", model.width()));
-  walk.result.terms[kLanguage] =
+  walk.result.logits = scaled(walk.result.logits, 1 / model.logit_divisor());
+  walk.result.terms["lm_loss"] =
       cross_entropy(walk.result.logits, batch.targets) / static_cast<double>(batch.target_count());
   return walk.result;
 }

@@ -13,7 +13,7 @@ using Weights = std::map<std::string, Row>;
 
 struct ModelResult {
   Rows logits;
-  Row terms;  // the means, in the order of moiety::Term
+  std::map<std::string, double> terms;  // the means, by their keys in metrics.jsonl
   std::vector<std::vector<int64_t>> expert_tokens;
 };
 

@@ -26,7 +26,7 @@ MemoryPlan memory_plan_of(const config::Run& run, const World& world) {
   const int per_host =
       run.parallel().has_ranks_per_host() ? run.parallel().ranks_per_host() : world.size();
   return plan_memory(run, {hosts_in_blocks(world.size(), per_host), precision_of(run)},
-                     Work::training());
+                     Purpose::training());
 }
 
 }  // namespace
@@ -100,17 +100,17 @@ StepReport Rig::step(const Samples& samples, int64_t number) {
   return report;
 }
 
-reference::Weights Rig::gather(StatePart part) const {
+reference::Weights gather(const ShardedOptimizer& optimizer, const std::string& part) {
+  const World& world = optimizer.experts().communicator().world();
   reference::Weights tensors;
-  for (const Parameter& parameter : model.store.all()) {
-    if (!parameter.requires_grad() && part != StatePart::kWeights) continue;
-    for (int expert = 0; expert < (parameter.of_experts() ? run.model().experts().count() : 1);
-         ++expert) {
+  for (const Parameter& parameter : optimizer.experts().store().all()) {
+    if (!optimizer.has_part(parameter, part)) continue;
+    for (int expert = 0; expert < larger(1, parameter.placement.experts); ++expert) {
       tensors[parameter.key_of_expert(expert)].resize(element_count(parameter.shape));
     }
   }
   // The sum over ranks would expose an element that two of them claim, or none.
-  for (const Slice& slice : trainer.optimizer().slices(part)) {
+  for (const Slice& slice : optimizer.slices(part)) {
     std::ranges::copy(download(slice.data), tensors.at(slice.key()).begin() + slice.elements.begin);
   }
   for (auto& [key, values] : tensors) world.sum(values, "gathering a tensor");
@@ -118,7 +118,6 @@ reference::Weights Rig::gather(StatePart part) const {
 }
 
 void Rig::set(const std::string& key, const reference::Row& values) const {
-  model.store.request(SIZE_MAX, SIZE_MAX);
   for (const Slice& slice : trainer.weight_slices()) {
     if (slice.key() != key) continue;
     overwrite(slice.data,

@@ -15,6 +15,9 @@ using Samples = std::vector<std::vector<int32_t>>;
 Samples random_samples(const config::Run& run, const std::vector<int64_t>& lengths, uint64_t seed);
 Batch batch_of(const Samples& samples);
 
+// Whole tensors by key, on every rank.
+reference::Weights gather(const ShardedOptimizer& optimizer, const std::string& part);
+
 // A model in training, on one rank or several.
 class Rig {
  public:
@@ -27,8 +30,9 @@ class Rig {
   StepReport gradients(const Samples& samples);
   StepReport step(const Samples& samples, int64_t number = 1);
 
-  // Whole tensors by key, on every rank.
-  reference::Weights gather(StatePart part) const;
+  reference::Weights gather(const std::string& part) const {
+    return test::gather(trainer.optimizer(), part);
+  }
   // Sets every copy of the tensor, on ranks that have any.
   void set(const std::string& key, const reference::Row& values) const;
 

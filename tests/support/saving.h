@@ -17,7 +17,7 @@ inline std::filesystem::path save(
   manifest.mutable_run()->set_output(output);
   const RunLock lock(RunFolder(output), rig.model.world());
   OwnFolder own(manifest.run(), rig.model.world());
-  Saver saver(manifest, own, rig.model, rig.trainer.optimizer(),
+  Saver saver(manifest, own, rig.trainer.optimizer(),
               [&](const Saver::Saved& saved) { folder = saved.folder; });
   manifest.set_step(1);
   saver.start(manifest, Saver::Occasion::kBesideTraining);

@@ -90,14 +90,17 @@ Attended attention(Tape& tape, const Qkv& qkv, const std::vector<Span>& spans,
   };
   const Var out = new_output(q.dtype(), problem.heads.output_width());
   const Var lse = options.with_lse ? new_output(DType::kF32, problem.heads.queries) : Var();
-  AttentionBackward backward = fused_attention(problem, out.value, lse.value, tape.recording());
+  const Tape::Nodes inputs{qkv.q.var, qkv.k.var, qkv.v.var, options.bias.table};
+  AttentionBackward backward = fused_attention(problem, out.value, lse.value, tape.records(inputs));
   if (!backward) backward = blocked_attention(problem, out.value, lse.value);
 
-  if (options.bias.table != nullptr) tape.use(*options.bias.table);
-  tape.record([problem, backward = std::move(backward), dout = out.grad, dlse = lse.grad] {
-    const std::vector<Tensor> dx = backward(problem, dout->take(), dlse ? dlse->take() : Tensor());
-    for (size_t input = 0; input < dx.size(); ++input) problem.gradients[input]->add(dx[input]);
-  });
+  tape.record(inputs, {out, lse},
+              [problem, backward = std::move(backward), dout = out.grad, dlse = lse.grad] {
+                const std::vector<Tensor> dx =
+                    backward(problem, dout->take(), dlse ? dlse->take() : Tensor());
+                for (size_t input = 0; input < dx.size(); ++input)
+                  problem.gradients[input]->add(dx[input]);
+              });
   return {out, lse};
 }
 

@@ -4,7 +4,6 @@
 #include "runtime/kernels/softmax.h"
 #include "runtime/math/arithmetic.h"
 #include "runtime/ops/attention/problem.h"
-#include "runtime/ops/learning.h"
 
 namespace moiety::ops {
 namespace {
@@ -55,7 +54,7 @@ struct Plan {
         x(problem.operands(problem.inputs, out)),
         lse(all_lse.data<float>()) {
     if (const ScoreBias& given = problem.options.bias; given.table != nullptr) {
-      bias = given.table->value.data<float>();
+      bias = given.table->value().data<float>();
       kinds = {given.query_kinds.data<float>(), given.key_kinds.data<float>(), given.kinds};
     }
     for (int64_t index = 0; index < std::ssize(spans); ++index) {
@@ -269,7 +268,7 @@ std::vector<Tensor> blocked_backward(const AttentionProblem& problem, const Tens
                                 .dweights = dscores.fp32.view(),
                                 .dscores = dscores.stored.view(),
                                 .sums = sums.view()});
-  if (requires_grad(bias)) add_column_sums(bias->grad, dbias_parts);
+  if (requires_grad(bias)) add_column_sums(bias->grad(), dbias_parts);
   return dx;
 }
 

@@ -5,7 +5,6 @@
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/rotary.h"
 #include "runtime/math/arithmetic.h"
-#include "runtime/ops/learning.h"
 
 namespace moiety::ops {
 namespace {
@@ -18,7 +17,7 @@ kernels::HeadGroups groups_of(const RopeHeads& set, const Rope& rope) {
           "QK-norm: the weight fits no heads");
   return {.positions = rope.positions.data<int32_t>(),
           .table = rope.table.matrix(),
-          .weight = set.norm == nullptr ? nullptr : set.norm->value.data<float>(),
+          .weight = set.norm == nullptr ? nullptr : set.norm->value().data<float>(),
           .groups = heads.count * heads.size / width,
           .width = width,
           .stride = heads.stride,
@@ -40,7 +39,7 @@ void rotate_back(const RopeHeads& set, const Rope& rope, const Tensor& x, const 
       kernels::NormAndRotateBackward{normed ? x.matrix().from(0, set.columns.first) : Matrix{},
                                      gradient.matrix().from(0, set.columns.first), parts.matrix(),
                                      groups, count});
-  if (requires_grad(set.norm)) add_column_sums(set.norm->grad, parts);
+  if (requires_grad(set.norm)) add_column_sums(set.norm->grad(), parts);
 }
 
 // Copies the columns that are in no set, and with them any sets that lie among those.
@@ -102,10 +101,9 @@ Var norm_and_rotate(Tape& tape, const Var& x, const std::vector<RopeHeads>& sets
     if (set.norm != nullptr) kept = in;
   }
 
-  for (const RopeHeads& set : sets) {
-    if (set.norm != nullptr) tape.use(*set.norm);
-  }
-  tape.record([sets, rope, kept, dx = x.grad, dout = out.grad] {
+  Tape::Nodes inputs{x};
+  for (const auto& set : sets) inputs.emplace_back(set.norm);
+  tape.record(inputs, {out}, [sets, rope, kept, dx = x.grad, dout = out.grad] {
     const Tensor gradient = dout->take_to_overwrite();
     for (const RopeHeads& set : sets) rotate_back(set, rope, kept, gradient);
     dx->add(gradient);

@@ -104,10 +104,14 @@ class DryJob {
   }
 
   void evaluate() {
-    const Objective objective{{Tensor::zeros(model_.store.device(), DType::kF64, {1})}};
-    Tape tape(false);
-    const Tensor states = model_.decoder.add_losses(tape, next_batch(), objective);
-    model_.decoder.likeliest_tokens(states, std::vector<int32_t>(smaller(128, states.rows())));
+    const Batch batch = next_batch();
+    const Tensor states = model_.states(batch);
+    for (const auto& loss : make_losses(run_)) {
+      std::vector<Figure> figures = loss->figures();
+      loss->validate(model_, batch, states, figures);
+    }
+    model_.decoder.head().likeliest_tokens(states,
+                                           std::vector<int32_t>(smaller(128, states.rows())));
   }
 
   void begin_step(int64_t step) { trainer_.begin_step(step); }
@@ -149,7 +153,7 @@ DryFigures run_dry(config::Run run, const DryCluster& cluster) {
   const Backend backend = start_backend(world, run);
   Device& device = *backend.device;
   const MemoryPlan memory_plan =
-      reserve_memory(run, backend, survey_resources(run, backend), Work::training());
+      reserve_memory(run, backend, survey_resources(run, backend), Purpose::training());
   EXPECT_EQ(memory_plan.micro_batch, plan.micro_batch);
   EXPECT_EQ(memory_plan.memory.reserved(), plan.memory.reserved());
   const int64_t segments = device.counters().system_allocations;

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "launcher/losses/loss.h"
+#include "launcher/step/load_tally.h"
+
+namespace moiety {
+
+// For each loss, what it is a mean over, and last the tokens. All ranks call this together.
+std::vector<double> count_step(const Losses& losses, const std::vector<Batch>& micro_batches,
+                               const World& world);
+
+// One step's losses and statistics. All ranks make each call together.
+class Objective final : public ForwardHooks {
+ public:
+  // Runs any passes that the losses need of their own. The step has `norms` gradient norms.
+  Objective(Losses losses, const LocalModel& model, const std::vector<Batch>& micro_batches,
+            int64_t norms);
+
+  // Runs the model, and leaves every loss's gradient on the tape.
+  void forward(Tape& tape, const Batch& batch);
+  Tensor squared_norms() { return sums_.on_device(squared_norms_); }
+  StepReport report();
+
+  void on_routing(Tape& tape, const Pass& pass, const Routed& routed) override;
+  void on_dispatch(const Tape& tape, int layer, const std::vector<int64_t>& slot_rows) override {
+    load_.on_dispatch(tape, layer, slot_rows);
+  }
+  LossTerm diversity_term(int layer) override;
+
+ private:
+  struct Computed {
+    Term term;
+    Range total;
+    double count;
+  };
+
+  const LocalModel& model_;
+  Losses losses_;  // that the step has
+  std::vector<Computed> computed_;
+  double tokens_;
+  StepSums sums_{model_.store.device()};
+  LoadTally load_{model_, sums_};
+  Range peak_memory_ = sums_.reserve(model_.world().size());
+  Range squared_norms_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,128 @@
+#include "model/blocks/spec.h"
+
+#include "model/config/architecture.h"
+#include "model/config/expert_sets.h"
+
+namespace moiety {
+namespace {
+
+SelfAttentionSpec attention_spec(const config::Model& model, int layer) {
+  const config::Attention& settings = model.attention();
+  const Heads heads = heads_of(model);
+  return {.width = model.width(),
+          .heads = heads,
+          .scale = settings.has_scale() ? static_cast<float>(settings.scale())
+                                        : ops::softmax_scale(heads.size),
+          .window = window_of(model, layer),
+          .rope = RopeSpec{heads.size, settings.rope_theta()},
+          .qk_norm = settings.qk_norm(),
+          .epsilon = model.norm_epsilon(),
+          .qkv_bias = settings.qkv_bias() ? Bias::kSuffix : Bias::kNone,
+          .output_bias = settings.output_bias() ? Bias::kSuffix : Bias::kNone,
+          .modality_bias = settings.modality_bias()};
+}
+
+SublayerSpec cross_sublayer(const config::Model& model, const NormSpec& norm, const Heads& heads,
+                            std::optional<double> gate) {
+  const float scale =
+      ops::softmax_scale(heads.size, static_cast<float>(model.cross_attention().temperature()));
+  return {"cross_attention", "cross_attention.", CrossAttentionSpec{norm.width, heads, scale, gate},
+          norm};
+}
+
+}  // namespace
+
+NormSpec decoder_norm(const config::Model& model) {
+  return {.width = model.width(),
+          .epsilon = model.norm_epsilon(),
+          .has_bias = model.norm().kind() == config::Norm::LAYER,
+          .modality_offsets = model.norm().modality_offsets()};
+}
+
+MoeSpec moe_spec(const config::Model& model) {
+  const config::Router& router = model.router();
+  const config::Experts& experts = model.experts();
+  MoeSpec spec{
+      .router = {.experts = experts.count(),
+                 .top_k = router.top_k(),
+                 .by_sigmoid = router.scoring() == config::Router::SIGMOID,
+                 .renormalize = router.renormalize(),
+                 .groups = router.groups(),
+                 .top_groups = router.has_top_groups() ? router.top_groups() : router.groups(),
+                 .selection_bias = router.selection_bias(),
+                 .bias_rate = router.bias_rate(),
+                 .capacity_factor = router.capacity_factor(),
+                 .by_modality = experts_by_modality(model),
+                 .balanced_sets = expert_sets(model)},
+      .expert = {model.width(), experts.width()},
+      .shared_gate = experts.shared_gate()};
+  if (experts.shared_width() > 0)
+    spec.shared = {model.width(), experts.shared_width(), model.activation()};
+  return spec;
+}
+
+BlockSpec decoder_block(const config::Model& model, int layer) {
+  const auto sublayer = [&](const char* scope, const char* norm_prefix, ModuleSpec module,
+                            int site) {
+    return SublayerSpec{.scope = scope,
+                        .norm_prefix = norm_prefix,
+                        .module = std::move(module),
+                        .norm = decoder_norm(model),
+                        .placement = model.norm().placement(),
+                        .shares_norm = model.norm().shared(),
+                        .output_scale = model.residual_scale(),
+                        .dropout = model.dropout(),
+                        .dropout_site = site};
+  };
+  std::vector<SublayerSpec> sublayers;
+  if (has_gated_fusion(model) && layer % model.cross_attention().every() == 0) {
+    sublayers.push_back(cross_sublayer(model, decoder_norm(model), cross_heads_of(model),
+                                       model.cross_attention().initial_gate()));
+  }
+  sublayers.push_back(sublayer("attention", "attention_", attention_spec(model, layer), 0));
+  if (is_moe_layer(model, layer)) {
+    sublayers.push_back(sublayer("", "feed_forward_", moe_spec(model), 1));
+  } else {
+    sublayers.push_back(sublayer("dense", "feed_forward_",
+                                 MlpSpec{model.width(), model.dense().width(), model.activation()},
+                                 1));
+  }
+  return {.sublayers = std::move(sublayers), .shows_output = true};
+}
+
+BlockSpec encoder_block(const MediaShape& shape) {
+  const config::Encoder& settings = shape.encoder();
+  const NormSpec norm{shape.width(), settings.norm_epsilon()};
+  const SelfAttentionSpec attention{.width = shape.width(),
+                                    .heads = shape.heads(),
+                                    .scale = ops::softmax_scale(shape.heads().size),
+                                    .causal = false,
+                                    .qkv_bias = Bias::kNested,
+                                    .output_bias = Bias::kNested};
+  const MlpSpec mlp{.width = shape.width(),
+                    .inner_width = settings.inner_width(),
+                    .activation = settings.activation(),
+                    .gated = false,
+                    .bias = Bias::kNested,
+                    .modalities = 1};
+  std::vector<SublayerSpec> sublayers;
+  sublayers.push_back({.scope = "attention",
+                       .norm_prefix = "attention_",
+                       .module = attention,
+                       .norm = norm,
+                       .dropout = settings.dropout()});
+  sublayers.push_back({.scope = "dense",
+                       .norm_prefix = "feed_forward_",
+                       .module = mlp,
+                       .norm = norm,
+                       .dropout = settings.dropout(),
+                       .dropout_site = 1});
+  return {std::move(sublayers)};
+}
+
+SublayerSpec query_cross_attention(const MediaShape& shape) {
+  return cross_sublayer(shape.model(), {shape.width(), shape.encoder().norm_epsilon()},
+                        shape.heads(), std::nullopt);
+}
+
+}  // namespace moiety

@@ -1,0 +1,63 @@
+#include "model/nn/cost.h"
+
+#include <algorithm>
+
+#include "runtime/ops/attention/fused.h"
+
+namespace moiety {
+
+Cost& Cost::then(const Cost& next) {
+  flops += next.flops;
+  repeated_flops += next.repeated_flops;
+  traffic += next.traffic;
+  // What the next one saves does not exist yet going forward, and is gone again going backward.
+  scratch = std::max(scratch - next.saved, next.scratch);
+  saved += next.saved;
+  remembered += next.remembered;
+  held += next.held;
+  tables = std::max(tables, next.tables);
+  in_flight = std::max(in_flight, next.in_flight);
+  cache += next.cache;
+  return *this;
+}
+
+Cost Cost::checkpointed(const Workload& work, int64_t width) const {
+  if (!work.with_backward || work.options.recompute != ExecutionOptions::Recompute::kBlocks)
+    return *this;
+  Cost cost = *this;
+  cost.repeated_flops += flops + repeated_flops / 3;
+  cost.saved = work.tokens() * work.bytes(width) + remembered;
+  cost.scratch = peak();
+  return cost;
+}
+
+double attention_scratch(const Workload& work, const AttentionSite& site) {
+  const Heads& heads = site.heads;
+  const int64_t sequences = work.half_sequences();
+  if (work.is_fused(site)) {
+    const auto bytes = [&](bool backward) {
+      const ops::FusedAttentionPass pass{heads, backward, {work.repeatable}};
+      if (!site.cross)
+        return ops::fused_attention_scratch_bytes(pass, sequences * site.queries, site.queries, 0,
+                                                  work.packed);
+      return ops::fused_cross_attention_scratch_bytes(
+          pass, {.spans = larger(2, work.context_items) * sequences,
+                 .queries = site.queries,
+                 .keys = site.keys,
+                 .key_rows = site.keys * sequences});
+    };
+    return real(larger(bytes(false), bytes(work.with_backward)));
+  }
+  // For each task at once: a block of scores and of weights, their gradients, and fp32 sums for the
+  // gradients of keys and values.
+  const Tiling& tiling = work.tiling;
+  const int64_t length = larger(site.queries, site.keys);
+  const int64_t tasks = tiling.small_tasks ? work.workers : heads.keys;
+  const int64_t height =
+      (tiling.small_tasks ? smaller(1 + length / 2048, 3) : 1) * tiling.attention_queries;
+  const double score = work.precision == DType::kF32 ? kWord : kWord + work.bytes(1);
+  return real(tasks) * (2 * score * real(smaller(length, height) * padded_width(length)) +
+                        kWord * real(length * (heads.size + heads.value_size)));
+}
+
+}  // namespace moiety

@@ -1,0 +1,74 @@
+#include "parallel/comm/collectives.h"
+
+#include "runtime/kernels/sums.h"
+
+namespace moiety {
+
+Work all_to_all(Communicator& communicator, const char* name,
+                const std::vector<std::pair<Tensor, Tensor>>& tensors,
+                const std::vector<Split>& splits) {
+  Exchange exchange{name};
+  std::vector<Tensor> held;
+  for (const auto& [input, output] : tensors) {
+    held.insert(held.end(), {input, output});
+    for (const Split& split : splits) {
+      exchange.send(split.peer, input.slice(split.sent));
+      exchange.receive(split.peer, output.slice(split.received));
+    }
+  }
+  return {communicator, communicator.start(exchange), std::move(held)};
+}
+
+Work all_gather(Communicator& communicator, const char* name, const std::vector<Owned>& parts) {
+  const int rank = communicator.world().rank();
+  Exchange exchange{name};
+  std::vector<Tensor> held;
+  for (const auto& [tensor, owner, group] : parts) {
+    held.push_back(tensor);
+    if (owner != rank) {
+      exchange.receive(owner, tensor);
+      continue;
+    }
+    for (const int peer : *group) {
+      if (peer != rank) exchange.send(peer, tensor);
+    }
+  }
+  return {communicator, parts.empty() ? nullptr : communicator.start(exchange), std::move(held)};
+}
+
+Work reduce_scatter(Communicator& communicator, const char* name, const std::vector<Owned>& parts,
+                    const Tensor& workspace) {
+  if (parts.empty()) return {communicator, nullptr, {}};
+  Exchange exchange{name};
+  std::vector<std::pair<Tensor, Tensor>> sums;  // every rank's values, and where their sum goes
+  std::vector<Tensor> given_away;
+  int64_t used = 0;
+  for (const auto& [tensor, owner, group] : parts) {
+    exchange.send(owner, tensor);
+    if (owner != communicator.world().rank()) {
+      given_away.push_back(tensor);
+      continue;
+    }
+    const Shape shape = reduce_scatter_workspace(tensor.size(), *group);
+    const Tensor rows = workspace.slice({used, used + element_count(shape)}).reshaped(shape);
+    used += rows.size();
+    for (int64_t row = 0; row < rows.rows(); ++row) {
+      exchange.receive((*group)[row], rows.slice({row, row + 1}).elements({0, tensor.size()}));
+    }
+    sums.emplace_back(rows, tensor);
+  }
+  EventPtr done = communicator.start([&](Stream& stream) {
+    communicator.exchange(exchange);
+    for (const auto& [rows, sum] : sums) {
+      stream.launch({divide_up(sum.size(), kernels::kFlatWidth), kernels::kFlatWidth},
+                    kernels::SumSegments{rows.matrix(), sum.matrix(), nullptr, rows.rows(), 1,
+                                         sum.size(), kernels::kFlatWidth, false});
+    }
+    for (const Tensor& tensor : given_away) stream.fill_bytes(tensor.raw(), 0, tensor.bytes());
+  });
+  std::vector<Tensor> held{workspace};
+  for (const Owned& part : parts) held.push_back(part.tensor);
+  return {communicator, std::move(done), std::move(held)};
+}
+
+}  // namespace moiety

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+namespace moiety {
+
+// How a pass trades time for memory and hides its communication. No choice changes the step, and
+// all ranks make the same.
+struct ExecutionOptions {
+  enum class Recompute : uint8_t { kNothing, kExperts, kBlocks };
+
+  bool halves = false;  // whether the two halves of a micro-batch take turns
+  int chunks = 1;       // in which a half's tokens are dispatched
+  Recompute recompute = Recompute::kNothing;
+  // If any rank would compute or relay more expert rows than this for one half, they go in pieces.
+  int64_t most_rows = INT32_MAX / 2;
+  double resident_share = 1;  // of a rank's expert slots; the rest are offloaded to the CPU
+  bool holds_first_gradients = false;  // see Tape::hold_earlier_weight_gradients
+};
+
+}  // namespace moiety

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "runtime/autograd/parameter.h"
+
+namespace moiety {
+
+// What every optimizer's update takes.
+struct UpdateStep {
+  int64_t number = 1;  // of this update of the parameter, from 1
+  double learning_rate = 0;
+  double weight_decay = 0;
+  double gradient_scale = 1;  // from clipping
+};
+
+// One shard of a parameter. The tensors are flat, of one size, and fp32 but for `copy`.
+struct Update {
+  const Parameter* parameter;
+  UpdateStep step;
+  Tensor weights, gradients;
+  Tensor copy;                // the bf16 value of master weights, or undefined
+  std::vector<Tensor> state;  // in the order of Optimizer::state_of
+};
+
+// An update rule. Sharding, offloading, moving experts, checkpoints and the memory plan know an
+// optimizer only through this.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  // Each is an fp32 tensor of the parameter's shape, which starts at zero. A checkpoint has a file
+  // for each name.
+  virtual std::vector<std::string> state_of(const Parameter& parameter) const = 0;
+  // If so, each of its updates covers a whole matrix, or one expert's.
+  virtual bool needs_whole_matrices(const Parameter& /*parameter*/) const { return false; }
+  // Also writes the new weights to the copy, and clears the gradients.
+  virtual void apply(const Update& update) const = 0;
+};
+
+// The factor of torch.nn.utils.clip_grad_norm_. A limit of 0 means none.
+inline double clipping_scale(double norm, double limit) {
+  return limit == 0 ? 1 : std::fmin(1, limit / (norm + 1e-6));
+}
+
+}  // namespace moiety
