@@ -1,4 +1,4 @@
-"""A tokenizer of each common kind, with 340 tokens."""
+"""A tokenizer of each common kind, with at most 340 tokens."""
 
 import json
 import random
@@ -38,6 +38,32 @@ def trained(is_byte_level):
 
 
 SPECS = {is_byte_level: trained(is_byte_level) for is_byte_level in (True, False)}
+LETTERS = sorted({*"".join(WORDS + MARKS).lower(), "é", "S", "-"} - {" ", "\n"})
+
+
+def spec_of(model, special):
+    """Its steps are those of no class, so that following the file gives other ids."""
+    tokenizer = Tokenizer(model)
+    tokenizer.normalizer = normalizers.Replace("e", "t")
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.add_special_tokens(special)
+    return json.loads(tokenizer.to_str())
+
+
+def unigram_spec(unknown):
+    special = ["<pad>", "</s>", "<s>"]
+    special.insert(unknown, "<unk>")
+    pieces = [*special, "▁", "▁the", "▁sky", "sky", "▁▁", "--", "▁--", "12", *LETTERS]
+    scored = [(piece, -1 - number / 16) for number, piece in enumerate(pieces)]
+    return spec_of(models.Unigram(scored, unknown), special)
+
+
+def word_piece_spec():
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
+    words = ["the", "sky", "Sky", "café", "cafe", *LETTERS]
+    pieces = [*special, *words, *(f"##{word}" for word in words)]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    return spec_of(models.WordPiece(vocabulary, unk_token="[UNK]"), special)
 
 
 def write_tokenizer(folder, is_byte_level, **settings):

@@ -8,19 +8,44 @@ from pathlib import Path
 
 import pytest
 import transformers
-from small_tokenizers import MARKS, SPECS, text_of, write_tokenizer
+from small_tokenizers import MARKS, SPECS, text_of, unigram_spec, word_piece_spec, write_tokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tools/tokenize"))
-from moiety_tokenize import classes  # noqa: E402
+from moiety_tokenize import class_choice, classes  # noqa: E402
 from moiety_tokenize.encoder import Encoder  # noqa: E402
+from moiety_tokenize.errors import InputError  # noqa: E402
 from moiety_tokenize.folder import Folder  # noqa: E402
+from moiety_tokenize.query import tokenizer_for_export  # noqa: E402
 
-CLASS_NAMES = [None, "PreTrainedTokenizerFast", "LlamaTokenizerFast", *classes.CLASSES]
+DECODER_CLASSES = ["GPT2", "GPTNeoX", "Qwen2", "Qwen3_5", "Llama", "Gemma"]
+CLASS_NAMES = [None, "PreTrainedTokenizerFast", "LlamaTokenizerFast"]
+CLASS_NAMES += [f"{name}Tokenizer" for name in DECODER_CLASSES]
+OTHER_CLASS_NAMES = [
+    f"{name}Tokenizer"
+    for name in (*classes.CLASSES, "Bart", "DistilBert", "Phi3", "Bloom")
+    if name not in DECODER_CLASSES
+]
+OTHER_FAMILIES = ["t5", "bert", "bart", "xlm-roberta", "mpnet", "whisper", "cohere", "granite"]
 FAMILIES = [None, None, "llama", "mixtral", "qwen2", "qwen3_moe", "olmoe", "minimax_m2", "gpt2"]
+WHISPER_MARKS = ["<|startoftranscript|>", "<|en|>", "<|translate|>", "<|notimestamps|>"]
+# What only some classes treat in their own way.
+PECULIAR = [*MARKS, "<mask>", "[MASK]", "<extra_id_1>", "▁<PRE>", "<CLS>", "Sky", "--", "\t"]
 
 
-def write_random_folder(folder, seed):
+def spec_for(chosen, is_byte_level):
+    """No class gets a vocabulary that lacks the letters which it makes."""
+    model = classes.CLASSES[chosen].model if chosen else {}
+    if model.get("type") == "Unigram":
+        return unigram_spec(model["unk_id"])
+    if model.get("type") == "WordPiece":
+        return word_piece_spec()
+    if model.get("unk_token"):
+        return json.loads(SPECS[False])
+    return json.loads(SPECS[is_byte_level or model == classes.BPE])
+
+
+def write_random_folder(folder, seed, names, families):
     dice = random.Random(seed)
 
     def maybe(chance=0.5):
@@ -34,13 +59,11 @@ def write_random_folder(folder, seed):
             key: dice.choice(MARKS) for key in ("bos_token", "eos_token", "pad_token") if maybe()
         }
 
-    name, family = dice.choice(CLASS_NAMES), dice.choice(FAMILIES)
+    name, family = dice.choice(names), dice.choice(families)
     if name is None and family in (None, "llama"):
         name = "PreTrainedTokenizerFast"
-    # No class gets a vocabulary that lacks the letters which it makes.
-    chosen = classes.class_for(name or "", family or "", is_byte_level=False)
-    is_byte_level = maybe() and name != "GemmaTokenizer"
-    spec = json.loads(SPECS[is_byte_level or (chosen is not None and not chosen.model)])
+    chosen = class_choice.class_for(name or "", family or "", is_byte_level=False)
+    spec = spec_for(chosen, is_byte_level=maybe() and name != "Phi3Tokenizer")
     for token in spec["added_tokens"]:
         token["normalized"] = maybe(0.3)
     if maybe():
@@ -48,7 +71,17 @@ def write_random_folder(folder, seed):
     settings = declared() | ({"tokenizer_class": name} if name else {})
     for key in ("add_bos_token", "add_eos_token", "legacy", "add_prefix_space"):
         settings |= {key: maybe()} if maybe(0.4) else {}
-    if "qwen" in f"{name} {family}".lower():
+    if chosen in ("Bert", "MPNet"):
+        keys = ("do_lower_case", "strip_accents", "tokenize_chinese_chars")
+        settings |= {key: maybe() for key in keys if maybe()}
+    if chosen == "T5" and maybe():
+        settings["extra_ids"] = dice.randrange(3)
+    if chosen == "Whisper":
+        prefix = {"language": "en", "task": "translate", "predict_timestamps": True}
+        settings |= {key: value for key, value in prefix.items() if maybe()}
+        for text in WHISPER_MARKS:
+            spec["model"]["vocab"][text] = len(spec["model"]["vocab"])
+    if "qwen" in f"{name} {family}".lower() or chosen == "Cohere":
         settings.pop("add_prefix_space", None)  # a space before every word, which version 1 refuses
     settings |= {"split_special_tokens": True} if maybe(0.1) else {}
     settings |= {"image_token": dice.choice(MARKS)} if maybe(0.2) else {}
@@ -73,22 +106,11 @@ def write_random_folder(folder, seed):
     folder.mkdir()
     for file, contents in files.items():
         (folder / file).write_text(json.dumps(contents))
-    return [text_of(dice) for _ in range(20)]
+    return [text_of(dice) for _ in range(15)] + [text_of(dice, marks=PECULIAR) for _ in range(5)]
 
 
-def test_random_folders_give_the_same_ids_and_end_token(tmp_path):
-    folders, expected = {}, []
-    for seed in range(200):
-        folder = tmp_path / str(seed)
-        folders[str(folder)] = texts = write_random_folder(folder, seed)
-        theirs = transformers.AutoTokenizer.from_pretrained(folder)
-        ours = Encoder(Folder(folder), None)
-        expected.append(theirs(texts, add_special_tokens=False).input_ids)
-        assert [ours.ids(text) for text in texts] == expected[-1], seed
-        assert ours.prompt("sky") == theirs("sky").input_ids, seed
-        assert theirs.eos_token_id in (None, ours.end_token), seed
-
-    # The tool's own environment has version 1 of tokenizers.
+def ids_in_the_tools_environment(folders):
+    """It has version 1 of tokenizers."""
     subprocess.run([ROOT / "tools/moiety-tokenize", "--help"], check=True, capture_output=True)
     script = """if True:
         import json, pathlib, sys
@@ -97,19 +119,133 @@ def test_random_folders_give_the_same_ids_and_end_token(tmp_path):
             print(list(map(Encoder(Folder(pathlib.Path(name)), None).ids, texts)))"""
     command = [ROOT / "build/python/tokenize/bin/python", "-c", script]
     lines = subprocess.check_output(command, input=json.dumps(folders), text=True).splitlines()
-    for seed, (line, ids) in enumerate(zip(lines, expected, strict=True)):
-        assert json.loads(line) == ids, seed
+    return list(map(json.loads, lines))
+
+
+@pytest.mark.parametrize(
+    ("names", "families", "count"),
+    [
+        (CLASS_NAMES, FAMILIES, 200),
+        (OTHER_CLASS_NAMES, [None, "gpt2"], 130),
+        ([None], OTHER_FAMILIES, 30),
+    ],
+)
+def test_random_folders_give_the_same_ids_and_end_token(tmp_path, names, families, count):
+    folders, expected = {}, []
+    for seed in range(count):
+        folder = tmp_path / str(seed)
+        folders[str(folder)] = texts = write_random_folder(folder, seed, names, families)
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        ours = Encoder(Folder(folder), None)
+        expected.append(theirs(texts, add_special_tokens=False).input_ids)
+        assert [ours.ids(text) for text in texts] == expected[-1], seed
+        # We close a text with the end token, in place of a class's own.
+        framed = theirs("sky").input_ids
+        is_closed = ours.folder.chosen and ours.folder.chosen.closing
+        assert ours.prompt("sky") == (framed[:-1] if is_closed else framed), seed
+        assert theirs.eos_token_id in (None, ours.end_token), seed
+    for seed, pair in enumerate(zip(ids_in_the_tools_environment(folders), expected, strict=True)):
+        assert pair[0] == pair[1], seed
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "tokenizer_config.json": {"split_special_tokens": True, "image_token": "<tool>"},
+            "added_tokens.json": {"<tool>": 340},
+        },
+        {
+            "tokenizer_config.json": {"eos_token": "<tool>", "extra_special_tokens": ["<tool>"]},
+            "special_tokens_map.json": {"pad_token": {"content": "<tool>", "rstrip": True}},
+        },
+    ],
+)
+def test_a_token_that_is_declared_twice_has_the_same_flags(tmp_path, files):
+    write_tokenizer(tmp_path, is_byte_level=True)
+    files["tokenizer_config.json"]["tokenizer_class"] = "PreTrainedTokenizerFast"
+    for name, contents in files.items():
+        (tmp_path / name).write_text(json.dumps(contents))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (
+        Encoder(Folder(tmp_path), None).prompt("the<tool> sky") == theirs("the<tool> sky").input_ids
+    )
 
 
 def test_families_have_the_classes_that_transformers_gives_them():
     auto = transformers.models.auto.tokenization_auto
-    for name, each in classes.CLASSES.items():
-        for family in each.families.split():
-            assert auto.TOKENIZER_MAPPING_NAMES[family] == name
+    for family, name in auto.TOKENIZER_MAPPING_NAMES.items():
+        assert (family in class_choice.PLAIN_FAMILIES.split()) == (name == "TokenizersBackend")
+        if name != "TokenizersBackend" and family in auto.CONFIG_MAPPING_NAMES:
+            ours = class_choice.CLASS_OF_FAMILY[family]
+            # It has no name for a class whose library is missing.
+            assert name in (None, f"{ours}Tokenizer", f"{ours}TokenizerFast")
             imposed = family in auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
-            assert imposed == (family in classes.FAMILIES_WITH_OWN_CLASS)
-    for family in classes.PLAIN_FAMILIES.split():
-        assert auto.TOKENIZER_MAPPING_NAMES[family] == "TokenizersBackend"
+            assert imposed == (family in class_choice.FAMILIES_WITH_OWN_CLASS.split())
+    assert class_choice.CLASS_OF_FAMILY.keys() <= auto.TOKENIZER_MAPPING_NAMES.keys()
+    for alias, name in class_choice.ALIASES.items():
+        theirs = auto.tokenizer_class_from_name(f"{alias}Tokenizer")
+        assert issubclass(theirs, auto.tokenizer_class_from_name(f"{name}Tokenizer"))
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "name"),
+    [
+        ("tokenizer_config.json", {"tokenizer_class": "XLNetTokenizerFast"}, "XLNetTokenizer"),
+        ("config.json", {"model_type": "xglm"}, "XGLMTokenizer"),
+        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["own.Own", None]}}, "own.Own"),
+    ],
+)
+def test_an_unknown_class_is_refused_and_the_advice_gives_its_ids(tmp_path, file, settings, name):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(unigram_spec(3)))
+    (tmp_path / file).write_text(json.dumps(settings))
+    with pytest.raises(InputError, match=f"the class {name}, .* save_pretrained"):
+        Folder(tmp_path)
+    if "auto_map" in settings:
+        return
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    theirs.save_pretrained(tmp_path / "new")
+    path = tmp_path / "new" / "tokenizer_config.json"
+    plain = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | plain))
+    ours, dice = Encoder(Folder(path.parent), None), random.Random(2)
+    for text in (text_of(dice, marks=PECULIAR) for _ in range(20)):
+        assert ours.ids(text) == theirs(text, add_special_tokens=False).input_ids
+
+
+def test_equally_good_splits_are_decided_as_in_transformers(tmp_path):
+    def write_scores(*scores):
+        spec = unigram_spec(2)
+        spec["model"]["vocab"][4:] = zip(("▁", "-", "---"), scores, strict=True)
+        (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    write_scores(-2.0122928619384766, -5.129043102264404, -12.130167007446289)  # as in T5
+    texts = ["-" * length for length in range(1, 60)]
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, add_special_tokens=False)
+    assert list(map(Encoder(Folder(tmp_path), None).ids, texts)) == expected.input_ids
+    assert ids_in_the_tools_environment({str(tmp_path): texts}) == [expected.input_ids]
+
+    write_scores(-2.0122928619384766, -5.1, -12.130167007446289)
+    with pytest.raises(InputError, match="T5Tokenizer, which reads its scores more exactly"):
+        Encoder(Folder(tmp_path), None)
+
+
+@pytest.mark.parametrize("name", ["T5", "Bert", "Roberta"])
+def test_an_export_under_another_family_keeps_the_ids(tmp_path, name):
+    source, export = tmp_path / "source", tmp_path / "export"
+    source.mkdir()
+    export.mkdir()
+    (source / "tokenizer.json").write_text(json.dumps(spec_for(name, is_byte_level=True)))
+    (source / "config.json").write_text(json.dumps({"model_type": name.lower()}))
+    reply = tokenizer_for_export(Folder(source), "mixtral")
+    (export / "tokenizer.json").write_text(json.dumps(reply["tokenizer"]))
+    (export / "tokenizer_config.json").write_text(json.dumps(reply["settings"]))
+    (export / "config.json").write_text('{"model_type": "mixtral"}')
+    dice = random.Random(3)
+    texts = [text_of(dice, marks=PECULIAR) for _ in range(20)]
+    before, after = map(transformers.AutoTokenizer.from_pretrained, (source, export))
+    assert after(texts).input_ids == before(texts).input_ids
 
 
 @pytest.mark.parametrize(

@@ -1,131 +1,204 @@
-"""transformers' tokenizer classes that keep only the vocabulary and merges of a tokenizer.json.
+"""transformers' tokenizer classes that keep little but the vocabulary of a tokenizer.json.
 
-They put steps of their own around those, which often are not the file's. This follows
+They put steps of their own around it, which often are not the file's. This follows
 transformers 5.27, and tests/python/test_auto_tokenizer.py compares the two.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-Json = dict[str, Any]
-NFC = {"type": "NFC"}
-QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTER+|\p{N}"
-    r"| ?[^\sLETTERS\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-SPACE_DECODERS = [
-    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-    {"type": "ByteFallback"},
-    {"type": "Fuse"},
-]
+from . import steps
+from .errors import InputError
+from .steps import Json
+
+BPE: Json = {"type": "BPE"}
+DECLARED = "the folder's unk_token"
+MOST_SENTINELS = 1 << 20
+EXACT_IN_JSON = 1 << 49  # with the digit after its point, such a number fits a double
 
 
-def byte_level(settings: Json, use_regex: bool = True) -> Json:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": bool(settings.get("add_prefix_space")),
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
+def text_of(token: str | Json) -> str:
+    return token if isinstance(token, str) else str(token["content"])
 
 
-def gpt2(settings: Json) -> Json:
-    return {"normalizer": None, "pre_tokenizer": byte_level(settings), "decoder": byte_level({})}
+def t5_sentinels(settings: Json) -> Json:
+    listed = settings.get("additional_special_tokens") or []
+    if any("<extra_id_" in text_of(token) for token in listed):
+        return {}
+    count = settings.get("extra_ids", 100)
+    if count > MOST_SENTINELS:
+        raise ValueError(f"extra_ids is over {MOST_SENTINELS}")
+    return {"additional_special_tokens": listed + [f"<extra_id_{index}>" for index in range(count)]}
 
 
-def gpt_neox(settings: Json) -> Json:
-    return gpt2(settings) | {"normalizer": NFC, "post_processor": None}
+def mpnet_mask(settings: Json) -> Json:
+    mask = settings["mask_token"]
+    return {"mask_token": {"content": mask, "lstrip": True}} if isinstance(mask, str) else {}
 
 
-def qwen(letters: str, settings: Json) -> Json:
-    words = QWEN_WORDS.replace("LETTERS", letters.strip("[]")).replace("LETTER", letters)
-    split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
-    steps = {"type": "Sequence", "pretokenizers": [split, byte_level(settings, use_regex=False)]}
-    return gpt2(settings) | {"normalizer": NFC, "pre_tokenizer": steps}
+def whisper_opening(settings: Json) -> list[str]:
+    language = settings.get("language")
+    if language and len(language) > 3:
+        raise InputError(f"give the tokenizer's language as a code, such as en, not {language!r}")
+    stamps = None if settings.get("predict_timestamps") else "notimestamps"
+    parts = ("startoftranscript", language, settings.get("task"), stamps)
+    return [f"<|{part.lower()}|>" for part in parts if part]
 
 
-def llama(settings: Json) -> Json:
-    puts_space = settings.get("add_prefix_space") is not False
-    scheme = "never" if not puts_space else "always" if settings.get("legacy") else "first"
-    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if puts_space else []
-    return {
-        "normalizer": None,
-        "pre_tokenizer": {
-            "type": "Metaspace",
-            "replacement": "▁",
-            "prepend_scheme": scheme,
-            "split": False,
-        },
-        "decoder": {"type": "Sequence", "decoders": SPACE_DECODERS + strip},
-    }
+def opening_with(*kinds: str) -> Callable[[Json], list[str]]:
+    return lambda settings: [text_of(settings[f"{kind}_token"]) for kind in kinds]
 
 
-def gemma(_: Json) -> Json:
-    return {
-        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-        "pre_tokenizer": None,
-        "decoder": {"type": "Sequence", "decoders": SPACE_DECODERS},
-    }
+def with_whole_scores(vocabulary: list[Any]) -> list[Any]:
+    """Scales a unigram model's scores by a power of 2, if that makes them whole numbers.
+
+    A class hands tokenizers the exact scores, but from JSON the library misreads the last bit of
+    some fractions. That bit decides between equally good splits, as of a run of dashes.
+    """
+    scale = max(float(score).as_integer_ratio()[1] for _, score in vocabulary)
+    if scale > EXACT_IN_JSON / max(1, *(abs(score) for _, score in vocabulary)):
+        return vocabulary
+    return [[piece, float(score * scale)] for piece, score in vocabulary]
 
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    steps: Callable[[Json], Json]  # from the settings in tokenizer_config.json
+    """Its functions take the settings in tokenizer_config.json."""
+
+    steps: Callable[[Json], Json]
     tokens: dict[str, str]  # the special tokens that it has unless they are declared
-    families: str = ""  # whose folders get it if they declare no class
-    model: Json = field(default_factory=dict)  # settings of its BPE model
-    resets_special_tokens: bool = False
+    model: Json = field(default_factory=lambda: BPE)
+    amendments: Callable[[Json], Json] = lambda _: {}  # to the settings
+    # The tokens before and after a text, unless it leaves them to the file.
+    opening: Callable[[Json], list[str]] | None = None
+    closing: str = ""
+    # The special tokens that lose flags such as `lstrip`: all, or those given as bare text.
+    resets: Literal["none", "bare", "all"] = "none"
+
+    def pipeline(self, settings: Json, file: Json) -> Json:
+        """What takes the place of these parts of tokenizer.json."""
+        model = self.model | {"vocab": file["model"]["vocab"]}
+        if model["type"] == "BPE":
+            model["merges"] = file["model"]["merges"]
+        if model["type"] == "Unigram":
+            model["vocab"] = with_whole_scores(model["vocab"])
+        if model.get("unk_token") == DECLARED:
+            model["unk_token"] = text_of(settings["unk_token"])
+        kept = {"normalizer": steps.character_map(file.get("normalizer"))}
+        return kept | self.steps(settings) | {"model": model}
+
+    def frame(self, settings: Json, ids: dict[str, int]) -> Json:
+        """The post-processor of a class that has an `opening`."""
+        before = self.opening(settings) if self.opening else []
+        after = [text_of(settings[self.closing])] if self.closing else []
+
+        def marks(texts: list[str]) -> list[Json]:
+            return [{"SpecialToken": {"id": text, "type_id": 0}} for text in texts]
+
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        return {
+            "type": "TemplateProcessing",
+            "single": [*marks(before), first, *marks(after)],
+            "pair": [*marks(before), first, *marks(after), second, *marks(after)],
+            "special_tokens": {
+                text: {"id": text, "ids": [ids[text]], "tokens": [text]} for text in before + after
+            },
+        }
 
 
 def named(text: str, *kinds: str) -> dict[str, str]:
     return {f"{kind}_token": text for kind in kinds}
 
 
+def spelled(pattern: str, *kinds: str) -> dict[str, str]:
+    """Tokens that spell their kind, in lower or upper case."""
+    return {f"{kind}_token": pattern.format(kind=kind, KIND=kind.upper()) for kind in kinds}
+
+
 END = "<|endoftext|>"
-BYTE_FALLBACK = {"fuse_unk": True, "byte_fallback": True}
+GPT2_TOKENS = named(END, "bos", "eos", "unk")
+QWEN_TOKENS = named(END, "eos", "unk", "pad")
+LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+ROBERTA_TOKENS = (
+    named("<s>", "bos", "cls")
+    | named("</s>", "eos", "sep")
+    | spelled("<{kind}>", "unk", "pad", "mask")
+)
+INFILLING_TOKENS = {
+    "prefix_token": "▁<PRE>",
+    "middle_token": "▁<MID>",
+    "suffix_token": "▁<SUF>",
+    "eot_token": "▁<EOT>",
+    "fill_token": "<FILL_ME>",
+}
+BYTE_FALLBACK = BPE | {"fuse_unk": True, "byte_fallback": True}
+WORD_PIECE = {
+    "type": "WordPiece",
+    "unk_token": DECLARED,
+    "continuing_subword_prefix": "##",
+    "max_input_chars_per_word": 100,
+}
 CLASSES = {
-    "GPT2Tokenizer": TokenizerClass(
-        gpt2, named(END, "bos", "eos", "unk"), "codegen dbrx gpt2 gpt_neo gptj opt phi starcoder2"
+    "Bert": TokenizerClass(
+        steps.bert,
+        spelled("[{KIND}]", "unk", "sep", "pad", "cls", "mask"),
+        WORD_PIECE,
+        opening=opening_with("cls"),
+        closing="sep_token",
     ),
-    "GPTNeoXTokenizer": TokenizerClass(
-        gpt_neox,
-        named(END, "bos", "eos", "unk") | named("<|padding|>", "pad"),
-        "falcon_mamba gpt_neox mamba mamba2 mpt olmo olmoe rwkv",
+    "CodeGen": TokenizerClass(steps.gpt2, GPT2_TOKENS),
+    "CodeLlama": TokenizerClass(
+        steps.code_llama,
+        LLAMA_TOKENS | INFILLING_TOKENS,
+        BYTE_FALLBACK | {"unk_token": DECLARED},
+        opening=opening_with("bos"),
     ),
-    "Qwen2Tokenizer": TokenizerClass(
-        partial(qwen, r"\p{L}"),
-        named(END, "eos", "unk", "pad"),
-        "qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe",
-        resets_special_tokens=True,
+    "Cohere": TokenizerClass(
+        steps.cohere,
+        spelled("<{KIND}>", "unk", "pad", "cls", "sep")
+        | spelled("<{KIND}_TOKEN>", "bos", "mask")
+        | named("<|END_OF_TURN_TOKEN|>", "eos"),
+        resets="bare",
     ),
-    "Qwen3_5Tokenizer": TokenizerClass(
-        partial(qwen, r"[\p{L}\p{M}]"), named(END, "eos", "unk", "pad"), "qwen3_5 qwen3_5_moe"
-    ),
-    "LlamaTokenizer": TokenizerClass(
-        llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}, model=BYTE_FALLBACK
-    ),
-    "GemmaTokenizer": TokenizerClass(
-        gemma,
-        {f"{kind}_token": f"<{kind}>" for kind in ("bos", "eos", "unk", "pad", "mask")},
-        "gemma gemma2 gemma3 gemma3_text gemma3n",
+    "Gemma": TokenizerClass(
+        steps.gemma,
+        spelled("<{kind}>", "bos", "eos", "unk", "pad", "mask"),
         BYTE_FALLBACK | {"unk_token": "<unk>"},
     ),
+    "GPT2": TokenizerClass(steps.gpt2, GPT2_TOKENS),
+    "GPTNeoX": TokenizerClass(steps.gpt_neox, GPT2_TOKENS | named("<|padding|>", "pad")),
+    "Llama": TokenizerClass(steps.llama, LLAMA_TOKENS, BYTE_FALLBACK),
+    "MPNet": TokenizerClass(
+        steps.bert,
+        ROBERTA_TOKENS | named("[UNK]", "unk"),
+        WORD_PIECE,
+        mpnet_mask,
+        opening=opening_with("cls"),
+        closing="sep_token",
+    ),
+    "Qwen2": TokenizerClass(partial(steps.qwen, r"\p{L}"), QWEN_TOKENS, resets="all"),
+    "Qwen3_5": TokenizerClass(partial(steps.qwen, r"[\p{L}\p{M}]"), QWEN_TOKENS),
+    "Roberta": TokenizerClass(
+        steps.gpt2, ROBERTA_TOKENS, opening=opening_with("cls"), closing="sep_token"
+    ),
+    "T5": TokenizerClass(
+        steps.t5,
+        named("</s>", "eos") | spelled("<{kind}>", "unk", "pad"),
+        {"type": "Unigram", "unk_id": 2, "byte_fallback": False},
+        t5_sentinels,
+        opening=opening_with(),
+        closing="eos_token",
+    ),
+    "Whisper": TokenizerClass(
+        steps.gpt2, GPT2_TOKENS, opening=whisper_opening, closing="eos_token"
+    ),
+    "XLMRoberta": TokenizerClass(
+        steps.xlm_roberta,
+        ROBERTA_TOKENS,
+        {"type": "Unigram", "unk_id": 3, "byte_fallback": False},
+        opening=opening_with("bos"),
+        closing="eos_token",
+    ),
 }
-
-# For these families transformers ignores the class that a folder declares.
-PLAIN_FAMILIES = """ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite gpt_bigcode
-    granite granitemoe granitemoehybrid granitemoeshared jamba kimi_linear minimax_m2 ministral
-    mistral mixtral nemotron olmo2 olmo3 phi3 phimoe stablelm"""
-FAMILIES_WITH_OWN_CLASS = ("qwen2", "qwen3_5", "qwen3_5_moe")
-
-
-def class_for(declared: str, family: str, is_byte_level: bool) -> TokenizerClass | None:
-    """As AutoTokenizer chooses. None stands for tokenizer.json as it is."""
-    if family in PLAIN_FAMILIES.split():
-        return None
-    if not declared or family in FAMILIES_WITH_OWN_CLASS:
-        return next((each for each in CLASSES.values() if family in each.families.split()), None)
-    name = declared.removesuffix("Fast")
-    return None if name == "LlamaTokenizer" and is_byte_level else CLASSES.get(name)

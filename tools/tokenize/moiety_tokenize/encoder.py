@@ -45,6 +45,19 @@ class Encoder:
                 self._tokenizer, self._encode = tokenizer, tokenizer.encode
         except Exception as error:  # version 0 raises nothing more specific
             raise InputError(f"cannot read the tokenizer {self.folder.path}: {error}") from error
+        self._check_scores(tokenizer)
+
+    def _check_scores(self, tokenizer: Any) -> None:
+        """Those that `with_whole_scores` could not scale must have been read exactly."""
+        model = self.folder.spec["model"]
+        if not self.folder.chosen or model["type"] != "Unigram":
+            return
+        if all(float(score).is_integer() for _, score in model["vocab"]):
+            return
+        if json.loads(tokenizer.to_str())["model"]["vocab"] != model["vocab"]:
+            raise self.folder.unlike_class(
+                f"{self.folder.class_name}Tokenizer", "which reads its scores more exactly"
+            )
 
     def ids(self, text: str) -> list[int]:
         try:

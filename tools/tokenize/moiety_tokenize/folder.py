@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .classes import Json, TokenizerClass, class_for
+from .class_choice import class_for
+from .classes import CLASSES, TokenizerClass, text_of
 from .errors import InputError
+from .steps import Json
 
 NAMED_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
@@ -21,10 +23,6 @@ def json_object(path: Path) -> Json:
     if not isinstance(value, dict):
         raise InputError(f"{path} is not a JSON object")
     return value
-
-
-def text_of(token: str | Json) -> str:
-    return token if isinstance(token, str) else str(token["content"])
 
 
 def as_special(token: str | Json) -> Json:
@@ -51,18 +49,22 @@ class Folder:
                 else {entry[0]: number for number, entry in enumerate(listed)}
             )
             self._is_byte_level = '"ByteLevel"' in json.dumps(self.spec | {"model": None})
-            self.chosen = self.class_in(str(self._config.get("model_type")))
+            self.class_name = self.class_in(str(self._config.get("model_type")))
+            self._refuse_other_code()
+            self.chosen = CLASSES[self.class_name] if self.class_name else None
             self.added: dict[str, Json] = {}
             self._next_id = len(self.pieces)
             self._combine()
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            self.ids = self.pieces | {text: token["id"] for text, token in self.added.items()}
+            if self.chosen and self.chosen.opening:
+                self.spec["post_processor"] = self.chosen.frame(self._settings, self.ids)
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
             raise InputError(
                 f"{self.path}, or a file beside it, is not as a tokenizer's is ({error!r})"
             ) from error
-        self.ids = self.pieces | {text: token["id"] for text, token in self.added.items()}
         self.splits_special_tokens = bool(self._settings.get("split_special_tokens"))
 
-    def class_in(self, family: str) -> TokenizerClass | None:
+    def class_in(self, family: str) -> str | None:
         """The class that it would have in the folder of a model of this family."""
         declared = self._settings.get("tokenizer_class") or self._config.get("tokenizer_class")
         return class_for(declared or "", family, self._is_byte_level)
@@ -96,9 +98,27 @@ class Folder:
                     return text
         return next((text for text in USUAL_END_TOKENS if text in self.ids), None)
 
+    def unlike_class(self, name: str, cause: str) -> InputError:
+        return InputError(
+            f"transformers reads {self.path.parent} with the class {name}, {cause}, so our ids "
+            "could differ. Load it with AutoTokenizer, and write it to a new folder with "
+            'save_pretrained. In the tokenizer_config.json there, set "tokenizer_class" to '
+            '"PreTrainedTokenizerFast"'
+            + (' and remove "auto_map"' if "auto_map" in self._settings else "")
+        )
+
     def _optional(self, name: str) -> Json:
         path = self.path.parent / name
         return json_object(path) if path.is_file() else {}
+
+    def _refuse_other_code(self) -> None:
+        own_code = self._settings.get("auto_map")
+        if isinstance(own_code, dict):
+            own_code = own_code.get("AutoTokenizer")
+        if own_code:
+            raise self.unlike_class(own_code[-1] or own_code[0], "which is the folder's own code")
+        if self.class_name and self.class_name not in CLASSES:
+            raise self.unlike_class(f"{self.class_name}Tokenizer", "which has steps of its own")
 
     def _combine(self) -> None:
         own = self.spec.get("added_tokens") or []
@@ -111,28 +131,38 @@ class Folder:
             declared = self._tokens_of_older_files() | {token["id"]: token for token in own}
         if self.chosen:
             self._settings = self.chosen.tokens | settings
-            model = {"type": "BPE", "vocab": self.pieces, "merges": self.spec["model"]["merges"]}
-            self.spec |= self.chosen.steps(settings) | {"model": model | self.chosen.model}
+            self._settings |= self.chosen.amendments(self._settings)
+            self.spec |= self.chosen.pipeline(self._settings, self.spec)
             own = []
         for token in own:
             self._add(token)
-        named = self.named_tokens().values()
+        special = list(self._special_tokens())
+        named = [text_of(token) for key, token in special if key]
         for token in (declared[number] for number in sorted(declared)):
             before = self.added.get(token["content"])
             self._add(token)
             after = self.added.get(token["content"], {})
             if after != before and (token["content"] in named or (before and before["special"])):
                 after["special"] = True
-        resets = self.chosen is not None and self.chosen.resets_special_tokens
-        known = set(self.added)
-        for token in self._special_tokens():
-            if resets or text_of(token) not in known:
-                self._add(as_special(text_of(token) if resets else token))
+        self._add_special_tokens(special, settings)
         self.spec |= {
             "added_tokens": sorted(self.added.values(), key=lambda token: token["id"]),
             "truncation": None,
             "padding": None,
         }
+
+    def _add_special_tokens(self, special: list[tuple[str, Any]], declared: Json) -> None:
+        resets = self.chosen.resets if self.chosen else "none"
+        known, seen = dict(self.added), set()
+        for key, token in special:
+            text = text_of(token)
+            if resets == "all":
+                self._add(as_special(text))
+            elif resets == "bare" and key in NAMED_TOKENS and key in declared and text in known:
+                self._add(as_special(known[text]))
+            elif resets == "bare" or (text not in known and repr(token) not in seen):
+                self._add(as_special(token))
+            seen.add(repr(token))
 
     def _tokens_of_older_files(self) -> dict[int, Json]:
         settings = self._settings
@@ -149,14 +179,19 @@ class Folder:
             number: {"content": text, "special": text in special} for text, number in listed.items()
         }
 
-    def _special_tokens(self) -> Iterator[Any]:
+    def _special_tokens(self) -> Iterator[tuple[str, Any]]:
+        """Each with its key, or "" if it is one of a list."""
         settings = self._settings
-        yield from (settings[key] for key in NAMED_TOKENS if settings.get(key))
+        yield from ((key, settings[key]) for key in NAMED_TOKENS if settings.get(key))
         for key, value in settings.items():
             if key.endswith("_token") and key not in NAMED_TOKENS and isinstance(value, str | dict):
-                yield value
-        extra = settings.get("extra_special_tokens", settings.get("additional_special_tokens"))
-        yield from extra.values() if isinstance(extra, dict) else extra or []
+                yield key, value
+        listed = settings.get("additional_special_tokens")
+        extra = settings.get("extra_special_tokens", listed)
+        if isinstance(extra, dict):
+            yield from extra.items()
+            extra = listed
+        yield from (("", token) for token in extra or [])
 
     def _add(self, token: Json) -> None:
         """As in the tokenizers library, a new token gets the next id, whatever a file says."""

@@ -2,22 +2,24 @@
 
 from typing import Any
 
-from .classes import Json, class_for
+from .class_choice import class_for
+from .classes import CLASSES
 from .encoder import Encoder
 from .folder import Folder
+from .steps import Json
 
 
 def tokenizer_for_export(folder: Folder, family: str) -> Json:
     """What an export needs for transformers to give the ids that it gives in `folder`."""
     there = folder.class_in(family)
-    if there is not None and there is folder.chosen and folder.declares_class:
+    if there is not None and there == folder.class_name and folder.declares_class:
         return {}
     reply: Json = {}
     if folder.chosen is not None or there is not None:
         settings = folder.named_tokens() | {"tokenizer_class": "PreTrainedTokenizerFast"}
         reply = {"tokenizer": folder.spec, "settings": settings}
     imposed = class_for("PreTrainedTokenizerFast", family, is_byte_level=True)
-    if imposed is not None and not folder.has_steps_of(imposed):
+    if imposed is not None and not folder.has_steps_of(CLASSES[imposed]):
         reply["problem"] = (
             f"transformers tokenizes for any {family} model in that family's own way, which is not "
             f"that of {folder.path}"
