@@ -105,10 +105,10 @@ void remember_pretrained_config(config::Model& model) {
 
 // An encoder that has trained goes on seeing images as it did, whatever its folder says now.
 void keep_preprocessing(const config::Image& earlier, config::Image& image) {
-  if (earlier.encoder().pretrained().empty()) return;
   *image.mutable_mean() = earlier.mean();
   *image.mutable_deviation() = earlier.deviation();
   image.set_resize(earlier.resize());
+  image.set_central_share(earlier.central_share());
   earlier.has_filter() ? image.set_filter(earlier.filter()) : image.clear_filter();
 }
 
@@ -131,14 +131,15 @@ void import_encoder(config::Run& run, Modality modality) {
   if (shape.encoder().has_family()) return;
   config::Model imported;
   if (fs::exists(folder / "config.json")) {
-    imported = read_hf_encoder(folder);
+    const config::Image earlier = earlier_model(run).value_or(config::Model()).image();
+    const bool has_trained = shape.is_image() && !earlier.encoder().pretrained().empty();
+    imported = read_hf_encoder(folder, {.size = has_trained || model.image().has_size(),
+                                        .resize = has_trained || model.image().has_resize()});
     if (imported.has_image() != shape.is_image()) {
       refuse("model.", name_of(modality), ".encoder.pretrained: ", folder.string(),
              " holds an encoder of ", shape.is_image() ? "audio" : "images");
     }
-    if (const auto earlier = earlier_model(run); earlier && shape.is_image()) {
-      keep_preprocessing(earlier->image(), *imported.mutable_image());
-    }
+    if (has_trained) keep_preprocessing(earlier, *imported.mutable_image());
   } else {
     imported = medium_of(run_in_output(run).model(), modality);
     if (MediaShape(imported, modality).encoder().pretrained() != folder) {

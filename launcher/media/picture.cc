@@ -1,6 +1,7 @@
 #include "launcher/media/picture.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace moiety {
 namespace {
@@ -55,10 +56,13 @@ Plane upright_plane(const Raster& raster, int channel) {
 }
 
 // It rounds as transformers does, which scales the whole image and then cuts.
-Region central_square(const Plane& plane, int64_t side) {
+Region kept_region(const Plane& plane, const config::Image& format, int64_t side) {
+  const int64_t uncut = std::lround(static_cast<double>(side) / format.central_share());
+  const bool stretches = format.resize() == config::Image::STRETCH;
+  if (stretches && uncut == side) return plane.whole();
   const int64_t shorter = smaller(plane.width(), plane.height());
   const auto middle_of = [&](int64_t length) {
-    const int64_t scaled = side * length / shorter;
+    const int64_t scaled = stretches ? uncut : uncut * length / shorter;
     const int64_t margin = (scaled - side) / 2;
     const double pixel = static_cast<double>(length) / static_cast<double>(scaled);
     return std::pair{static_cast<double>(margin) * pixel, static_cast<double>(side) * pixel};
@@ -88,9 +92,7 @@ Picture fit_picture(const Raster& raster, const config::Image& format, int64_t s
   Picture picture;
   for (int channel = 0; channel < format.channels(); ++channel) {
     const Plane plane = upright_plane(raster, format.channels() == 1 ? -1 : channel);
-    const bool crops = format.resize() == config::Image::CROP;
-    picture.push_back(
-        square_of(plane, crops ? central_square(plane, side) : plane.whole(), format, side));
+    picture.push_back(square_of(plane, kept_region(plane, format, side), format, side));
   }
   return picture;
 }

@@ -63,7 +63,8 @@ Picture MediaReader::decode_picture(std::string_view bytes, bool for_cropping) c
   const double zoom =
       for_cropping ? std::min(kLargestCropSource, 1 / std::sqrt(augment_.image().crop())) : 1;
   const int64_t wanted = std::lround(zoom * static_cast<double>(size));
-  const Raster raster = decode_image(bytes, {settings_.max_megapixels(), kSpareDetail * wanted});
+  const int64_t uncut = std::lround(static_cast<double>(wanted) / model_.image().central_share());
+  const Raster raster = decode_image(bytes, {settings_.max_megapixels(), kSpareDetail * uncut});
   return fit_picture(raster, model_.image(),
                      std::clamp(smaller(raster.width, raster.height), size, wanted));
 }

@@ -9,9 +9,15 @@
 
 namespace moiety {
 
+// Which of an image's settings are decided elsewhere, so that its processor has no say in them.
+struct ImageChoices {
+  bool size = false;
+  bool resize = false;
+};
+
 // From the folder's config.json and its processor's settings. The result has settings for either
 // images or audio, and no fusion. What moiety does not implement is refused by name.
-config::Model read_hf_encoder(const std::filesystem::path& folder);
+config::Model read_hf_encoder(const std::filesystem::path& folder, ImageChoices chosen);
 
 // Some consecutive elements of one of our parameters.
 struct HfEncoderTensor {

@@ -9,20 +9,33 @@ using nlohmann::json;
 
 // What transformers takes for a key that a family's files leave out.
 constexpr const char* kVitDefaults = R"({"hidden_act": "gelu", "layer_norm_eps": 1e-12,
-  "patch_size": 16, "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5],
-  "do_center_crop": false, "resample": 2})";
+  "patch_size": 16})";
 constexpr const char* kClipDefaults = R"({"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5,
-  "patch_size": 32, "image_mean": [0.48145466, 0.4578275, 0.40821073],
-  "image_std": [0.26862954, 0.26130258, 0.27577711], "do_center_crop": true,
-  "resample": 3})";
+  "patch_size": 32})";
+constexpr const char* kVitProcessorDefaults = R"({"image_mean": [0.5, 0.5, 0.5],
+  "image_std": [0.5, 0.5, 0.5], "do_center_crop": false, "resample": 2,
+  "default_to_square": true})";
+constexpr const char* kClipProcessorDefaults = R"({"resample": 3, "do_center_crop": true,
+  "image_mean": [0.48145466, 0.4578275, 0.40821073],
+  "image_std": [0.26862954, 0.26130258, 0.27577711], "default_to_square": false})";
+constexpr const char* kDeitProcessorChanges = R"({"do_center_crop": true, "resample": 3})";
 constexpr const char* kVisionDefaults = R"({"hidden_size": 768, "num_hidden_layers": 12,
   "num_attention_heads": 12, "intermediate_size": 3072, "image_size": 224, "num_channels": 3,
   "qkv_bias": true, "do_rescale": true, "rescale_factor": 0.00392156862745098,
-  "do_normalize": true})";
+  "do_normalize": true, "do_resize": true, "use_square_size": false})";
+constexpr int kProcessorSide = 224;
 constexpr const char* kWhisperDefaults = R"({"d_model": 384, "encoder_layers": 4,
   "encoder_attention_heads": 6, "encoder_ffn_dim": 1536, "activation_function": "gelu",
   "num_mel_bins": 80, "max_source_positions": 1500, "sampling_rate": 16000, "n_fft": 400,
   "hop_length": 160})";
+
+constexpr const char* kShortestEdge = "shortest_edge";
+
+// The side of a square, or else an image's shorter side.
+struct ProcessorSize {
+  int side;
+  bool is_square;
+};
 
 class EncoderSettings {
  public:
@@ -54,11 +67,12 @@ class EncoderSettings {
     }
     const json given = values_;
     values_ = json::parse(family_ == "whisper" ? kWhisperDefaults : kVisionDefaults);
-    if (family_ != "whisper") add(json::parse(family_ == "vit" ? kVitDefaults : kClipDefaults));
+    if (family_ != "whisper") add_vision_defaults(given);
     add(given);
   }
 
   const std::string& family() const { return family_; }
+  bool has(const char* key) const { return values_.contains(key); }
 
   template <class T>
   T get(const char* key) const {
@@ -90,11 +104,52 @@ class EncoderSettings {
     for (const double value : given) values.Add(value / range);
   }
 
+  // In any of the forms that a processor's sizes have.
+  ProcessorSize processor_size(const char* key, bool number_is_square) const {
+    if (!has(key)) return {kProcessorSide, number_is_square};
+    json given = values_[key];
+    if (given.is_number())
+      given = number_is_square ? json{given, given} : json{{kShortestEdge, given}};
+    if (given.is_array() && given.size() == 2) given = {{"height", given[0]}, {"width", given[1]}};
+    json sides = json::object();
+    for (const auto& [name, side] : given.items()) {
+      if (!side.is_null()) sides[name] = side;
+    }
+    const json side = sides.empty() ? json() : sides.front();
+    const bool is_square = sides == json{{"height", side}, {"width", side}};
+    if (!HfSettings::holds<int>(side) || side < 1 ||
+        !(is_square || sides == json{{kShortestEdge, side}})) {
+      refuse_resizing(key, "it is neither a square nor a shortest edge");
+    }
+    return {side.get<int>(), is_square};
+  }
+
   [[noreturn]] void refuse_value(const char* key) const {
     refuse(name_, ": ", key, " cannot be ", values_.at(key).dump());
   }
 
+  [[noreturn]] void refuse_resizing(const char* key, std::string_view cause) const {
+    refuse(name_, ": the image processor's ", key, " is ", values_.value(key, json()).dump(),
+           ", and ", cause, ". To resize in another way, set model.image.resize");
+  }
+
+  const std::string& name() const { return name_; }
+
  private:
+  // A folder may name the processor of another family.
+  void add_vision_defaults(const json& given) {
+    add(json::parse(family_ == "vit" ? kVitDefaults : kClipDefaults));
+    const json type =
+        given.value("image_processor_type", given.value("feature_extractor_type", json()));
+    const auto is = [&](const char* maker) {
+      return type.is_string() && type.get<std::string>().starts_with(maker);
+    };
+    const bool as_clip =
+        is("CLIP") || is("Bit") || (family_ == "clip" && !is("ViT") && !is("DeiT"));
+    add(json::parse(as_clip ? kClipProcessorDefaults : kVitProcessorDefaults));
+    if (is("DeiT")) add(json::parse(kDeitProcessorChanges));
+  }
+
   void add(const json& more) {
     if (!more.is_object()) return;
     for (const auto& [key, value] : more.items()) {
@@ -115,13 +170,43 @@ config::Image::Filter filter_in(const EncoderSettings& settings) {
   return kByPillowsNumber[number];
 }
 
-void read_vision(const EncoderSettings& settings, config::Image& image) {
+// A processor resizes to `size`, and then cuts `crop_size` from the centre. Returns the side of
+// the square that this leaves.
+int read_resizing(const EncoderSettings& settings, config::Image& image) {
+  const bool crops = settings.get<bool>("do_center_crop");
+  if (settings.has("crop_pct")) settings.refuse_resizing("crop_pct", "moiety does not apply it");
+  if (!settings.get<bool>("do_resize")) {
+    if (crops) settings.refuse_resizing("do_resize", "moiety cannot crop without resizing");
+    return image.size();
+  }
+  if (!settings.has("size") && !(crops && settings.has("crop_size"))) return image.size();
+  const ProcessorSize resized =
+      settings.get<bool>("use_square_size")
+          ? ProcessorSize{kProcessorSide, true}
+          : settings.processor_size("size", settings.get<bool>("default_to_square"));
+  const ProcessorSize kept = crops ? settings.processor_size("crop_size", true) : resized;
+  if (!kept.is_square)
+    settings.refuse_resizing(crops ? "crop_size" : "size", "the encoder takes only squares");
+  if (kept.side > resized.side)
+    settings.refuse_resizing("size", "a larger crop_size would pad the image");
+  image.set_resize(resized.is_square ? config::Image::STRETCH : config::Image::CROP);
+  image.set_central_share(static_cast<double>(kept.side) / resized.side);
+  return kept.side;
+}
+
+void read_vision(const EncoderSettings& settings, ImageChoices chosen, config::Image& image) {
   if (!settings.get<bool>("qkv_bias")) settings.refuse_value("qkv_bias");
   image.set_size(settings.get<int>("image_size"));
   image.set_channels(settings.get<int>("num_channels"));
   image.set_patch(settings.get<int>("patch_size"));
   image.set_resize(settings.get<bool>("do_center_crop") ? config::Image::CROP
                                                         : config::Image::STRETCH);
+  if (const int side = chosen.resize ? image.size() : read_resizing(settings, image);
+      side != image.size() && !chosen.size) {
+    refuse(settings.name(), ": the image processor makes squares of ", side,
+           " pixels, but the encoder's image_size is ", image.size(),
+           ". Set model.image.size to one of them");
+  }
   image.set_filter(filter_in(settings));
   settings.read_per_channel("image_mean", 0, *image.mutable_mean());
   settings.read_per_channel("image_std", 1, *image.mutable_deviation());
@@ -156,11 +241,11 @@ void read_whisper(const EncoderSettings& settings, config::Audio& audio) {
 
 }  // namespace
 
-config::Model read_hf_encoder(const std::filesystem::path& folder) {
+config::Model read_hf_encoder(const std::filesystem::path& folder, ImageChoices chosen) {
   const EncoderSettings settings(folder);
   config::Model model;
   settings.family() == "whisper" ? read_whisper(settings, *model.mutable_audio())
-                                 : read_vision(settings, *model.mutable_image());
+                                 : read_vision(settings, chosen, *model.mutable_image());
   return model;
 }
 

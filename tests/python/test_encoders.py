@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from hf_support import Workspace
+from PIL import Image
 
 VISION = dict(
     hidden_size=24,
@@ -95,6 +96,99 @@ def test_the_newer_processor_file_wins_and_its_filter_is_used(tmp_path, resample
     assert distance() < min(0.03, min(others) / 2)
 
 
+def write_frozen_run(folder):
+    row = {"prompt": "<image>", "text": "noise", "images": ["picture.ppm"]}
+    (folder / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 5)
+    (folder / "run.txtpb").write_text("""
+        output: "run"
+        model { width: 16 layers: 1 image { fusion: GATED encoder { pretrained: "encoder" } } }
+        data { train { path: "rows.jsonl" } }
+        train { steps: 3 global_batch: 2 }
+        optimizer { groups { match: "image.encoder" frozen: true } }""")
+
+
+def square(side):
+    return {"height": side, "width": side}
+
+
+def write_processor(folder, maker, **settings):
+    settings["image_processor_type"] = f"{maker}ImageProcessor"
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+
+
+def resize_unrounded(planes, size, resample, **_):
+    """As the processor does, but Pillow would round to bytes."""
+    images = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
+    return np.stack([image.resize(size[::-1], resample) for image in images])
+
+
+def write_noise(path, height, width):
+    pixels = np.random.default_rng(1).integers(64, 192, size=(height, width, 3), dtype=np.uint8)
+    path.write_bytes(f"P6 {width} {height} 255\n".encode() + pixels.tobytes())
+    return pixels
+
+
+@pytest.mark.parametrize(
+    ("maker", "settings", "shape"),
+    [
+        ("CLIP", {"size": {"shortest_edge": 17}, "crop_size": square(12)}, (31, 47)),
+        ("CLIP", {"size": 20, "crop_size": 12}, (53, 29)),
+        ("CLIP", {"size": square(17), "crop_size": [12, 12]}, (31, 47)),
+        ("ViT", {"size": 18, "crop_size": 12, "do_center_crop": True}, (9, 40)),
+        ("DeiT", {"size": 19, "crop_size": 12}, (31, 47)),
+        ("Bit", {"size": 19, "crop_size": 12}, (31, 47)),
+    ],
+)
+def test_an_image_is_resized_and_cropped_as_by_its_processor(
+    tmp_path, monkeypatch, maker, settings, shape
+):
+    monkeypatch.setattr("transformers.image_processing_backends.np_resize", resize_unrounded)
+    folder = tmp_path / "encoder"
+    tower = saved(transformers.ViTModel(transformers.ViTConfig(**VISION)), folder)
+    write_processor(folder, maker, **settings)
+    pixels = write_noise(tmp_path / "picture.ppm", *shape)
+    processor = getattr(transformers, f"{maker}ImageProcessorPil").from_pretrained(folder)
+    theirs = tower(**processor(pixels, return_tensors="pt")).last_hidden_state[0]
+    ours = features(Workspace(tmp_path), "encoder", "--image", "picture.ppm")
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"size": 20, "crop_size": 16}, "squares of 16 pixels, but the encoder's image_size is 12"),
+        ({"size": 10, "crop_size": 12}, "size is 10, and a larger crop_size would pad"),
+        ({"size": 12, "do_center_crop": False}, "the encoder takes only squares"),
+        ({"size": {"height": 12, "width": 16}}, "neither a square nor a shortest edge"),
+        ({"size": {"shortest_edge": 12, "longest_edge": 12}}, "neither a square nor"),
+        ({"size": 12, "crop_size": "12"}, 'crop_size is "12", and it is neither'),
+        ({"do_resize": False}, "cannot crop without resizing"),
+        ({"crop_pct": 0.9}, "crop_pct is 0.9"),
+    ],
+)
+def test_resizing_that_does_not_fit_the_encoder_is_refused(tmp_path, settings, complaint):
+    saved_vision_tower("vit", tmp_path / "encoder")
+    write_processor(tmp_path / "encoder", "CLIP", **settings)
+    space, command = Workspace(tmp_path), ("encoder", "--image", "picture.ppm")
+    message = space.run("features", *command, status=2)
+    assert complaint in message
+    remedy = "model.image.size=16" if "model.image.size" in message else "model.image.resize=CROP"
+    assert len(features(space, *command, remedy)) == (17 if "=16" in remedy else 10)
+
+
+@pytest.mark.parametrize("first_size", [12, 18])
+def test_a_resumed_run_resizes_as_it_did(tmp_path, first_size):
+    folder, space = tmp_path / "encoder", Workspace(tmp_path)
+    saved_vision_tower("vit", folder)
+    write_processor(folder, "CLIP", size=first_size, crop_size=12)
+    write_frozen_run(tmp_path)
+    published = features(space, "encoder", "--image", "picture.ppm")
+    space.run("train", "run.txtpb")
+    write_processor(folder, "CLIP", size=24, crop_size=12 if first_size == 12 else 30)
+    space.run("train", "run.txtpb", "train.steps=4")
+    assert torch.equal(features(space, "run", "--image", "picture.ppm"), published)
+
+
 def test_whisper_features_match(tmp_path):
     config = transformers.WhisperConfig(**WHISPER)
     model = saved(transformers.WhisperModel(config), tmp_path / "encoder")
@@ -112,14 +206,7 @@ def test_whisper_features_match(tmp_path):
 def test_a_frozen_encoder_is_unchanged_by_training_and_outlives_its_folder(tmp_path):
     saved_vision_tower("vit", tmp_path / "encoder")
     space = Workspace(tmp_path)
-    row = {"prompt": "<image>", "text": "noise", "images": ["picture.ppm"]}
-    (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 5)
-    (tmp_path / "run.txtpb").write_text("""
-        output: "run"
-        model { width: 16 layers: 1 image { fusion: GATED encoder { pretrained: "encoder" } } }
-        data { train { path: "rows.jsonl" } }
-        train { steps: 3 global_batch: 2 }
-        optimizer { groups { match: "image.encoder" frozen: true } }""")
+    write_frozen_run(tmp_path)
     published = features(space, "encoder", "--image", "picture.ppm")
     space.run("train", "run.txtpb", ranks=2)
     (tmp_path / "encoder").rename(tmp_path / "gone")
