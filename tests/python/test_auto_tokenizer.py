@@ -23,7 +23,7 @@ CLASS_NAMES = [None, "PreTrainedTokenizerFast", "LlamaTokenizerFast"]
 CLASS_NAMES += [f"{name}Tokenizer" for name in DECODER_CLASSES]
 OTHER_CLASS_NAMES = [
     f"{name}Tokenizer"
-    for name in (*classes.CLASSES, "Bart", "DistilBert", "Phi3", "Bloom")
+    for name in (*classes.CLASSES, "Bart", "DistilBert", "Phi3", "Bloom", "Parakeet", "Unheard")
     if name not in DECODER_CLASSES
 ]
 OTHER_FAMILIES = ["t5", "bert", "bart", "xlm-roberta", "mpnet", "whisper", "cohere", "granite"]
@@ -31,6 +31,7 @@ FAMILIES = [None, None, "llama", "mixtral", "qwen2", "qwen3_moe", "olmoe", "mini
 WHISPER_MARKS = ["<|startoftranscript|>", "<|en|>", "<|translate|>", "<|notimestamps|>"]
 # What only some classes treat in their own way.
 PECULIAR = [*MARKS, "<mask>", "[MASK]", "<extra_id_1>", "▁<PRE>", "<CLS>", "Sky", "--", "\t"]
+PECULIAR += ["<madeupword1>", "<ctrl100>"]
 
 
 def spec_for(chosen, is_byte_level):
@@ -62,7 +63,7 @@ def write_random_folder(folder, seed, names, families):
     name, family = dice.choice(names), dice.choice(families)
     if name is None and family in (None, "llama"):
         name = "PreTrainedTokenizerFast"
-    chosen = class_choice.class_for(name or "", family or "", is_byte_level=False)
+    chosen = class_choice.Declarations(family or "", name or "").chosen_class()
     spec = spec_for(chosen, is_byte_level=maybe() and name != "Phi3Tokenizer")
     for token in spec["added_tokens"]:
         token["normalized"] = maybe(0.3)
@@ -126,7 +127,7 @@ def ids_in_the_tools_environment(folders):
     ("names", "families", "count"),
     [
         (CLASS_NAMES, FAMILIES, 200),
-        (OTHER_CLASS_NAMES, [None, "gpt2"], 130),
+        (OTHER_CLASS_NAMES, [None, "gpt2"], 170),
         ([None], OTHER_FAMILIES, 30),
     ],
 )
@@ -172,37 +173,18 @@ def test_a_token_that_is_declared_twice_has_the_same_flags(tmp_path, files):
     )
 
 
-def test_families_have_the_classes_that_transformers_gives_them():
-    auto = transformers.models.auto.tokenization_auto
-    for family, name in auto.TOKENIZER_MAPPING_NAMES.items():
-        assert (family in class_choice.PLAIN_FAMILIES.split()) == (name == "TokenizersBackend")
-        if name != "TokenizersBackend" and family in auto.CONFIG_MAPPING_NAMES:
-            ours = class_choice.CLASS_OF_FAMILY[family]
-            # It has no name for a class whose library is missing.
-            assert name in (None, f"{ours}Tokenizer", f"{ours}TokenizerFast")
-            imposed = family in auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
-            assert imposed == (family in class_choice.FAMILIES_WITH_OWN_CLASS.split())
-    assert class_choice.CLASS_OF_FAMILY.keys() <= auto.TOKENIZER_MAPPING_NAMES.keys()
-    for alias, name in class_choice.ALIASES.items():
-        theirs = auto.tokenizer_class_from_name(f"{alias}Tokenizer")
-        assert issubclass(theirs, auto.tokenizer_class_from_name(f"{name}Tokenizer"))
-
-
 @pytest.mark.parametrize(
     ("file", "settings", "name"),
     [
         ("tokenizer_config.json", {"tokenizer_class": "XLNetTokenizerFast"}, "XLNetTokenizer"),
-        ("config.json", {"model_type": "xglm"}, "XGLMTokenizer"),
-        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["own.Own", None]}}, "own.Own"),
+        ("config.json", {"model_type": "camembert"}, "CamembertTokenizer"),
     ],
 )
-def test_an_unknown_class_is_refused_and_the_advice_gives_its_ids(tmp_path, file, settings, name):
+def test_another_class_is_refused_and_the_advice_gives_its_ids(tmp_path, file, settings, name):
     (tmp_path / "tokenizer.json").write_text(json.dumps(unigram_spec(3)))
     (tmp_path / file).write_text(json.dumps(settings))
     with pytest.raises(InputError, match=f"the class {name}, .* save_pretrained"):
         Folder(tmp_path)
-    if "auto_map" in settings:
-        return
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     theirs.save_pretrained(tmp_path / "new")
     path = tmp_path / "new" / "tokenizer_config.json"

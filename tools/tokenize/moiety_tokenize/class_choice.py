@@ -1,7 +1,13 @@
 """Which tokenizer class AutoTokenizer gives a folder, in transformers 5.27.
 
 A family is a `model_type`. Classes are named without the ending "Tokenizer" or "TokenizerFast".
+tests/python/test_tokenizer_choice.py holds these lists to those of transformers.
 """
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from .classes import CLASSES
 
 # The class of each family's folders that declare none.
 DEFAULTS = """
@@ -38,16 +44,23 @@ DEFAULTS = """
     wav2vec2 wav2vec2-bert wav2vec2-conformer; Whisper: whisper; XGLM: xglm; XLM: xlm;
     XLMRoberta: gte jina_embeddings_v3 metaclip_2 trocr xlm-roberta xmod; XLNet: xlnet
 """
-CLASS_OF_FAMILY = {
-    family: name.strip()
-    for name, families in (entry.split(":") for entry in DEFAULTS.split(";"))
-    for family in families.split()
-}
-# These get that class whatever they declare.
-FAMILIES_WITH_OWN_CLASS = """
-    hyperclovax_vision_v2 qwen2 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp siglip2
+# transformers has no model for these, so only a distrusted `model_name` gives them their class.
+WITHOUT_MODEL = """
+    Barthez: barthez; Bartpho: bartpho; Bert: nezha qdqbert realm retribert;
+    BertJapanese: bert-japanese; Bertweet: bertweet; ByT5: byt5; CodeLlama: code_llama; Cpm: cpm;
+    Herbert: herbert; MBart50: mbart50; MLuke: mluke; MyT5: myt5; Nllb: nllb; Phobert: phobert;
+    Roberta: mega; Wav2Vec2PhonemeCTC: wav2vec2_phoneme
 """
-# These get tokenizer.json as it is, whatever they declare.
+
+
+def by_family(table: str) -> dict[str, str]:
+    entries = (entry.split(":") for entry in table.split(";"))
+    return {family: name.strip() for name, families in entries for family in families.split()}
+
+
+CLASS_OF_FAMILY = by_family(DEFAULTS)
+IMPOSED_CLASS = CLASS_OF_FAMILY | by_family(WITHOUT_MODEL)
+# These get tokenizer.json as it is, whatever they declare, unless they have an `auto_map`.
 PLAIN_FAMILIES = """
     EvollaModel arctic aria beam bigbird_pegasus canary chatlm cohere_asr ernie4_5 ernie4_5_moe
     flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glmasr got_ocr2
@@ -59,21 +72,86 @@ PLAIN_FAMILIES = """
     openvla paddleocr_vl pegasus_x persimmon phi3 phi3_v phimoe pix2struct pixtral pocket_tts
     smolvlm stablelm step3_vl umt5 vipllava voxtral voxtral_realtime xlm-roberta-xl
 """
-PLAIN_CLASSES = ("", "Bloom", "PreTrained", "PythonBackend", "TokenizersBackend")
+# transformers does not believe what these declare, as a `model_type` or as a `model_name`.
+DISTRUSTED_FAMILIES = """
+    arctic chatlm cohere_asr ernie4_5 ernie4_5_moe fuyu h2ovl_chat hyperclovax hyperclovax_vision_v2
+    hyperclovax_vlm internlm2 internlm3 iquestcoder jamba llava llava_next minicpm3 minicpmv
+    minimax_m2 modernbert modernbert-decoder molmo molmo2 nemotron nvfp4 opencua openvla
+    paddleocr_vl phi3 phi3_v phimoe qwen2 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp siglip2
+    smolvlm step3_vl vipllava
+"""
+# The classes that transformers has and we do not reproduce.
+REFUSED_CLASSES = """
+    Albert Barthez Bartpho BertGeneration BertJapanese Bertweet BigBird BioGpt Blenderbot
+    BlenderbotSmall ByT5 CLIP CTRL Camembert Canine Clvp ConvBert Cpm CpmAnt DPRContextEncoder
+    DPRQuestionEncoder DPRReader Deberta DebertaV2 Dia Esm Esmc FNet FSMT FastSpeech2Conformer
+    Flaubert Funnel GPTNeoXJapanese GPTSw3 Herbert Lasr LayoutLMv2 LayoutLMv3 LayoutXLM Luke M2M100
+    MBart MBart50 MLuke Marian MarkupLM Mgpstr MistralCommonBackend MyT5 Nllb Nougat OpenAIGPT
+    PLBart Pegasus Perceiver Phobert Pop2Piano ProphetNet Rag Reformer RemBert RoCBert RoFormer
+    SeamlessM4T SentencePieceBackend Siglip Siglip2 Speech2Text SpeechT5 Splinter Tapas Tipsv2 Udop
+    VideoPrism Vits Wav2Vec2CTC Wav2Vec2PhonemeCTC XLM XLNet
+"""
+PLAIN_CLASSES = ("Bloom", "Parakeet", "PreTrained", "PythonBackend", "TokenizersBackend")
 ALIASES = (
     dict.fromkeys(("Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"), "Bert")
     | dict.fromkeys(("Bart", "LED", "Longformer", "Mvp"), "Roberta")
     | {"DistilBert": "Bert", "Phi3": "Llama"}
 )
+# A path that is spelled as one of these gets tokenizer.json as it is, even on a local disk.
+HUB_NAMES = """
+    allenai/dolma2-tokenizer deepseek-ai/deepseek-coder-* deepseek-ai/deepseek-r1-distill-llama-*
+    google/umt5-small naver-clova-ix/donut-* salesforce/blip2-flan-t5-* salesforce/blip2-opt-*
+    salesforce/instructblip-flan-t5-* stepfun-ai/step-3.7-*
+"""
 
 
-def class_for(declared: str, family: str, is_byte_level: bool) -> str | None:
-    """None stands for tokenizer.json as it is."""
-    name = declared.removesuffix("Fast").removesuffix("Tokenizer")
-    if family in PLAIN_FAMILIES.split():
-        return None
-    if not declared or family in FAMILIES_WITH_OWN_CLASS.split():
-        name = CLASS_OF_FAMILY.get(family, "")
-    elif name == "Llama" and is_byte_level:
-        return None
-    return None if name in PLAIN_CLASSES else ALIASES.get(name, name)
+def full_name(name: str) -> str:
+    return name if name.endswith("Backend") else f"{name}Tokenizer"
+
+
+KNOWN_CLASSES = {
+    full_name(name): name for name in (*CLASSES, *ALIASES, *PLAIN_CLASSES, *REFUSED_CLASSES.split())
+}
+
+
+def known_class(declared: str) -> str | None:
+    return KNOWN_CLASSES.get(declared.removesuffix("Fast"))
+
+
+def has_default(family: str) -> bool:
+    return family in CLASS_OF_FAMILY or family in PLAIN_FAMILIES.split()
+
+
+def ends_in_hub_name(path: str) -> bool:
+    return any(fnmatchcase(f"/{path.lower()}", f"*/{name}") for name in HUB_NAMES.split())
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """What a folder's files say that bears on its class."""
+
+    family: str
+    tokenizer_class: str = ""  # in tokenizer_config.json
+    config_class: str = ""  # the same key in config.json
+    model_name: str = ""
+    own_code: str = ""  # the class in `auto_map`
+    is_byte_level: bool = False
+
+    def needs_own_code(self) -> bool:
+        """Whether AutoTokenizer cannot load it without `trust_remote_code`."""
+        has_other = has_default(self.family) or known_class(self.tokenizer_class)
+        return bool(self.own_code) and not has_other
+
+    def chosen_class(self) -> str | None:
+        """None stands for tokenizer.json as it is, which a class that nobody knows gets too."""
+        declared = self.tokenizer_class or self.config_class
+        name = known_class(declared) if declared else CLASS_OF_FAMILY.get(self.family)
+        # Beside an `auto_map`, AutoTokenizer corrects no declaration, though it runs no code.
+        if declared and not self.own_code:
+            if self.family in PLAIN_FAMILIES.split():
+                return None
+            if {self.family, self.model_name} & {*DISTRUSTED_FAMILIES.split()}:
+                name = IMPOSED_CLASS.get(self.family, name)
+            elif name == "Llama" and self.is_byte_level:
+                return None
+        return None if name is None or name in PLAIN_CLASSES else ALIASES.get(name, name)

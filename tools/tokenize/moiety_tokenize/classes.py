@@ -33,6 +33,11 @@ def t5_sentinels(settings: Json) -> Json:
     return {"additional_special_tokens": listed + [f"<extra_id_{index}>" for index in range(count)]}
 
 
+def xglm_fillers(settings: Json) -> Json:
+    listed = settings.get("additional_special_tokens") or []
+    return {"additional_special_tokens": listed + [f"<madeupword{index}>" for index in range(7)]}
+
+
 def mpnet_mask(settings: Json) -> Json:
     mask = settings["mask_token"]
     return {"mask_token": {"content": mask, "lstrip": True}} if isinstance(mask, str) else {}
@@ -76,6 +81,7 @@ class TokenizerClass:
     closing: str = ""
     # The special tokens that lose flags such as `lstrip`: all, or those given as bare text.
     resets: Literal["none", "bare", "all"] = "none"
+    after_character_map: Json | None = None  # a second normalizer
 
     def pipeline(self, settings: Json, file: Json) -> Json:
         """What takes the place of these parts of tokenizer.json."""
@@ -87,6 +93,9 @@ class TokenizerClass:
         if model.get("unk_token") == DECLARED:
             model["unk_token"] = text_of(settings["unk_token"])
         kept = {"normalizer": steps.character_map(file.get("normalizer"))}
+        if self.after_character_map:
+            both = filter(None, (kept["normalizer"], self.after_character_map))
+            kept["normalizer"] = {"type": "Sequence", "normalizers": list(both)}
         return kept | self.steps(settings) | {"model": model}
 
     def frame(self, settings: Json, ids: dict[str, int]) -> Json:
@@ -162,6 +171,11 @@ CLASSES = {
         | named("<|END_OF_TURN_TOKEN|>", "eos"),
         resets="bare",
     ),
+    "Ergo": TokenizerClass(
+        steps.ergo,
+        spelled("<{kind}>", "bos", "unk", "pad") | named("<ctrl100>", "eos"),
+        BYTE_FALLBACK | {"unk_token": DECLARED},
+    ),
     "Gemma": TokenizerClass(
         steps.gemma,
         spelled("<{kind}>", "bos", "eos", "unk", "pad", "mask"),
@@ -193,6 +207,14 @@ CLASSES = {
     ),
     "Whisper": TokenizerClass(
         steps.gpt2, GPT2_TOKENS, opening=whisper_opening, closing="eos_token"
+    ),
+    "XGLM": TokenizerClass(
+        steps.xglm,
+        {key: text for key, text in ROBERTA_TOKENS.items() if key != "mask_token"},
+        {"type": "Unigram", "unk_id": 3, "byte_fallback": False},
+        xglm_fillers,
+        opening=opening_with("eos"),
+        after_character_map=steps.SINGLE_SPACES,
     ),
     "XLMRoberta": TokenizerClass(
         steps.xlm_roberta,

@@ -56,7 +56,7 @@ class Encoder:
             return
         if json.loads(tokenizer.to_str())["model"]["vocab"] != model["vocab"]:
             raise self.folder.unlike_class(
-                f"{self.folder.class_name}Tokenizer", "which reads its scores more exactly"
+                str(self.folder.class_name), "which reads its scores more exactly"
             )
 
     def ids(self, text: str) -> list[int]:

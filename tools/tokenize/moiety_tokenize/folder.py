@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .class_choice import class_for
+from . import mistral_regex
+from .class_choice import Declarations, ends_in_hub_name, full_name, has_default
 from .classes import CLASSES, TokenizerClass, text_of
 from .errors import InputError
 from .steps import Json
 
 NAMED_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+SET_PLAIN_CLASS = 'set "tokenizer_class" to "PreTrainedTokenizerFast"'
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -48,9 +50,10 @@ class Folder:
                 if isinstance(listed, dict)
                 else {entry[0]: number for number, entry in enumerate(listed)}
             )
-            self._is_byte_level = '"ByteLevel"' in json.dumps(self.spec | {"model": None})
-            self.class_name = self.class_in(str(self._config.get("model_type")))
+            self.declarations = self._declarations()
+            self.class_name = self.declarations.chosen_class()
             self._refuse_other_code()
+            self._refuse_hub_name()
             self.chosen = CLASSES[self.class_name] if self.class_name else None
             self.added: dict[str, Json] = {}
             self._next_id = len(self.pieces)
@@ -58,20 +61,17 @@ class Folder:
             self.ids = self.pieces | {text: token["id"] for text, token in self.added.items()}
             if self.chosen and self.chosen.opening:
                 self.spec["post_processor"] = self.chosen.frame(self._settings, self.ids)
+            if self.asks_for_mistral_regex and self._may_fix_mistral_regex():
+                mistral_regex.fix(self.spec, self.path.parent)
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
             raise InputError(
                 f"{self.path}, or a file beside it, is not as a tokenizer's is ({error!r})"
             ) from error
         self.splits_special_tokens = bool(self._settings.get("split_special_tokens"))
 
-    def class_in(self, family: str) -> str | None:
-        """The class that it would have in the folder of a model of this family."""
-        declared = self._settings.get("tokenizer_class") or self._config.get("tokenizer_class")
-        return class_for(declared or "", family, self._is_byte_level)
-
     @property
-    def declares_class(self) -> bool:
-        return bool(self._settings.get("tokenizer_class"))
+    def asks_for_mistral_regex(self) -> bool:
+        return bool(self._settings.get("fix_mistral_regex"))
 
     def has_steps_of(self, other: TokenizerClass) -> bool:
         """Whether that class would cut a text into words as this tokenizer does."""
@@ -100,25 +100,73 @@ class Folder:
 
     def unlike_class(self, name: str, cause: str) -> InputError:
         return InputError(
-            f"transformers reads {self.path.parent} with the class {name}, {cause}, so our ids "
-            "could differ. Load it with AutoTokenizer, and write it to a new folder with "
-            'save_pretrained. In the tokenizer_config.json there, set "tokenizer_class" to '
-            '"PreTrainedTokenizerFast"'
-            + (' and remove "auto_map"' if "auto_map" in self._settings else "")
+            f"transformers reads {self.path.parent} with the class {full_name(name)}, {cause}, so "
+            "our ids could differ. Load it with AutoTokenizer, and write it to a new folder with "
+            f"save_pretrained. In the tokenizer_config.json there, {SET_PLAIN_CLASS}"
         )
 
     def _optional(self, name: str) -> Json:
         path = self.path.parent / name
         return json_object(path) if path.is_file() else {}
 
-    def _refuse_other_code(self) -> None:
+    def _declarations(self) -> Declarations:
+        config = self._config
         own_code = self._settings.get("auto_map")
         if isinstance(own_code, dict):
             own_code = own_code.get("AutoTokenizer")
-        if own_code:
-            raise self.unlike_class(own_code[-1] or own_code[0], "which is the folder's own code")
+        declared = [files.get("tokenizer_class") or "" for files in (self._settings, config)]
+        family = config.get("model_type")
+        if family == "encoder-decoder" and not any(declared) and not own_code:
+            family = config["encoder"]["model_type"]
+        return Declarations(
+            family=str(family),
+            tokenizer_class=declared[0],
+            config_class=declared[1],
+            model_name=str(config.get("model_name")),
+            own_code=(own_code[-1] or own_code[0]) if own_code else "",
+            is_byte_level='"ByteLevel"' in json.dumps(self.spec | {"model": None}),
+        )
+
+    def _in_doubt(self, how: str, other_way_out: str = "") -> InputError:
+        return InputError(
+            f"transformers reads {self.path.parent} {how}. To use its tokenizer.json as it is, "
+            f"{SET_PLAIN_CLASS} in its tokenizer_config.json{other_way_out}"
+        )
+
+    def _refuse_other_code(self) -> None:
+        if self.declarations.needs_own_code():
+            raise self._in_doubt(
+                f"only with the class {self.declarations.own_code} in its auto_map, which is the "
+                "folder's own code, so our ids could differ"
+            )
+        if self.class_name == "Llama" and self.declarations.is_byte_level:
+            raise self._in_doubt(
+                "with the class LlamaTokenizer, which loses the spaces of a byte-level tokenizer"
+            )
         if self.class_name and self.class_name not in CLASSES:
-            raise self.unlike_class(f"{self.class_name}Tokenizer", "which has steps of its own")
+            raise self.unlike_class(self.class_name, "which has steps of its own")
+
+    def _refuse_hub_name(self) -> None:
+        """One folder must have one set of ids, however its path is spelled."""
+        if self.class_name is None or self.declarations.own_code:
+            return
+        how = f"with the class {full_name(self.class_name)} or without it"
+        if ends_in_hub_name(str(self.path.parent.absolute())):
+            raise self._in_doubt(
+                f"{how}, by whether its path is spelled as the model's name on the Hub",
+                ". To use the class, rename the folder",
+            )
+        # The saved name takes the path's place if transformers lacks the family.
+        saved = str(self._config.get("_name_or_path"))
+        if ends_in_hub_name(saved) and not has_default(self.declarations.family):
+            raise self._in_doubt(
+                f"{how}, by whether it heeds the _name_or_path {saved!r} in config.json",
+                ". To use the class, remove that key",
+            )
+
+    def _may_fix_mistral_regex(self) -> bool:
+        has_config = (self.path.parent / "config.json").is_file()
+        return has_config and mistral_regex.applies(self._config, len(self.ids))
 
     def _combine(self) -> None:
         own = self.spec.get("added_tokens") or []

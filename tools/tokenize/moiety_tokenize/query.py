@@ -1,8 +1,9 @@
 """Answers the requests of the program itself, each a JSON object on standard input."""
 
+from dataclasses import replace
 from typing import Any
 
-from .class_choice import class_for
+from .class_choice import Declarations
 from .classes import CLASSES
 from .encoder import Encoder
 from .folder import Folder
@@ -11,14 +12,24 @@ from .steps import Json
 
 def tokenizer_for_export(folder: Folder, family: str) -> Json:
     """What an export needs for transformers to give the ids that it gives in `folder`."""
-    there = folder.class_in(family)
-    if there is not None and there == folder.class_name and folder.declares_class:
+    # The export has a config.json of its own.
+    moved = replace(folder.declarations, family=family, config_class="", model_name="")
+    there = moved.chosen_class()
+    depends_on_config = folder.asks_for_mistral_regex or moved.needs_own_code()
+    if (
+        there is not None
+        and there == folder.class_name
+        and moved.tokenizer_class
+        and not depends_on_config
+    ):
         return {}
     reply: Json = {}
-    if folder.chosen is not None or there is not None:
-        settings = folder.named_tokens() | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if folder.chosen is not None or there is not None or depends_on_config:
+        settings: Json = folder.named_tokens() | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        if folder.asks_for_mistral_regex:
+            settings["fix_mistral_regex"] = False
         reply = {"tokenizer": folder.spec, "settings": settings}
-    imposed = class_for("PreTrainedTokenizerFast", family, is_byte_level=True)
+    imposed = Declarations(family, "PreTrainedTokenizerFast").chosen_class()
     if imposed is not None and not folder.has_steps_of(CLASSES[imposed]):
         reply["problem"] = (
             f"transformers tokenizes for any {family} model in that family's own way, which is not "

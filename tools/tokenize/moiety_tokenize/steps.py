@@ -11,6 +11,7 @@ QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTER+|\p{N}"
     r"| ?[^\sLETTERS\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+SINGLE_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
 SPACE_DECODERS = [
     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
     {"type": "ByteFallback"},
@@ -27,6 +28,10 @@ def byte_level(settings: Json, use_regex: bool = True) -> Json:
     }
 
 
+def isolating(words: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
+
+
 def gpt2(settings: Json) -> Json:
     return {"normalizer": None, "pre_tokenizer": byte_level(settings), "decoder": byte_level({})}
 
@@ -37,8 +42,8 @@ def gpt_neox(settings: Json) -> Json:
 
 def qwen(letters: str, settings: Json) -> Json:
     words = QWEN_WORDS.replace("LETTERS", letters.strip("[]")).replace("LETTER", letters)
-    split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
-    steps = {"type": "Sequence", "pretokenizers": [split, byte_level(settings, use_regex=False)]}
+    parts = [isolating(words), byte_level(settings, use_regex=False)]
+    steps = {"type": "Sequence", "pretokenizers": parts}
     return gpt2(settings) | {"normalizer": NFC, "pre_tokenizer": steps}
 
 
@@ -64,6 +69,10 @@ def gemma(_: Json) -> Json:
         "pre_tokenizer": None,
         "decoder": {"type": "Sequence", "decoders": SPACE_DECODERS},
     }
+
+
+def ergo(settings: Json) -> Json:
+    return gemma(settings) | {"post_processor": None}
 
 
 def cohere(settings: Json) -> Json:
@@ -107,6 +116,11 @@ def xlm_roberta(settings: Json) -> Json:
 
 def t5(_: Json) -> Json:
     return xlm_roberta({})
+
+
+def xglm(settings: Json) -> Json:
+    spaces = xlm_roberta(settings)["decoder"]
+    return {"pre_tokenizer": spaces, "decoder": spaces}
 
 
 def character_map(normalizer: Json | None) -> Json | None:
