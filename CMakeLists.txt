@@ -4,11 +4,13 @@ project(moiety VERSION 0.1.0 LANGUAGES C CXX
 
 option(MOIETY_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(MOIETY_TESTS "Build the tests" OFF)
-set(MOIETY_TEST_FOLDERS "" CACHE STRING "Build only the tests in these folders of tests/")
+option(MOIETY_UNITY "Compile many files as one, for a quick first build; OFF suits clangd" ON)
+set(MOIETY_TEST_FOLDERS "" CACHE STRING "Build only the tests in these folders, such as model/moe")
 set(MOIETY_HOST_OPTIMIZATION -O1 CACHE STRING "For all but the kernels; -O0 compiles faster")
 set(MOIETY_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 include(cmake/Toolchain.cmake)
+include(cmake/Sources.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Protobuf.cmake)
 if(MOIETY_WITH_CUDA)

@@ -60,30 +60,3 @@ else()
   set(MOIETY_WITH_CUDA OFF)
 endif()
 message(STATUS "CUDA back end: ${MOIETY_WITH_CUDA}")
-
-# Adds the .cc files of each folder to `target`. A folder compiles as one unit, because parsing
-# library headers takes most of the time; so private names must be unique within a folder. Files
-# that match EXCEPT are left out.
-function(moiety_add_folders target)
-  cmake_parse_arguments(PARSE_ARGV 1 option "" EXCEPT "")
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  foreach(folder ${option_UNPARSED_ARGUMENTS})
-    file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
-    if(option_EXCEPT)
-      list(FILTER sources EXCLUDE REGEX "/(${option_EXCEPT})[^/]*$")
-    endif()
-    target_sources(${target} PRIVATE ${sources})
-    string(MAKE_C_IDENTIFIER ${folder} group)
-    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-  endforeach()
-endfunction()
-
-# The sanitizers' builds are two more in CI, so their largest targets parse library headers once.
-function(moiety_precompile_if_sanitized target)
-  if(MOIETY_SANITIZE)
-    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <cmath> <deque> <filesystem>
-      <fstream> <functional> <future> <iostream> <map> <numeric> <random> <set> <span>
-      <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/strings/str_split.h>
-      <google/protobuf/descriptor.pb.h> <google/protobuf/text_format.h> <nlohmann/json.hpp> ${ARGN})
-  endif()
-endfunction()

@@ -1,6 +1,9 @@
 add_library(moiety_launcher STATIC)
-moiety_add_folders(moiety_launcher bench checkpoint commands config data diagnostics doctor eval
-  generate hf job losses media memory metrics plan report step stop tokenizer train)
+# The stand-in wraps a call from commands/ into doctor/, so those two must be in different units.
+moiety_add_sources(moiety_launcher EXCEPT main.cc UNITS
+  "data|media"
+  "commands|bench|generate|plan|report"
+  "train|diagnostics|eval|losses|metrics|step|stop")
 find_package(Eigen3 REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
@@ -20,7 +23,6 @@ target_link_libraries(moiety_launcher PUBLIC moiety_model absl::time
   Zimg ZLIB::ZLIB)
 target_compile_definitions(moiety_launcher PUBLIC MOIETY_VERSION="${PROJECT_VERSION}")
 moiety_add_protos(moiety_launcher)
-moiety_precompile_if_sanitized(moiety_launcher)
 
 include(report/page/Embed.cmake)
 add_executable(moiety main.cc)

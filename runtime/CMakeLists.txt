@@ -1,6 +1,5 @@
 add_library(moiety_runtime STATIC)
-moiety_add_folders(moiety_runtime autograd base core cpu io math ops ops/attention optim
-                   EXCEPT vector_kernels)
+moiety_add_sources(moiety_runtime EXCEPT "cpu/vector_kernels|cuda/")
 target_include_directories(moiety_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(moiety_runtime INTERFACE cxx_std_20)
 target_link_libraries(moiety_runtime
@@ -27,7 +26,7 @@ moiety_vector_kernels(Avx2 HWY_AVX2 -march=haswell -mtune=generic)
 moiety_vector_kernels(Avx512 HWY_AVX3 -march=skylake-avx512)
 
 if(MOIETY_WITH_CUDA)
-  moiety_add_folders(moiety_runtime cuda EXCEPT cudnn_attention)
+  moiety_add_sources(moiety_runtime ONLY cuda/ EXCEPT cuda/cudnn_attention UNITS cuda)
   target_sources(moiety_runtime PRIVATE cuda/launch.cu cuda/sort.cu)
   # The tests' stand-in for a GPU runs the PTX from which the machine code is made.
   set(MOIETY_PTX_FOLDER ${PROJECT_BINARY_DIR}/ptx CACHE INTERNAL "")

@@ -1,27 +1,30 @@
 find_package(GTest REQUIRED)
 
-set(folders ${MOIETY_TEST_FOLDERS})
+# The sanitizers' builds compile little more than Sanitized.cmake runs.
+set(sanitized_commands system/media system/urgent_stop system/watchdog)
 if(MOIETY_SANITIZE STREQUAL thread)
-  set(folders media_data model parallel runtime)
+  set(folders runtime/core parallel model/decoder launcher/checkpoint launcher/losses/contrastive
+    ${sanitized_commands})
 elseif(MOIETY_SANITIZE)
-  set(folders launcher media_data model multimodal parallel recipes runtime)
-elseif(NOT folders)
-  file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cc)
-  list(TRANSFORM folders REPLACE "/.*" "")
-  list(REMOVE_DUPLICATES folders)
+  set(folders runtime parallel model launcher ${sanitized_commands})
+elseif(MOIETY_TEST_FOLDERS)
+  set(folders ${MOIETY_TEST_FOLDERS})
+else()
+  set(folders runtime parallel model launcher system)
 endif()
+list(JOIN folders | folders)
 
 add_library(moiety_plain_attention STATIC support/plain_attention.cc)
 target_link_libraries(moiety_plain_attention PUBLIC moiety_runtime oneDNN)
 
 add_library(moiety_test_objects OBJECT)
-moiety_add_folders(moiety_test_objects ${folders} support EXCEPT plain_attention)
+moiety_add_sources(moiety_test_objects ONLY "support|${folders}"
+  EXCEPT "support/plain_attention|system/preload" UNITS runtime "parallel|model" launcher system)
 target_link_libraries(moiety_test_objects PUBLIC moiety_launcher moiety_plain_attention GTest::gmock)
 target_compile_definitions(moiety_test_objects PUBLIC MOIETY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(moiety_test_objects PRIVATE -O0)
 add_executable(moiety_tests)
 target_link_libraries(moiety_tests PRIVATE moiety_test_objects)
-moiety_precompile_if_sanitized(moiety_test_objects <gmock/gmock.h>)
 
 set(environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OPENBLAS_NUM_THREADS=1
@@ -47,7 +50,7 @@ moiety_add_tests(ranks "Ranks*" ${MPIEXEC_EXECUTABLE} --oversubscribe -np 5)
 set_tests_properties(ranks PROPERTIES COST 2)
 
 foreach(preload file_faults file_systems)
-  add_library(${preload} MODULE cluster/${preload}.cc)
+  add_library(${preload} MODULE system/preload/${preload}.cc)
   set_target_properties(${preload} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   add_dependencies(moiety_tests moiety ${preload})
 endforeach()
@@ -59,16 +62,16 @@ moiety_add_tests(commands "Command*")
 set_tests_properties(commands PROPERTIES COST 3)  # the longest start first
 
 add_test(NAME vector_code_is_private
-         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/vector_code_is_private.sh
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/runtime/cpu/vector_code_is_private.sh
                  $<TARGET_OBJECTS:moiety_Avx512>)
 
 add_test(NAME kills
          COMMAND ${PROJECT_SOURCE_DIR}/tools/kill_trial.py --kills 4 --program $<TARGET_FILE:moiety>)
 add_test(NAME sweep
          COMMAND ${PROJECT_SOURCE_DIR}/tools/sweep/sweep.py --seeds 4 --program $<TARGET_FILE:moiety>)
-add_test(NAME slurm COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cluster/slurm_test.sh $<TARGET_FILE:moiety>)
-add_test(NAME install
-         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR})
+add_test(NAME slurm COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/system/slurm_test.sh $<TARGET_FILE:moiety>)
+add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/system/install_test.sh
+                              ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR})
 set_tests_properties(install kills slurm sweep PROPERTIES
   ENVIRONMENT "${environment}" TIMEOUT 1200 SKIP_RETURN_CODE 77)
 

@@ -5,8 +5,8 @@
 
 #include "launcher/eval/evaluation.h"
 #include "launcher/step/objective.h"
-#include "tests/parallel/ranks_fixture.h"
 #include "tests/support/files.h"
+#include "tests/support/ranks_fixture.h"
 
 namespace moiety::test {
 namespace {

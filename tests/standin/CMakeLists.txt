@@ -2,7 +2,7 @@
 # functions of CUDA, cuBLASLt and NCCL that it calls, and so the real ones are left out.
 moiety_find_library(OpenBLAS cblas.h openblas)
 add_library(moiety_standin OBJECT)
-moiety_add_folders(moiety_standin core cuda dry libraries ptx)
+moiety_add_sources(moiety_standin ONLY [a-z]+/ EXCEPT tests/ UNITS core cuda dry libraries ptx)
 target_link_libraries(moiety_standin PUBLIC moiety_parallel moiety_plain_attention OpenBLAS)
 target_compile_definitions(moiety_standin PRIVATE MOIETY_PTX_FOLDER="${MOIETY_PTX_FOLDER}")
 # Each PTX instruction rounds by itself, so the compiler must fuse none.
@@ -28,7 +28,7 @@ target_link_libraries(planted_faults PRIVATE moiety_standin moiety_parallel)
 
 # Every test again, now with a GPU, and those of the stand-in itself.
 add_executable(moiety_tests-standin)
-moiety_add_folders(moiety_tests-standin tests)
+moiety_add_sources(moiety_tests-standin ONLY tests/)
 target_link_libraries(moiety_tests-standin PRIVATE moiety_standin moiety_test_objects)
 target_compile_options(moiety_tests-standin PRIVATE -O0)
 add_dependencies(moiety_tests-standin moiety moiety-standin planted_faults)

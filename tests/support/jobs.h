@@ -8,7 +8,8 @@ namespace moiety::test {
 // The process of one rank, among the children of mpirun.
 pid_t process_of_rank(const Process& mpirun, int rank);
 
-// Makes the program's `call`th write, sync or rename go wrong. See tests/cluster/file_faults.cc.
+// Makes the program's `call`th write, sync or rename go wrong. See
+// tests/system/preload/file_faults.cc.
 Words file_fault(const std::string& kind, int call);
 
 void flip_bit(const std::string& path, int64_t offset);

@@ -3,7 +3,7 @@
 
 #include "model/config/media_shape.h"
 #include "runtime/base/random.h"
-#include "tests/parallel/ranks_fixture.h"
+#include "tests/support/ranks_fixture.h"
 
 namespace moiety::test {
 

@@ -1,4 +1,4 @@
-#include "tests/media_data/media_files.h"
+#include "tests/support/media_files.h"
 
 #include <png.h>
 #include <sndfile.h>

@@ -2,7 +2,7 @@
 
 #include "google/protobuf/text_format.h"
 #include "launcher/job/resolve.h"
-#include "tests/parallel/ranks_fixture.h"
+#include "tests/support/ranks_fixture.h"
 
 namespace moiety::test {
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs a finished build, and uses it from elsewhere as a user and as another project would.
-#   tests/install_test.sh CMAKE BUILD
+#   tests/system/install_test.sh CMAKE BUILD
 set -euo pipefail
 cmake=$1 build=$2
 scratch=$(mktemp -d)

@@ -1,6 +1,6 @@
 // Training, evaluating and generating on images and clips, with the real program.
-#include "tests/media_data/media_files.h"
 #include "tests/support/jobs.h"
+#include "tests/support/media_files.h"
 
 namespace moiety::test {
 namespace {

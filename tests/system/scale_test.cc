@@ -31,10 +31,11 @@ TEST_F(CommandScale, SixteenRanksMatchOne) {
 
 TEST_F(CommandScale, TwoHostsMatchOneRank) {
   const Words settings{"train", "run.txtpb", "loss.diversity=0", "parallel.rebalance_every=3"};
-  const Outcome outcome = Process(Words{MOIETY_SOURCE_DIR "/tests/two_hosts.sh", moiety_on(0)[0]} +
-                                      settings + Words{"output=two"},
-                                  folder)
-                              .wait();
+  const Outcome outcome =
+      Process(Words{MOIETY_SOURCE_DIR "/tests/system/two_hosts.sh", moiety_on(0)[0]} + settings +
+                  Words{"output=two"},
+              folder)
+          .wait();
   if (outcome.status == 77) GTEST_SKIP() << outcome.err;
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_THAT(outcome.out, testing::HasSubstr("4 ranks on 2 hosts"));

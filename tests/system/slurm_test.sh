@@ -109,8 +109,8 @@ EOF
 }
 
 start_slurm
-# shellcheck source=tests/cluster/slurm_cases.sh
-source "$source_dir/tests/cluster/slurm_cases.sh"
+# shellcheck source=tests/system/slurm_cases.sh
+source "$source_dir/tests/system/slurm_cases.sh"
 for case in ${CASES:-${cases[*]}}; do
   $case
 done

@@ -2,9 +2,6 @@
 
 #include "absl/strings/str_format.h"
 #include "launcher/checkpoint/checksums.h"
-#include "launcher/job/resources.h"
-#include "launcher/metrics/step_log.h"
-#include "parallel/comm/stragglers.h"
 #include "tests/support/jobs.h"
 #include "tests/support/saving.h"
 
@@ -130,46 +127,6 @@ TEST(RanksSkipping, AGradientThatIsNotFiniteOnOneRankLeavesNoTrace) {
   rig.step(samples, 2);
   for (const char* part : {kWeights, "means", "variances"})
     EXPECT_EQ(rig.gather(part), untouched.gather(part));
-}
-
-TEST(StepLog, KeepsWholeLinesUpToTheCheckpoint) {
-  const TempFolder folder;
-  const auto kept = [&](const std::string& log, int64_t step) {
-    const StepLog reopened(folder.write("log", log), step);
-    return folder.read("log");
-  };
-  const std::string two = "{\"step\":1}\r\n\n{\"step\":2}";
-  EXPECT_EQ(kept(two + "\n{\"step\":3}\n{\"step\":1", 2), two + "\n");
-  EXPECT_EQ(kept(two + std::string("\n\0\0\0\n", 5), 5), two + "\n");
-  EXPECT_EQ(kept(two, 2), two + "\n");
-  EXPECT_EQ(kept(two, 0), "");
-  EXPECT_THAT([&] { kept("\n[{\"step\":1}]\n", 3); }, is_refused_with("Move it away"));
-}
-
-TEST(RollCall, BlamesTheSilentThenTheBusyThenTheLinks) {
-  using testing::StartsWith;
-  EXPECT_THAT(name_stragglers({{"a", "sum"}, {"a", ""}, {"b", {}}}),
-              StartsWith("rank 2 on b did not"));
-  EXPECT_THAT(name_stragglers({{"a", "sum"}, {"a", ""}}), StartsWith("rank 1 on a did not"));
-  EXPECT_THAT(name_stragglers({{"a", "sum"}, {"b", "gather"}}),
-              testing::HasSubstr("rank 1 on b in gather; rank 0 on a in sum"));
-  EXPECT_THAT(name_stragglers(std::vector<RankStatus>(20)), testing::HasSubstr("and 12 more"));
-}
-
-TEST(GpuChoice, IsRightWhetherATaskSeesOneGpuOrAll) {
-  for (int local_rank = 0; local_rank < 8; ++local_rank) {
-    EXPECT_EQ(gpu_for(local_rank, 1), 0);
-    EXPECT_EQ(gpu_for(local_rank, 8), local_rank);
-  }
-}
-
-TEST(GpuChoice, ARankThatIsBoundToOneCoreIsToldHowToGetMore) {
-  EXPECT_THAT(
-      shortage_of_cpus(2, 2).value_or(""),
-      testing::ContainsRegex("2 CPUs .* NCCL's proxy .* at least 3: mpirun --bind-to none"));
-  EXPECT_TRUE(shortage_of_cpus(1, 1));
-  EXPECT_FALSE(shortage_of_cpus(2, 1));
-  EXPECT_FALSE(shortage_of_cpus(3, 8));
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "launcher/config/parse.h"
 #include "launcher/job/resolve.h"
-#include "launcher/step/lr_schedule.h"
 #include "tests/support/files.h"
 #include "tests/support/rig.h"
 
@@ -92,22 +91,6 @@ TEST(Config, ResolvingTwiceChangesNothing) {
   resolve(again);
   EXPECT_EQ(to_text(again), resolved);
   EXPECT_THAT(resolved, testing::HasSubstr("bias_rate: 0.001"));
-}
-
-TEST(Schedule, WarmsUpAndThenFollowsItsShape) {
-  const auto rates = [](const char* schedule) {
-    const config::Run run =
-        small_run({schedule, "train.steps=110", "optimizer.warmup_steps=10",
-                   "optimizer.learning_rate=1", "optimizer.min_learning_rate=0.2"});
-    std::vector<double> result;
-    for (const int step : {1, 10, 60, 99, 110, 500})
-      result.push_back(learning_rate_at(run.optimizer(), step));
-    return result;
-  };
-  EXPECT_TRUE(all_close(rates("optimizer.schedule=CONSTANT"), {0.1, 1, 1, 1, 1, 1}, 1e-12));
-  EXPECT_TRUE(
-      all_close(rates("optimizer.schedule=COSINE"), {0.1, 1, 0.6, 0.2236477, 0.2, 0.2}, 1e-7));
-  EXPECT_TRUE(all_close(rates("optimizer.schedule=WSD"), {0.1, 1, 1, 0.6, 0.2, 0.2}, 1e-12));
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "runtime/kernels/team.h"
-#include "tests/media_data/media_files.h"
 #include "tests/support/data_files.h"
+#include "tests/support/media_files.h"
 
 namespace moiety::test {
 namespace {

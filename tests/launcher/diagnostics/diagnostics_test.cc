@@ -9,7 +9,7 @@
 #include "launcher/diagnostics/histogram.h"
 #include "launcher/diagnostics/probe.h"
 #include "model/config/media_shape.h"
-#include "tests/recipes/recipe_rig.h"
+#include "tests/support/recipe_rig.h"
 
 namespace moiety::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "launcher/media/reader.h"
-#include "tests/media_data/media_files.h"
 #include "tests/support/files.h"
+#include "tests/support/media_files.h"
 #include "tests/support/rig.h"
 
 namespace moiety::test {

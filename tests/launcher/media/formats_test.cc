@@ -5,8 +5,8 @@
 
 #include "launcher/media/raster.h"
 #include "launcher/media/sound.h"
-#include "tests/media_data/media_files.h"
 #include "tests/support/files.h"
+#include "tests/support/media_files.h"
 
 namespace moiety::test {
 namespace {

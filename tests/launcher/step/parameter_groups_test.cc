@@ -4,8 +4,8 @@
 
 #include "launcher/config/recipe.h"
 #include "launcher/step/lr_schedule.h"
-#include "tests/recipes/recipe_rig.h"
 #include "tests/support/files.h"
+#include "tests/support/recipe_rig.h"
 
 namespace moiety::test {
 namespace {

@@ -6,7 +6,7 @@
 #include "launcher/job/resolve.h"
 #include "launcher/losses/pairs.h"
 #include "model/hf/export_choice.h"
-#include "tests/multimodal/media_batches.h"
+#include "tests/support/media_batches.h"
 
 namespace moiety::test {
 namespace {

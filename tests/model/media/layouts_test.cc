@@ -1,5 +1,5 @@
 #include "launcher/data/shares.h"
-#include "tests/multimodal/media_batches.h"
+#include "tests/support/media_batches.h"
 
 namespace moiety::test {
 namespace {

@@ -1,7 +1,7 @@
 // Overlap, rebalancing and bounded memory on several ranks.
 #include <gmock/gmock.h>
 
-#include "tests/parallel/ranks_fixture.h"
+#include "tests/support/ranks_fixture.h"
 
 namespace moiety::test {
 namespace {

@@ -1,7 +1,7 @@
 // The lifetime of parameters in a pass.
 #include <set>
 
-#include "tests/parallel/ranks_fixture.h"
+#include "tests/support/ranks_fixture.h"
 
 namespace moiety::test {
 namespace {

@@ -1,6 +1,6 @@
 // An optimizer that the rest of the program has never heard of.
 #include "launcher/step/objective.h"
-#include "tests/parallel/ranks_fixture.h"
+#include "tests/support/ranks_fixture.h"
 
 namespace moiety::test {
 namespace {

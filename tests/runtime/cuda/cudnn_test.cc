@@ -10,7 +10,7 @@
 #include "runtime/cuda/cudnn_attention.h"
 #include "runtime/cuda/fast_paths.h"
 #include "runtime/ops/attention/fused.h"
-#include "tests/runtime/attention_trial.h"
+#include "tests/runtime/ops/attention/trial.h"
 
 namespace moiety::test {
 namespace {

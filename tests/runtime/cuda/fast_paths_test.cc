@@ -6,8 +6,8 @@
 
 #include "runtime/core/fused_attention.h"
 #include "runtime/core/timeline.h"
-#include "tests/runtime/attention_trial.h"
-#include "tests/runtime/op_cases.h"
+#include "tests/runtime/ops/attention/trial.h"
+#include "tests/runtime/ops/op_cases.h"
 #include "tests/support/rig.h"
 
 #ifdef MOIETY_WITH_CUDA

@@ -3,7 +3,7 @@
 #include "runtime/ops/grouping.h"
 #include "runtime/ops/linear.h"
 #include "runtime/ops/norm.h"
-#include "tests/runtime/op_cases.h"
+#include "tests/runtime/ops/op_cases.h"
 #include "tests/support/devices.h"
 
 namespace moiety::test {

@@ -3,7 +3,7 @@
 #include "runtime/ops/diversity.h"
 #include "runtime/ops/experts.h"
 #include "runtime/ops/router_losses.h"
-#include "tests/runtime/op_cases.h"
+#include "tests/runtime/ops/op_cases.h"
 #include "tests/support/devices.h"
 
 namespace moiety::test {

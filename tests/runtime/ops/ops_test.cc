@@ -1,4 +1,4 @@
-#include "tests/runtime/op_cases.h"
+#include "tests/runtime/ops/op_cases.h"
 
 namespace moiety::test {
 namespace {

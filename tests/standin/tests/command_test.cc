@@ -35,7 +35,7 @@ class StandInCommands : public JobTest {
 TEST_F(StandInCommands, FourRanksOnTwoHostsMatchTheCpu) {
   const Words settings{"loss.diversity=0", "parallel.rebalance_every=3", "precision=FP32"};
   const Outcome outcome =
-      Process(Words{MOIETY_SOURCE_DIR "/tests/two_hosts.sh"} + on_stand_in(0) +
+      Process(Words{MOIETY_SOURCE_DIR "/tests/system/two_hosts.sh"} + on_stand_in(0) +
                   Words{"train", "run.txtpb", "output=two", "device=CUDA"} + settings,
               folder)
           .wait();

@@ -1,5 +1,5 @@
 // cuDNN at the sizes of real training, which only a real GPU has the speed for.
-#include "tests/runtime/attention_trial.h"
+#include "tests/runtime/ops/attention/trial.h"
 
 namespace moiety::test {
 namespace {

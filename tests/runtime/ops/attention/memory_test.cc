@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "runtime/ops/attention/fused.h"
-#include "tests/runtime/attention_trial.h"
+#include "tests/runtime/ops/attention/trial.h"
 #include "tests/support/simulated_attention.h"
 
 namespace moiety::test {

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "runtime/ops/attention/rope.h"
-#include "tests/runtime/attention_trial.h"
-#include "tests/runtime/op_cases.h"
+#include "tests/runtime/ops/attention/trial.h"
+#include "tests/runtime/ops/op_cases.h"
 
 namespace moiety::test {
 namespace {
