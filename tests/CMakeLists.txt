@@ -65,6 +65,7 @@ add_test(NAME vector_code_is_private
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/runtime/cpu/vector_code_is_private.sh
                  $<TARGET_OBJECTS:moiety_Avx512>)
 
+add_test(NAME layers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/layers_test.py)
 add_test(NAME kills
          COMMAND ${PROJECT_SOURCE_DIR}/tools/kill_trial.py --kills 4 --program $<TARGET_FILE:moiety>)
 add_test(NAME sweep

@@ -10,12 +10,12 @@
 #include "launcher/eval/evaluation.h"
 #include "launcher/metrics/profile.h"
 #include "launcher/metrics/progress.h"
-#include "launcher/metrics/run_logs.h"
 #include "launcher/stop/stop_policy.h"
 #include "launcher/stop/stop_signals.h"
 #include "launcher/stop/urgent_stop.h"
 #include "launcher/tokenizer/tokenizer_files.h"
 #include "launcher/train/early_stopping.h"
+#include "launcher/train/run_logs.h"
 #include "launcher/train/starting_point.h"
 
 namespace moiety {

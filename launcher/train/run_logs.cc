@@ -1,4 +1,4 @@
-#include "launcher/metrics/run_logs.h"
+#include "launcher/train/run_logs.h"
 
 #include "launcher/diagnostics/diagnostics.h"
 
