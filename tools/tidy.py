@@ -26,13 +26,18 @@ def precompile_libraries() -> None:
     subprocess.run(["clang++-22", *options, header, "-o", LIBRARIES], check=True)
 
 
-def clang_flags(unit: Path, command: str) -> list[str]:
+def search_flags(command: str) -> list[str]:
+    """The macros and the folders of headers."""
     words = shlex.split(re.sub(r"-isystem[ =]", "-isystem", command))
-    kept = ("-I", "-D", "-isystem", "-m", "-fopenmp")
-    flags = ["-std=c++20", *(word for word in words if word.startswith(kept))]
+    return [word for word in words if word.startswith(("-I", "-D", "-isystem"))]
+
+
+def clang_flags(unit: Path, command: str) -> list[str]:
+    words = shlex.split(command)
+    target = [word for word in words if word.startswith(("-m", "-fopenmp"))]
+    flags = ["-std=c++20", *search_flags(command), *target]
     if unit.suffix != ".cu":
-        fits = not any(flag.startswith(("-m", "-fopenmp")) for flag in flags)
-        return [*flags, "-include-pch", str(LIBRARIES)] if fits else flags
+        return flags if target else [*flags, "-include-pch", str(LIBRARIES)]
     toolkit = Path(next(word for word in words if word.endswith("nvcc"))).resolve().parent.parent
     # Clang still includes this header, which CUDA 13 dropped.
     stubs = LIBRARIES.parent
