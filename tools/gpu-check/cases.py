@@ -54,8 +54,9 @@ MEDIA = """data.train.path=media.jsonl model.image.size=16 model.audio.max_frame
     optimizer.learning_rate=3e-4"""
 ENCODED = f"""{MEDIA} model.image.fusion=EARLY model.image.encoder.stem=true
     model.image.connector.pool_to=4 model.audio.fusion=QUERY"""
-# Its temperature magnifies a cosine's rounding 14 times, so it is compared in fp32.
 CONTRASTIVE = f"{ENCODED} model.heads.contrastive_width=16"
+# The usual temperature magnifies a cosine's rounding 14 times, which only fp32 can bear.
+CONTRASTIVE_BF16 = f"{CONTRASTIVE} model.heads.contrastive_temperature=1"
 GATED = f"""{MEDIA} model.image.fusion=GATED model.cross_attention.initial_gate=0.5
     model.audio.fusion=NATIVE model.attention.modality_bias=true model.experts.reserved.audio=2"""
 CROSSED = f"""{MEDIA} model.image.fusion=GATED model.audio.fusion=GATED
@@ -95,6 +96,7 @@ TRAINING = [
     Case("experts on the host", against_cpu, "BF16", OFFLOADED),
     Case("early and query fusion", against_cpu, "BF16", ENCODED),
     Case("contrastive loss", against_cpu, "FP32", CONTRASTIVE),
+    Case("contrastive loss, bf16", against_cpu, "BF16", CONTRASTIVE_BF16),
     Case("gated and native fusion", against_cpu, "FP32", GATED),
     Case("gated fusion, bf16", against_cpu, "BF16", CROSSED, quick=False),
     Case("norms, activations, dropout", against_cpu, "BF16", LAYERS),
