@@ -23,6 +23,42 @@ TEST_F(Ranks, RawGradientsMatchOneRankInEveryLayout) {
   }
 }
 
+double distance_between(const Row& one, const Row& other) {
+  double squares = 0;
+  for (const double gap : reference::add(one, other, -1)) squares += gap * gap;
+  return std::sqrt(squares);
+}
+
+// Each rank rounds its part of a token's sum over experts, and all later roundings then fall
+// differently. So each tensor is held to fp32, within twice the error that one rank makes in bf16.
+// Tokens go to every expert, since a near tie that fell the other way would widen that bound.
+TEST_F(Ranks, RawGradientsMatchOneRankInBf16) {
+  const auto gradients = [](const Settings& settings, MPI_Comm ranks) {
+    Rig rig(small_run(settings + "model.router.top_k=7" + "model.experts.shared_width=5" +
+                      "train.micro_batch=2"),
+            ranks);
+    rig.gradients(random_samples(rig.run, {9, 4, 9, 1, 7, 9, 3}, 1));
+    return rig.gather(kGradients);
+  };
+  const Weights exact = gradients({}, MPI_COMM_SELF);
+  const Weights alone = gradients({"precision=BF16"}, MPI_COMM_SELF);
+  const std::vector<std::pair<int, std::string>> layouts{{2, "parallel.expert=1"},
+                                                         {3, "parallel.expert=3"},
+                                                         {4, "parallel.ranks_per_host=2"},
+                                                         {5, "parallel.expert=3"}};
+  for (const auto& layout : layouts) {
+    on_ranks(layout.first, [&](MPI_Comm ranks) {
+      SCOPED_TRACE(testing::PrintToString(layout));
+      const Weights spread = gradients({"precision=BF16", layout.second}, ranks);
+      for (const auto& [key, values] : exact) {
+        EXPECT_LE(distance_between(spread.at(key), values),
+                  2 * distance_between(alone.at(key), values))
+            << key;
+      }
+    });
+  }
+}
+
 TEST_F(Ranks, OverlapAndChunksChangeNothing) {
   for (const char* setting : {"parallel.overlap=false", "parallel.chunks=1", "parallel.chunks=5"}) {
     expect_same_as_one_rank(3, {setting, "model.tie_embeddings=true"}, {3, 12, 8});

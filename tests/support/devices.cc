@@ -124,17 +124,28 @@ void overwrite(const Tensor& tensor, const std::vector<double>& values) {
 }
 
 testing::AssertionResult all_close(const std::vector<double>& actual,
-                                   const std::vector<double>& expected, double tolerance) {
+                                   const std::vector<double>& expected, double tolerance,
+                                   std::optional<double> rms_tolerance) {
   if (actual.size() != expected.size()) {
     return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
   }
   double largest = 0;
   for (const double value : expected) largest = std::fmax(largest, std::abs(value));
+  double squared_errors = 0;
+  double squares = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
     if (!(std::abs(actual[i] - expected[i]) <= tolerance * largest)) {
       return testing::AssertionFailure() << "value " << i << " is " << actual[i] << ", not "
                                          << expected[i] << " (the largest is " << largest << ")";
     }
+    squared_errors += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    squares += expected[i] * expected[i];
+  }
+  const double bound = rms_tolerance.value_or(tolerance);
+  if (std::sqrt(squared_errors) > bound * std::sqrt(squares)) {
+    return testing::AssertionFailure()
+           << "the relative RMS error is " << std::sqrt(squared_errors / squares) << ", above "
+           << bound;
   }
   return testing::AssertionSuccess();
 }

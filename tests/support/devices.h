@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -46,8 +47,17 @@ Tensor upload(Device& device, const std::vector<double>& values, const Shape& sh
 std::vector<double> download(const Tensor& tensor);
 void overwrite(const Tensor& tensor, const std::vector<double>& values);
 
-// Every value is within `tolerance` of the expected one, relative to the largest of those.
+// No error is above `tolerance` times the largest expected value, and the errors' root mean square
+// is not above `rms_tolerance` (by default the same) times that of the expected values. The second
+// bound sees an error that is small beside the largest value but is everywhere.
 testing::AssertionResult all_close(const std::vector<double>& actual,
-                                   const std::vector<double>& expected, double tolerance);
+                                   const std::vector<double>& expected, double tolerance,
+                                   std::optional<double> rms_tolerance = std::nullopt);
+
+// For a result that was rounded a few times to the 8 bits of bf16.
+inline testing::AssertionResult bf16_close(const std::vector<double>& actual,
+                                           const std::vector<double>& expected) {
+  return all_close(actual, expected, 8 * 0x1p-8, 3 * 0x1p-8);
+}
 
 }  // namespace moiety::test

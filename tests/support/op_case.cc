@@ -168,7 +168,9 @@ void check_op(const OpCase& op, Device& device, DType precision) {
   const Expected expected = op.reference(exact);
   ASSERT_EQ(result.outputs.size(), expected.outputs.size());
   for (size_t i = 0; i < result.outputs.size(); ++i) {
-    EXPECT_TRUE(all_close(result.outputs[i], reference::flatten(expected.outputs[i]), tolerance))
+    const Row values = reference::flatten(expected.outputs[i]);
+    EXPECT_TRUE(precision == DType::kBF16 ? bf16_close(result.outputs[i], values)
+                                          : all_close(result.outputs[i], values, tolerance))
         << "output " << i;
   }
   for (size_t i = 0; i < expected.losses.size(); ++i) {

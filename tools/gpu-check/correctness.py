@@ -52,12 +52,17 @@ def unit_tests(attempt: Attempt, pattern: str, wrapper: Sequence[str] = ()) -> s
     options = [f"--gtest_filter={chosen}", "--gtest_brief=1", "--gtest_output=json:tests.json"]
     attempt.run([*wrapper, str(HOME / "bin/moiety_tests"), *options])
     suites = json.loads((attempt.folder / "tests.json").read_text())["testsuites"]
-    results = [test["result"] for suite in suites for test in suite["testsuite"]]
-    passed, skipped = results.count("COMPLETED"), results.count("SKIPPED")
-    attempt.figures = {"passed": passed, "skipped": skipped}
+    results = {
+        f"{suite['name']}.{test['name']}": test["result"]
+        for suite in suites
+        for test in suite["testsuite"]
+    }
+    passed = list(results.values()).count("COMPLETED")
+    skipped = [name for name, result in results.items() if result == "SKIPPED"]
+    attempt.figures = {"passed": passed, "skipped": len(skipped)}
     if passed == 0:
-        raise Failed(f"no test ran ({skipped} skipped): is the device there?")
-    return f"{passed} passed" + (f", {skipped} skipped" if skipped else "")
+        raise Failed(f"no test ran ({len(skipped)} skipped): is the device there?")
+    return "\n".join([f"{passed} passed", *(f"skipped {name}" for name in skipped)])
 
 
 def large_tests(attempt: Attempt, pattern: str) -> str:

@@ -45,11 +45,11 @@ std::set<std::string> compare_with_cpu(const OpCase& op, Device& device) {
   const OpResult actual = run_op(op, device, DType::kBF16);
   for (size_t i = 0; i < actual.outputs.size(); ++i) {
     SCOPED_TRACE(concat("output ", i));
-    expect_bf16_close(actual.outputs[i], expected.outputs[i]);
+    EXPECT_TRUE(bf16_close(actual.outputs[i], expected.outputs[i]));
   }
   for (size_t i = 0; i < actual.gradients.size(); ++i) {
     SCOPED_TRACE(concat("the gradient of input ", i));
-    expect_bf16_close(actual.gradients[i], expected.gradients[i]);
+    EXPECT_TRUE(bf16_close(actual.gradients[i], expected.gradients[i]));
   }
   std::set<std::string> names;
   for (const TimedInterval& interval : timeline.take()) names.insert(interval.name);
@@ -63,6 +63,9 @@ TEST_P(FastPaths, ExpertsMatchTheCpuAndRepeat) {
     EXPECT_EQ(compare_with_cpu(op, device()).contains("grouped GEMM"),
               should_group(device(), GetParam()));
   }
+  if (!should_group(device(), GetParam())) {
+    GTEST_SKIP() << "only the plain GEMMs were checked: the grouped GEMM needs Hopper and CUTLASS";
+  }
 }
 
 TEST_P(FastPaths, AttentionMatchesTheCpuAndRepeats) {
@@ -73,6 +76,9 @@ TEST_P(FastPaths, AttentionMatchesTheCpuAndRepeats) {
     EXPECT_THAT(ran, testing::IsSupersetOf({"fused attention", "fused attention backward"}));
     const bool padded = op.name.ends_with("packed") || op.name.ends_with("documents");
     EXPECT_EQ(ran.contains("ScatterRows"), padded);
+  }
+  if (!should_fuse(GetParam())) {
+    GTEST_SKIP() << "only the plain GEMMs were checked: this moiety was built without cuDNN";
   }
 }
 

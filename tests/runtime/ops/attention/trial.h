@@ -14,19 +14,6 @@
 
 namespace moiety::test {
 
-// The second bound sees an error that is small beside the largest value but is everywhere.
-inline void expect_bf16_close(const std::vector<double>& actual,
-                              const std::vector<double>& expected) {
-  ASSERT_TRUE(all_close(actual, expected, 8 * 0x1p-8));
-  double errors = 0;
-  double squares = 0;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    errors += (actual[i] - expected[i]) * (actual[i] - expected[i]);
-    squares += expected[i] * expected[i];
-  }
-  EXPECT_LE(std::sqrt(errors), 3 * 0x1p-8 * std::sqrt(squares));
-}
-
 inline std::vector<Span> spans_of_lengths(const std::vector<int64_t>& lengths) {
   std::vector<Span> spans;
   Range rows;
@@ -118,7 +105,7 @@ struct AttentionTrial {
     const std::vector<Tensor> expected = run(reference, DType::kF32);
     for (size_t i = 0; i < actual.size(); ++i) {
       SCOPED_TRACE(concat("result ", i));
-      expect_bf16_close(download(actual[i]), download(expected[i]));
+      EXPECT_TRUE(bf16_close(download(actual[i]), download(expected[i])));
     }
   }
 
