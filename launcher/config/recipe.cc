@@ -43,7 +43,8 @@ bool matches_part(const std::string& pattern, const std::string& parameter) {
 }
 
 // The names with a * for each layer's number, each once.
-std::string outline_of(const std::vector<std::string>& parameters) {
+std::string outline_of(std::vector<std::string> parameters) {
+  std::ranges::sort(parameters);
   std::vector<std::string> outline;
   for (const std::string& name : parameters) {
     std::string general;

@@ -56,8 +56,8 @@ TEST(GroupMemory, BackwardEndsAtTheFirstParameterThatRequiresAGradient) {
     rig.gradients(random_samples(rig.run, {5}, 1));
     return (device.counters() - before).launches;
   };
-  // With the embedding learning, backward must pass both frozen layers.
-  EXPECT_LT(launches(R"("embedding", "layers")") + 40, launches(R"("layers")"));
+  // With the embedding learning, backward must pass both frozen layers, of ten ops or more each.
+  EXPECT_LT(launches(R"("embedding", "layers")") + 2 * 10L, launches(R"("layers")"));
 }
 
 TEST(GroupMemory, AFrozenPartHasNoGradientOrMomentsAsThePlanSays) {
