@@ -9,8 +9,8 @@
 #include "launcher/job/reserve_memory.h"
 #include "launcher/job/resolve.h"
 #include "launcher/job/resources.h"
-#include "launcher/memory/learning.h"
 #include "launcher/memory/paths.h"
+#include "launcher/memory/trainable.h"
 #include "launcher/stop/own_ranks.h"
 #include "launcher/train/training_loop.h"
 #include "parallel/comm/launch.h"
@@ -79,7 +79,7 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
               << "% of the experts stay on the device (memory.resident_share)\n";
   }
   if (const int64_t learning =
-          outline.total_size() - std::llround(most_learning(inputs.run, outline).frozen);
+          outline.total_size() - std::llround(most_trainable(inputs.run, outline).frozen);
       learning < outline.total_size()) {
     std::cout << "note: " << (inputs.run.train().stages_size() > 1 ? "at most " : "") << learning
               << " of the parameters learn, and the rest are frozen\n";

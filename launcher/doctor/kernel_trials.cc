@@ -191,7 +191,7 @@ void try_optimizer(Trial& trial) {
                        .gradients = trial.values("gradients", shape, DType::kF32),
                        .copy = trial.values("copy", shape),
                        .state = {zeros(), zeros()}};
-  AdamW(0.9, 0.95, 1e-8).apply(tensors);
+  AdamW(0.9, 0.95, 1e-8).apply({tensors});
   trial.answer("the weights", tensors.weights);
   trial.answer("their copy", tensors.copy);
   trial.answer("the variances", tensors.state[1]);

@@ -26,27 +26,26 @@ LocalModel::LocalModel(const config::Run& run, Communicator& link, DType precisi
   store.allocate(false);
 }
 
-Pass LocalModel::pass_over(const Batch& batch, ForwardHooks& hooks) const {
+Pass LocalModel::pass_over(Batch batch, ForwardHooks& hooks) const {
   Pass pass{.store = &store,
-            .batch = &batch,
+
             .experts = &group,
             .hooks = &hooks,
             .documents = batch.documents(),
             .sequences = {store.device(), batch.lengths}};
   for (const Range rows : pass.documents) pass.spans.push_back({rows, rows});
   pass.positions = positions_in(pass.spans, store.device());
+  pass.batch = std::make_shared<Batch>(std::move(batch));
   return pass;
 }
 
 void LocalModel::forward_in_training(Tape& tape, const Batch& batch, ForwardHooks& hooks,
                                      const Decoder::ReadStates& read) const {
-  const std::vector<Batch> parts = group.options().halves ? batch.halves() : std::vector{batch};
   std::vector<Pass> passes;
-  for (const Batch& part : parts) {
-    Pass& pass = passes.emplace_back(pass_over(part, hooks));
-    pass.dropout_seed = seed;
-    pass.is_last_half = &part == &parts.back();
+  for (Batch& part : group.options().halves ? batch.halves() : std::vector{batch}) {
+    passes.emplace_back(pass_over(std::move(part), hooks)).dropout_seed = seed;
   }
+  passes.front().is_last_half = passes.size() == 1;
   Schedule<Pass> schedule(tape, group, std::move(passes));
   decoder.forward(schedule, read);
 }
@@ -66,7 +65,7 @@ Tensor LocalModel::states(const Batch& batch, ForwardHooks& hooks) const {
 Tensor LocalModel::next_logits(const std::vector<Prompt>& fed, KvCache& cache) const {
   require(fed.size() <= cache.lengths.size(), "generation: the cache has too few sequences");
   Batch batch;
-  Pass pass{.store = &store, .batch = &batch, .experts = &group, .cache = &cache};
+  Pass pass{.store = &store, .experts = &group, .cache = &cache};
   std::vector<int32_t> last_rows;
   for (int64_t sequence = 0; sequence < std::ssize(cache.lengths); ++sequence) {
     const int64_t first = std::ssize(batch.tokens);
@@ -86,6 +85,7 @@ Tensor LocalModel::next_logits(const std::vector<Prompt>& fed, KvCache& cache) c
   }
   pass.sequences = {store.device(), batch.lengths};
   pass.positions = positions_in(pass.spans, store.device());
+  pass.batch = std::make_shared<Batch>(std::move(batch));
   Tape tape(false);
   return decoder.head().logits(states(tape, std::move(pass)).value, last_rows);
 }

@@ -18,7 +18,7 @@ struct LocalModel {
 
   const World& world() const { return communicator.world(); }
   // One that neither trains nor has a cache.
-  Pass pass_over(const Batch& batch, ForwardHooks& hooks = ForwardHooks::none()) const;
+  Pass pass_over(Batch batch, ForwardHooks& hooks = ForwardHooks::none()) const;
 
   // With dropout, and in halves if the options say so. The hooks must outlive backward.
   void forward_in_training(Tape& tape, const Batch& batch, ForwardHooks& hooks,

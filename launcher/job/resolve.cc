@@ -79,7 +79,11 @@ void resolve_schedule(config::Run& run) {
 config::Run read_config(const std::filesystem::path& path,
                         const std::vector<std::string>& overrides) {
   config::Run run;
-  is_override(path) ? apply_override(path, run) : parse_file(path, run);
+  if (is_override(path)) {
+    apply_override(path, run);
+  } else {
+    parse_file(path, run);
+  }
   for (const std::string& assignment : overrides) apply_override(assignment, run);
   return run;
 }

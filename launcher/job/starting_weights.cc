@@ -11,7 +11,11 @@ void fill_starting_weights(const config::Run& run, const std::vector<Slice>& sli
   const EncoderWeights encoders(run.model());
   for (const Slice& slice : slices) {
     if (encoders.fill(slice)) continue;
-    decoder ? decoder->fill(slice, run.seed()) : initialize(slice, run.seed());
+    if (decoder) {
+      decoder->fill(slice, run.seed());
+    } else {
+      initialize(slice, run.seed());
+    }
   }
 }
 

@@ -28,7 +28,11 @@ StoredModel::StoredModel(const World& world, const std::string& folder,
     } else {
       manifest = read_manifest(checkpoint);
       const fs::path config = RunFolder(folder).config();
-      fs::exists(config) ? parse_file(config, run) : run.CopyFrom(manifest.run());
+      if (fs::exists(config)) {
+        parse_file(config, run);
+      } else {
+        run.CopyFrom(manifest.run());
+      }
       if (run.model().has_tokenizer() && fs::exists(kept_tokenizer(run_folder))) {
         run.mutable_model()->set_tokenizer(kept_tokenizer(run_folder));
       }

@@ -48,7 +48,11 @@ class Adviser {
       found_.push_back("with " + constraints_to_lift(run_, ranks_));
     try_more_host_memory();
     if (const auto count = fewest_ranks(run_)) found_.push_back(on_ranks(*count));
-    purpose_.kind == Purpose::Kind::kGeneration ? try_less_text() : try_shorter_sequences();
+    if (purpose_.kind == Purpose::Kind::kGeneration) {
+      try_less_text();
+    } else {
+      try_shorter_sequences();
+    }
     try_smaller_batches();
     if (found_.empty()) try_all_together();
     if (!found_.empty()) return concat(lack_, "It would fit ", absl::StrJoin(found_, ", or "));

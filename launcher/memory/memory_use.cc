@@ -6,7 +6,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "launcher/config/optimizer.h"
 #include "launcher/memory/paths.h"
 #include "model/config/media_shape.h"
 #include "parallel/sharding/buckets.h"
@@ -94,6 +93,7 @@ MemoryModel::MemoryModel(const config::Run& run, const Resources& ranks, Purpose
       if (expert_tensors_.empty() || size > *expert_tensors_.rbegin())
         largest_of_experts_ = &parameter;
       expert_tensors_.insert(size);
+      moved_ = std::max(moved_, kWord * real(1 + std::ssize(optimizer_->state_of(parameter))));
     } else if (parameter.trained) {
       if (parameter.always_fp32) always_fp32_ += real(size);
       if (parameter.name != "embedding" && parameter.name != "head")
@@ -116,7 +116,8 @@ double MemoryModel::most_load(const ExpertLayout& layout) const {
 
 // A rank owns at most one share of an expert for each expert-parallel group. Rebalancing may fill
 // every slot.
-MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices, const Learning& learning,
+MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices,
+                                                   const TrainableCounts& learning,
                                                    bool after_moves) const {
   if (!trains()) return {};
   const ExpertLayout& layout = choices.layout;
@@ -137,7 +138,7 @@ MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices, const
           owned * held * kWord * (1 + states * learns)};
 }
 
-double MemoryModel::buffers(const Choices& choices, const Learning& learning) const {
+double MemoryModel::buffers(const Choices& choices, const TrainableCounts& learning) const {
   const ExpertLayout& layout = choices.layout;
   // The pool rounds up each parameter's value, gradient and three tensors of state.
   const double rounding =
@@ -175,17 +176,15 @@ double MemoryModel::between_passes(const Choices& choices, bool with_moves) cons
       replicated_ / layout.ranks() + layers_ * slot_ * layout.slots_of(0) / layout.ep_groups();
   bytes = std::max(bytes, 2 * kWord * owned / kernels::kFlatWidth);
   if (choices.options.resident_share < 1 && largest_of_experts_ != nullptr) {
-    const auto optimizer = make_optimizer(run_.optimizer());
     const int64_t owners =
-        optimizer->needs_whole_matrices(*largest_of_experts_) ? 1 : layout.ep_groups();
+        optimizer_->needs_whole_matrices(*largest_of_experts_) ? 1 : layout.ep_groups();
     return std::max(bytes,
-                    real(offloaded_update_bytes(*optimizer, *largest_of_experts_,
+                    real(offloaded_update_bytes(*optimizer_, *largest_of_experts_,
                                                 divide_up(*expert_tensors_.rbegin(), owners) + 64,
                                                 ranks_.precision)));
   }
   // A layer's arriving state lies beside its leaving state.
-  return std::max(bytes,
-                  with_moves ? 3 * kWord * slot_ * layout.slots_of(0) / layout.ep_groups() : 0);
+  return std::max(bytes, with_moves ? moved_ * slot_ * layout.slots_of(0) / layout.ep_groups() : 0);
 }
 
 // The cache, and the pass over the prompts. Their heads' answers may use the library's attention.
@@ -249,7 +248,7 @@ double MemoryModel::samples(const ExpertLayout& layout) const {
 }
 
 // All but what depends on the passes.
-MemoryUse MemoryModel::use_in_stage(const Choices& choices, const Learning& learning) const {
+MemoryUse MemoryModel::use_in_stage(const Choices& choices, const TrainableCounts& learning) const {
   const ExpertLayout& layout = choices.layout;
   const double stored = real(size_of(ranks_.precision));
   const double gradient = trains() ? kWord : 0;
@@ -284,7 +283,7 @@ MemoryUse MemoryModel::use_in_stage(const Choices& choices, const Learning& lear
   // While experts change places, some are in both.
   if (offloads && moves)
     use.on_host +=
-        slot_ * (2 * (stored + 4 * kWord) + 3 * kWord * layout.slots_of(0) / layout.ep_groups());
+        slot_ * (2 * (stored + kWord + moved_) + moved_ * layout.slots_of(0) / layout.ep_groups());
   if (stages_.size() > 1)
     use.on_host += 2 * master * std::max(slot_, real(bucket_capacity(std::llround(replicated_))));
   if (use.on_host > 0) use.on_host += use.on_host / 64 + use.buffers;
@@ -302,7 +301,7 @@ MemoryUse MemoryModel::use_in_stage(const Choices& choices, const Learning& lear
 MemoryUse MemoryModel::use(const Choices& choices, double load_limit) const {
   MemoryUse use;
   MemoryUse on_host;
-  for (const Learning& learning : stages_) {
+  for (const TrainableCounts& learning : stages_) {
     const MemoryUse stage = use_in_stage(choices, learning);
     use = std::ranges::max(use, stage, {}, &MemoryUse::peak);
     on_host.on_host = std::max(on_host.on_host, stage.on_host);

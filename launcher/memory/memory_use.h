@@ -4,7 +4,8 @@
 #include <set>
 
 #include "launcher/config/config.pb.h"
-#include "launcher/memory/learning.h"
+#include "launcher/config/optimizer.h"
+#include "launcher/memory/trainable.h"
 #include "model/config/architecture.h"
 
 namespace moiety {
@@ -97,18 +98,18 @@ class MemoryModel {
 
   // If no layer brings a rank more than `load_limit` times the mean rank's rows.
   MemoryUse use(const Choices& choices, double load_limit) const;
-  // The load if every token of the set chooses one rank's experts.
+  // The load if every token of the group chooses one rank's experts.
   double most_load(const ExpertLayout& layout) const;
 
  private:
   struct ExpertState;
 
-  ExpertState expert_state(const Choices& choices, const Learning& learning,
+  ExpertState expert_state(const Choices& choices, const TrainableCounts& learning,
                            bool after_moves) const;
-  MemoryUse use_in_stage(const Choices& choices, const Learning& learning) const;
+  MemoryUse use_in_stage(const Choices& choices, const TrainableCounts& learning) const;
   double passes(const Choices& choices, double load, bool worst_routing) const;
   double between_passes(const Choices& choices, bool with_moves) const;
-  double buffers(const Choices& choices, const Learning& learning) const;
+  double buffers(const Choices& choices, const TrainableCounts& learning) const;
   double generation(Workload pass) const;
   double samples(const ExpertLayout& layout) const;
   bool trains() const { return purpose_.trains(); }
@@ -118,9 +119,11 @@ class MemoryModel {
   const Resources& ranks_;
   Purpose purpose_;
   ModelOutline outline_{model_};
-  std::vector<Learning> stages_ = learning_in_stages(run_, outline_);
+  std::vector<TrainableCounts> stages_ = trainable_in_stages(run_, outline_);
   double layers_ = moe_layer_count(model_);
   double slot_ = real(outline_.expert_size()) / std::max(1.0, layers_);  // one expert's weights
+  std::unique_ptr<Optimizer> optimizer_ = make_optimizer(run_.optimizer());
+  double moved_ = 0;                  // the bytes of an expert's element with its optimizer state
   std::set<int64_t> expert_tensors_;  // the sizes that those have
   const Parameter* largest_of_experts_ = nullptr;
   // Outside the routed experts.

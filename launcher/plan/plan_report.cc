@@ -112,7 +112,9 @@ struct PlanReport : PlanRequest {
     absl::PrintF("A step has %d sequences of %d tokens\n", run.train().global_batch(),
                  run.data().sequence_length());
     absl::PrintF(
-        "\nPredicted for %d rank%s in sets of %d, with micro-batches of %d and an even load\n",
+        "\nPredicted for %d rank%s in expert-parallel groups of %d, with micro-batches of %d and "
+        "an "
+        "even load\n",
         ranks, ranks == 1 ? "" : "s", group_size(it), it.memory_plan.micro_batch);
     absl::PrintF("  Memory on a rank  %s\n", in_gib(memory.reserved()));
     for (const auto& [kind, bytes] : {std::pair("weights", memory.weights),

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "launcher/memory/learning.h"
+#include "launcher/memory/trainable.h"
 
 namespace moiety {
 namespace {
@@ -35,7 +35,7 @@ class Predictor {
 
   Prediction predict() {
     count_token_traffic();
-    const Learning most = most_learning(run_, outline_);
+    const TrainableCounts most = most_trainable(run_, outline_);
     const double replicated = most.replicated.learning;
     const double experts = local_experts_ * most.share_of_experts();
     add_gradient_traffic(replicated, layout_.ranks(), per_host_);

@@ -66,7 +66,7 @@ void Trainer::begin_step(int64_t step) {
 std::vector<Slice> Trainer::weight_slices() const {
   std::vector<Slice> slices = model_.store.value_slices();
   for (Slice& master : optimizer_.slices(kWeights)) {
-    if (master.parameter->working.value.dtype() != DType::kF32) slices.push_back(std::move(master));
+    if (master.parameter->dtype() != DType::kF32) slices.push_back(std::move(master));
   }
   return slices;
 }

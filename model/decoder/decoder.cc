@@ -40,12 +40,12 @@ Cost Decoder::cost(Workload work) const {
   embedding_.add_context(work);
   work.in_flight = cost_of(blocks_, work).in_flight;
   Cost cost = cost_of(blocks_, work).then(head_.cost(work));
-  if (work.with_backward && work.options.holds_first_gradients) {
+  if (work.with_backward && work.options.holds_first_gradients && !work.recomputes_blocks()) {
     // While the first block's weight gradients wait, it releases nothing.
     Cost first;
     for (const Sublayer& sublayer : blocks_.front().sublayers()) {
       const Cost own = sublayer.cost(work);
-      first = {.saved = first.saved + own.saved + own.held,
+      first = {.saved = first.saved + own.saved + own.saved_if_deferred,
                .scratch = std::max(first.scratch, own.scratch)};
     }
     cost.scratch = std::max(cost.scratch, first.peak() - cost.saved);

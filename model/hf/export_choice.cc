@@ -61,7 +61,7 @@ config::Model essence_of(const config::Model& model) {
 
 // Lists the fields of `wanted` that `held` does not match, with their values.
 void list_differences(const google::protobuf::Message& wanted,
-                      const google::protobuf::Message& held, const std::string& prefix,
+                      const google::protobuf::Message& saved_if_deferred, const std::string& prefix,
                       Obstacles& differences) {
   using google::protobuf::util::MessageDifferencer;
   const auto* reflection = wanted.GetReflection();
@@ -69,13 +69,13 @@ void list_differences(const google::protobuf::Message& wanted,
     const auto* field = wanted.GetDescriptor()->field(index);
     std::string path = concat(prefix, field->name());
     if (field->message_type() != nullptr && !field->is_repeated()) {
-      list_differences(reflection->GetMessage(wanted, field), reflection->GetMessage(held, field),
-                       path + ".", differences);
+      list_differences(reflection->GetMessage(wanted, field),
+                       reflection->GetMessage(saved_if_deferred, field), path + ".", differences);
       continue;
     }
     MessageDifferencer differencer;
     differencer.set_message_field_comparison(MessageDifferencer::EQUIVALENT);
-    if (differencer.CompareWithFields(wanted, held, {field}, {field})) continue;
+    if (differencer.CompareWithFields(wanted, saved_if_deferred, {field}, {field})) continue;
     std::string value;
     if (!field->is_repeated()) {
       google::protobuf::TextFormat::PrintFieldValueToString(wanted, field, -1, &value);
@@ -86,18 +86,19 @@ void list_differences(const google::protobuf::Message& wanted,
 
 // The settings that a reader of this config.json would not arrive at.
 Obstacles lost_in(const std::string& config, const config::Model& model) {
-  config::Model held = parse_hf_config(config, "config.json").model;
+  config::Model saved_if_deferred = parse_hf_config(config, "config.json").model;
   // A bias of zeros stands for none.
-  if (!model.router().selection_bias()) held.mutable_router()->set_selection_bias(false);
+  if (!model.router().selection_bias())
+    saved_if_deferred.mutable_router()->set_selection_bias(false);
   config::Model wanted = essence_of(model);
-  held = essence_of(held);
+  saved_if_deferred = essence_of(saved_if_deferred);
   // Where the dense layers differ, naming their width too would mislead.
-  if (wanted.has_dense() != held.has_dense()) {
+  if (wanted.has_dense() != saved_if_deferred.has_dense()) {
     wanted.mutable_dense()->clear_width();
-    held.mutable_dense()->clear_width();
+    saved_if_deferred.mutable_dense()->clear_width();
   }
   Obstacles obstacles;
-  list_differences(wanted, held, "model.", obstacles);
+  list_differences(wanted, saved_if_deferred, "model.", obstacles);
   return obstacles;
 }
 

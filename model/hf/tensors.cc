@@ -144,19 +144,19 @@ class TensorLister {
 }  // namespace
 
 std::vector<HfTensor::Run> HfTensor::runs(Range elements) const {
-  const Range held{larger(elements.begin, first),
-                   smaller(elements.end, first + element_count(shape))};
-  if (held.begin >= held.end) return {};
-  if (interleaved_head == 0) return {{held, held.begin - first}};
+  const Range saved_if_deferred{larger(elements.begin, first),
+                                smaller(elements.end, first + element_count(shape))};
+  if (saved_if_deferred.begin >= saved_if_deferred.end) return {};
+  if (interleaved_head == 0) return {{saved_if_deferred, saved_if_deferred.begin - first}};
   // Row i of a head's first half is its row 2i there, and of its second half row 2i + 1.
   const int64_t width = element_count(shape) / shape.front();
   const int64_t half = interleaved_head / 2;
   std::vector<Run> result;
-  for (int64_t begin = held.begin; begin < held.end;) {
+  for (int64_t begin = saved_if_deferred.begin; begin < saved_if_deferred.end;) {
     const int64_t row = (begin - first) / width;
     const int64_t in_head = row % interleaved_head;
     const int64_t their_row = row - in_head + 2 * (in_head % half) + in_head / half;
-    const int64_t end = smaller(held.end, first + (row + 1) * width);
+    const int64_t end = smaller(saved_if_deferred.end, first + (row + 1) * width);
     result.push_back({{begin, end}, their_row * width + (begin - first) % width});
     begin = end;
   }

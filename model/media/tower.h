@@ -8,10 +8,12 @@ namespace moiety {
 // All that the items of one modality pass on their way to the decoder.
 class Tower {
  public:
-  Tower(const MediaShape& shape, const Scope& scope) : shape_(shape) {
-    if (shape.fusion() != config::NATIVE) encoder_.emplace(shape, scope.within("encoder"));
-    connector_.emplace(shape, scope.within("connector"));
-  }
+  Tower(const MediaShape& shape, const Scope& scope)
+      : shape_(shape),
+        encoder_(shape.fusion() == config::NATIVE
+                     ? nullptr
+                     : std::make_unique<Encoder>(shape, scope.within("encoder"))),
+        connector_(shape, scope.within("connector")) {}
 
   const MediaShape& shape() const { return shape_; }
 
@@ -25,18 +27,18 @@ class Tower {
   }
 
   Features forward(Tape& tape, const Pass& pass, const MediaItems& items) const {
-    return connector_->forward(tape, pass, items, encode(tape, pass, items));
+    return connector_.forward(tape, pass, items, encode(tape, pass, items));
   }
 
   // If each clip is as long as it may be, and nothing is frozen.
   Cost cost(const Workload& work) const {
-    return (encoder_ ? encoder_->cost(work) : Cost()).then(connector_->cost(work));
+    return (encoder_ ? encoder_->cost(work) : Cost()).then(connector_.cost(work));
   }
 
  private:
   MediaShape shape_;
-  std::optional<Encoder> encoder_;
-  std::optional<Connector> connector_;
+  std::unique_ptr<Encoder> encoder_;
+  Connector connector_;
 };
 
 }  // namespace moiety

@@ -81,7 +81,7 @@ Cost SelfAttention::cost(const Workload& work) const {
           .saved = work.if_backward(tokens * (out + (query_norm_ != nullptr ? 2 : 1) * qkv) + lse),
           .scratch = attention_scratch(work, site) + work.half_tokens() * passing +
                      work.other_half_in_flight(),
-          .held = tokens * (qkv + row),
+          .saved_if_deferred = tokens * (qkv + row),
           .tables = rope_ ? kWord * real(Rope::rows_for(work.length) * rope_->spec().size) : 0,
           .cache = spec_.causal ? work.bytes(heads.kv_width()) : 0};
 }

@@ -118,10 +118,11 @@ Cost Moe::cost(const Workload& work) const {
       choices * real(spec_.expert.width) * (work.keeps_expert_outputs ? 12 + routed.k / 2 : 8);
   cost.saved += work.if_backward(tokens * routed.saved());
   cost.scratch += routed.scratch();
-  cost.remembered = tokens * kWord *
-                    (routed.travels ? 3 * routed.k + rows.sent * routed.choices_in_row : routed.k);
-  cost.held = tokens * ((2 + rows.arrived) * routed.row +
-                        rows.computed * (routed.activation + routed.projection));
+  cost.saved_if_recomputed =
+      tokens * kWord *
+      (routed.travels ? 3 * routed.k + rows.sent * routed.choices_in_row : routed.k);
+  cost.saved_if_deferred = tokens * ((2 + rows.arrived) * routed.row +
+                                     rows.computed * (routed.activation + routed.projection));
   cost.in_flight = (rows.sent + std::max(rows.relayed, rows.arrived)) * routed.row;
   if (!shared_) return cost;
 
@@ -131,7 +132,7 @@ Cost Moe::cost(const Workload& work) const {
   cost.traffic += shared.traffic;
   cost.saved += shared.saved + work.if_backward(shared_gate_ ? tokens * routed.row : 0);
   cost.scratch += work.half_tokens() * 4 * inner;
-  cost.held += tokens * 2 * inner;
+  cost.saved_if_deferred += tokens * 2 * inner;
   return cost;
 }
 

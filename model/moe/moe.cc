@@ -7,7 +7,10 @@ namespace moiety {
 Moe::Moe(const MoeSpec& spec, const Scope& scope)
     : spec_(spec),
       router_(spec.router, spec.expert.width, scope.within("router")),
-      experts_(spec.expert, scope.within("experts").of_experts(spec.router.experts)) {
+      experts_(spec.expert,
+               scope.within("experts").of_experts(spec.router.experts, router_.layer())) {
+  require(spec.expert == MlpSpec{spec.expert.width, spec.expert.inner_width},
+          "the experts' op computes only SwiGLU, with no biases");
   if (spec.shared) shared_.emplace(*spec.shared, scope.within("shared"));
   if (spec.shared_gate) shared_gate_.emplace(scope.within("shared"), "gate", 1, spec.expert.width);
 }

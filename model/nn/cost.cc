@@ -13,8 +13,8 @@ Cost& Cost::then(const Cost& next) {
   // What the next one saves does not exist yet going forward, and is gone again going backward.
   scratch = std::max(scratch - next.saved, next.scratch);
   saved += next.saved;
-  remembered += next.remembered;
-  held += next.held;
+  saved_if_recomputed += next.saved_if_recomputed;
+  saved_if_deferred += next.saved_if_deferred;
   tables = std::max(tables, next.tables);
   in_flight = std::max(in_flight, next.in_flight);
   cache += next.cache;
@@ -22,11 +22,10 @@ Cost& Cost::then(const Cost& next) {
 }
 
 Cost Cost::checkpointed(const Workload& work, int64_t width) const {
-  if (!work.with_backward || work.options.recompute != ExecutionOptions::Recompute::kBlocks)
-    return *this;
+  if (!work.recomputes_blocks()) return *this;
   Cost cost = *this;
   cost.repeated_flops += flops + repeated_flops / 3;
-  cost.saved = work.tokens() * work.bytes(width) + remembered;
+  cost.saved = work.tokens() * work.bytes(width) + saved_if_recomputed;
   cost.scratch = peak();
   return cost;
 }
@@ -36,7 +35,7 @@ double attention_scratch(const Workload& work, const AttentionSite& site) {
   const int64_t sequences = work.half_sequences();
   if (work.is_fused(site)) {
     const auto bytes = [&](bool backward) {
-      const ops::FusedAttentionPass pass{heads, backward, {work.repeatable}};
+      const ops::FusedAttentionPass pass{heads, backward, {work.repeatable}, site.options.with_lse};
       if (!site.cross)
         return ops::fused_attention_scratch_bytes(pass, sequences * site.queries, site.queries, 0,
                                                   work.packed);

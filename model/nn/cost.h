@@ -60,6 +60,9 @@ struct Workload {
   int64_t context_items = 0, context_rows = 0;  // that cross-attention sees of each
   double in_flight = 0;                         // see Cost
 
+  bool recomputes_blocks() const {
+    return with_backward && options.recompute == ExecutionOptions::Recompute::kBlocks;
+  }
   int64_t halves() const { return with_backward && options.halves ? 2 : 1; }
   // Of the larger half, or of all.
   int64_t half_sequences() const { return divide_up(sequences, halves()) * items_in_sequence; }
@@ -77,13 +80,13 @@ struct Cost {
   double repeated_flops = 0;  // and these, for what it computes again
   double traffic = 0;         // values that both passes read or write, weights apart
 
-  double saved = 0;       // bytes kept from forward to backward
-  double scratch = 0;     // the most bytes beyond those, at any moment
-  double remembered = 0;  // bytes kept even if its block is recomputed
-  double held = 0;        // bytes beyond `saved` if its weight gradients wait to the end
-  double tables = 0;      // bytes that layers share
-  double in_flight = 0;   // bytes for each token that travel, or wait to, while other work runs
-  double cache = 0;       // bytes for each position in generation
+  double saved = 0;                // bytes kept from forward to backward
+  double scratch = 0;              // the most bytes beyond those, at any moment
+  double saved_if_recomputed = 0;  // bytes kept even if its block is recomputed
+  double saved_if_deferred = 0;    // bytes beyond `saved` if its weight gradients wait to the end
+  double tables = 0;               // bytes that layers share
+  double in_flight = 0;  // bytes for each token that travel, or wait to, while other work runs
+  double cache = 0;      // bytes for each position in generation
 
   double peak() const { return saved + scratch; }
   // Adds what runs next.

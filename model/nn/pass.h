@@ -37,7 +37,7 @@ struct Context {
 // items. Rows are packed, so activations are [rows, width] with no padding.
 struct Pass {
   const ParameterStore* store;
-  const Batch* batch = nullptr;  // valid only until the forward pass returns
+  std::shared_ptr<const Batch> batch = {};  // null in an encoder
   const ExpertGroup* experts = nullptr;
   ForwardHooks* hooks = &ForwardHooks::none();
   KvCache* cache = nullptr;                   // only in generation

@@ -14,20 +14,16 @@ class Scope {
       : store_(&store), deviation_(static_cast<float>(deviation)) {}
 
   Scope within(const std::string& part) const {
-    return with([&](Scope& inner) { inner.prefix_ += part.empty() ? "" : part + "."; });
+    return with(&Scope::prefix_, part.empty() ? prefix_ : prefix_ + part + ".");
   }
   // Its matrices start at zero.
-  Scope zeroed() const {
-    return with([](Scope& inner) { inner.deviation_ = 0; });
-  }
-  // It has each parameter once for every expert.
-  Scope of_experts(int32_t count) const {
-    return with([&](Scope& inner) { inner.experts_ = count; });
+  Scope zeroed() const { return with(&Scope::deviation_, 0.0F); }
+  // It has each parameter once for every expert of this MoE layer.
+  Scope of_experts(int32_t count, int layer) const {
+    return with(&Scope::placement_, {.experts = count, .layer = layer});
   }
   // Its parameters are fetched and released together.
-  Scope as_next_unit() const {
-    return with([](Scope& inner) { inner.unit_ = ++inner.model_->last_unit; });
-  }
+  Scope as_next_unit() const { return with(&Scope::unit_, ++model_->last_unit); }
 
   std::string name() const { return prefix_.substr(0, prefix_.size() - 1); }
   int unit() const { return unit_; }
@@ -56,9 +52,10 @@ class Scope {
     std::vector<std::shared_ptr<const Rope>> ropes;
   };
 
-  Scope with(const std::function<void(Scope&)>& change) const {
+  template <class T>
+  Scope with(T Scope::* member, T value) const {
     Scope inner = *this;
-    change(inner);
+    inner.*member = std::move(value);
     return inner;
   }
   Parameter& declare(const std::string& name, Shape shape, float deviation, float constant) const {
@@ -66,14 +63,14 @@ class Scope {
                             .shape = std::move(shape),
                             .deviation = deviation,
                             .constant = constant,
-                            .placement = {experts_},
+                            .placement = placement_,
                             .unit = unit_});
   }
 
   ParameterStore* store_;
   float deviation_;
   std::string prefix_;
-  int32_t experts_ = 0;
+  Placement placement_;
   int unit_ = 0;
   std::shared_ptr<WholeModel> model_ = std::make_shared<WholeModel>();
 };

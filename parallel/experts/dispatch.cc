@@ -6,19 +6,19 @@
 namespace moiety {
 namespace {
 
-Var summed(Tape& tape, DispatchCombine& trip) {
-  return ops::unpermute(tape, trip.results(), trip.by_peer());
+Var summed(Tape& tape, DispatchCombine& exchange) {
+  return ops::unpermute(tape, exchange.results(), exchange.by_peer());
 }
 
 // Runs this rank's experts on what arrives or, after a stage between hosts, relays it.
-void serve(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& experts,
-           const AllToAllStage& stage, DispatchCombine& trip) {
-  trip.serve([&](const DispatchCombine::Arrival& arrival) {
+void compute_arrivals(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& experts,
+                      const AllToAllStage& stage, DispatchCombine& exchange) {
+  exchange.compute_arrivals([&](const DispatchCombine::Arrival& arrival) {
     if (!stage.is_last()) {
       const AllToAllStage& next = group.second_stage();
       DispatchCombine onward(tape, next, next.plan(arrival.addresses, true, 1), arrival.x,
                              arrival.gates);
-      serve(tape, group, experts, next, onward);
+      compute_arrivals(tape, group, experts, next, onward);
       return summed(tape, onward);
     }
     const ops::ExpertRows rows{ops::group_by(arrival.addresses, experts.up->slots()),
@@ -34,8 +34,8 @@ Var in_pieces(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& ex
 
 // Dispatch, experts and combine at once, on {x} or {x, gates}. Without gates it gives a row for
 // every choice.
-Tape::Section whole_trip(const ExpertGroup& group, const ops::ExpertWeights& experts,
-                         const Tensor& destinations) {
+Tape::Section dispatch_and_combine(const ExpertGroup& group, const ops::ExpertWeights& experts,
+                                   const Tensor& destinations) {
   return [&group, experts, destinations](Tape& tape, const std::vector<Var>& inputs) {
     const bool mixed = inputs.size() > 1;
     const AllToAllStage& stage = group.first_stage(mixed);
@@ -49,11 +49,11 @@ Tape::Section whole_trip(const ExpertGroup& group, const ops::ExpertWeights& exp
       return std::vector{
           in_pieces(tape, group, experts, inputs, destinations, divide_up(plan.most_rows, limit))};
     }
-    DispatchCombine trip(tape, stage, std::move(plan), inputs[0], mixed ? inputs[1] : Var());
-    serve(tape, group, experts, stage, trip);
-    ops::Grouping sources = trip.by_peer();
+    DispatchCombine exchange(tape, stage, std::move(plan), inputs[0], mixed ? inputs[1] : Var());
+    compute_arrivals(tape, group, experts, stage, exchange);
+    ops::Grouping sources = exchange.by_peer();
     if (!mixed) sources.position = sources.position.reshaped({destinations.size(), 1});
-    return std::vector{ops::unpermute(tape, trip.results(), sources)};
+    return std::vector{ops::unpermute(tape, exchange.results(), sources)};
   };
 }
 
@@ -69,7 +69,8 @@ Var in_pieces(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& ex
     for (const std::vector<Var>& part : parts) own.push_back(part[piece]);
     const Range tokens = Range{0, destinations.rows()}.part(piece, pieces);
     results.push_back(
-        tape.checkpoint(own, whole_trip(group, experts, destinations.slice(tokens))).front());
+        tape.checkpoint(own, dispatch_and_combine(group, experts, destinations.slice(tokens)))
+            .front());
   }
   return ops::join_rows(tape, results);
 }
@@ -94,13 +95,13 @@ Dispatch::Dispatch(Tape& tape, const ExpertGroup& group, const ops::ExpertWeight
   slot_rows_ = plan.slot_rows;
   // Every rank has seen the same counts, so all decide alike.
   pieces_ = larger(1, divide_up(plan.most_rows, group.options().most_rows));
-  if (pieces_ == 1) trip_.emplace(tape, stage, std::move(plan), x, gates);
+  if (pieces_ == 1) exchange_.emplace(tape, stage, std::move(plan), x, gates);
 }
 
 void Dispatch::run_experts() {
   if (std::exchange(has_run_, true)) return;
-  if (trip_) {
-    serve(tape_, group_, experts_, group_.first_stage(gates_.defined()), *trip_);
+  if (exchange_) {
+    compute_arrivals(tape_, group_, experts_, group_.first_stage(gates_.defined()), *exchange_);
   } else if (pieces_ > 1) {
     std::vector<Var> inputs{x_};
     if (gates_.defined()) inputs.push_back(gates_);
@@ -122,12 +123,13 @@ void Dispatch::run_experts() {
 
 Var Dispatch::mixed_outputs() {
   run_experts();
-  return trip_ ? summed(tape_, *trip_) : outputs_.rows;
+  return exchange_ ? summed(tape_, *exchange_) : outputs_.rows;
 }
 
 ops::UnmixedOutputs Dispatch::unmixed_outputs() {
   run_experts();
-  return trip_ ? ops::UnmixedOutputs{trip_->results(), trip_->by_peer().position} : outputs_;
+  return exchange_ ? ops::UnmixedOutputs{exchange_->results(), exchange_->by_peer().position}
+                   : outputs_;
 }
 
 }  // namespace moiety

@@ -38,8 +38,8 @@ class Dispatch {
   std::vector<int64_t> slot_rows_;
   int64_t pieces_ = 1;
   bool has_run_ = false;
-  std::optional<DispatchCombine> trip_;
-  ops::UnmixedOutputs outputs_;  // if there is no trip; mixed already if there are gates
+  std::optional<DispatchCombine> exchange_;
+  ops::UnmixedOutputs outputs_;  // if nothing is exchanged; mixed already if there are gates
 };
 
 }  // namespace moiety

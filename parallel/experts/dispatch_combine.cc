@@ -25,7 +25,7 @@ DispatchCombine::DispatchCombine(Tape& tape, const AllToAllStage& stage, RoutePl
   }
 }
 
-void DispatchCombine::serve(const std::function<Var(const Arrival&)>& work) {
+void DispatchCombine::compute_arrivals(const std::function<Var(const Arrival&)>& work) {
   for (size_t chunk = 0; chunk < arrivals_.size(); ++chunk) {
     dispatches_[chunk].wait();
     const Var outputs = work(std::exchange(arrivals_[chunk], {}));

@@ -5,8 +5,8 @@
 
 namespace moiety {
 
-// Rows that one stage dispatches, that are worked on, and that it combines. Every peer must go
-// through all three steps, with or without tokens.
+// Rows that one all-to-all stage dispatches, that are worked on, and that it combines. Every peer
+// must go through all three steps, with or without tokens.
 class DispatchCombine {
  public:
   // One chunk, as it arrives.
@@ -21,7 +21,7 @@ class DispatchCombine {
                   const Var& gates);
 
   // For each chunk: waits for it, and starts to combine the row that `work` gives for each row.
-  void serve(const std::function<Var(const Arrival&)>& work);
+  void compute_arrivals(const std::function<Var(const Arrival&)>& work);
   // Waits for the rows, which are still permuted, in the order of `by_peer`.
   Var results();
   const ops::Grouping& by_peer() const { return plan_.by_peer; }

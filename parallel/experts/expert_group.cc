@@ -32,14 +32,13 @@ ExpertGroup::ExpertGroup(Communicator& communicator, ParameterStore& store, Expe
     between_hosts_.emplace(AllToAllStage::between_hosts(communicator, layout_));
     within_host_.emplace(AllToAllStage::within_host(communicator, layout_));
   }
-  std::optional<std::string> scope;
+
   for (Parameter& parameter : store.all()) {
     if (!parameter.of_experts()) continue;
     require(parameter.placement.experts == layout_.experts(), parameter.name,
             " does not have the layout's experts");
-    const std::string own = parameter.name.substr(0, parameter.name.rfind('.') + 1);
-    if (std::exchange(scope, own) != own) parameters_.emplace_back();
-    parameters_.back().push_back(&parameter);
+    parameters_.resize(larger(layers(), parameter.placement.layer + 1));
+    parameters_[parameter.placement.layer].push_back(&parameter);
   }
   placements_.resize(layers());
   destination_tables_.resize(layers());
@@ -69,7 +68,7 @@ void ExpertGroup::set_placement(int layer, ExpertPlacement placement) {
 }
 
 Tensor ExpertGroup::destinations(const Parameter& experts, const Tensor& choices) const {
-  const Tensor& table = destination_tables_.at(layer_with(parameters_, experts));
+  const Tensor& table = destination_tables_.at(experts.placement.layer);
   Tensor result = choices.like();
   choices.device().compute().launch(
       choices.grid(),

@@ -12,8 +12,7 @@ namespace moiety {
 // them.
 class ExpertGroup {
  public:
-  // Places the store's expert parameters, which have no memory yet. Those whose names differ only
-  // after the last dot are one layer's.
+  // Places the store's expert parameters, which have no memory yet.
   ExpertGroup(Communicator& communicator, ParameterStore& store, ExpertLayout layout,
               const ExecutionOptions& options = {});
 

@@ -8,13 +8,6 @@
 
 namespace moiety {
 
-int64_t layer_with(const std::vector<ExpertParameters>& layers, const Parameter& parameter) {
-  const auto is_earlier = [&](const ExpertParameters& layer) {
-    return layer.back()->index < parameter.index;
-  };
-  return std::ranges::partition_point(layers, is_earlier) - layers.begin();
-}
-
 ExpertOffload::ExpertOffload(ParameterStore& store, std::vector<ExpertParameters> layers,
                              double resident_share)
     : ParameterKeeper(store),
@@ -25,14 +18,14 @@ ExpertOffload::ExpertOffload(ParameterStore& store, std::vector<ExpertParameters
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
     for (size_t which = 0; which < layers_[layer].size(); ++which) {
       Parameter& parameter = *layers_[layer][which];
-      if (layer < buffers_.size()) parameter.allocate(device_, store.precision());
+      if (layer < buffers_.size()) parameter.allocate();
       const Parameter& lender = *layers_[layer % 2].at(which);
       require(lender.shape == parameter.shape, "offloaded layers differ in shape");
       parameter.working.value = lender.working.value;
       for (int64_t slot = 0; slot < slots(); ++slot) {
         const Memory memory = resident[layer * slots() + slot] ? Memory::kDevice : Memory::kHost;
         parameter.kept.push_back(
-            {Tensor(device_, store.precision(), {element_count(parameter.shape)}, memory)});
+            {Tensor(device_, parameter.dtype(), {element_count(parameter.shape)}, memory)});
       }
     }
   }
@@ -104,14 +97,17 @@ ExpertOffload::Buffer& ExpertOffload::load(int64_t layer, bool with_gradients) {
 
 void ExpertOffload::acquire(const Parameter& parameter, bool with_gradient) {
   if (!parameter.of_experts()) return;
-  Buffer& buffer = load(layer_with(layers_, parameter), with_gradient);
+  Buffer& buffer = load(parameter.placement.layer, with_gradient);
   if (buffer.filled) device_.compute().wait(std::exchange(buffer.filled, nullptr));
 }
 
+// The nearest MoE layer in the pass's direction, so that copies also run under dense layers.
 void ExpertOffload::prefetch(int unit, bool with_gradients) {
-  const auto found = std::ranges::find(
-      layers_, unit, [](const ExpertParameters& layer) { return layer.front()->unit; });
-  if (found != layers_.end()) load(found - layers_.begin(), with_gradients);
+  const auto unit_of = [](const ExpertParameters& layer) { return layer.front()->unit; };
+  const auto after =
+      std::ranges::lower_bound(layers_, with_gradients ? unit + 1 : unit, {}, unit_of);
+  const int64_t layer = after - layers_.begin() - (with_gradients ? 1 : 0);
+  if (0 <= layer && layer < std::ssize(layers_)) load(layer, with_gradients);
 }
 
 void ExpertOffload::flush() {

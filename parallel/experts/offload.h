@@ -47,7 +47,4 @@ class ExpertOffload final : public ParameterKeeper {
   std::array<Buffer, 2> buffers_;
 };
 
-// The index of the layer that has the parameter.
-int64_t layer_with(const std::vector<ExpertParameters>& layers, const Parameter& parameter);
-
 }  // namespace moiety

@@ -37,7 +37,8 @@ class LayerRunner {
   const ParameterStore* store_ = nullptr;
   std::vector<ResidualStream> streams_;
   // A layer's output may join the stream during the next layer, through its own norm.
-  std::unique_ptr<UnitLease> previous_, current_;
+  // The last lease must end last, so that backward begins with it on every rank.
+  std::unique_ptr<UnitLease> current_, previous_;
   int blocks_ = 0;
 };
 

@@ -4,8 +4,9 @@
 
 namespace moiety {
 
-// The time in which a pass uses one unit of parameters. Its mirror image goes on the tape, so
-// backward holds the unit over the same ops. Each fetches one unit ahead.
+// The time in which a pass uses one unit of parameters, like FSDP's unshard and reshard hooks. It
+// puts the same hooks on the tape in reverse, for backward. Both directions prefetch one unit
+// ahead.
 class UnitLease {
  public:
   UnitLease(Tape& tape, const ParameterStore& store, int unit);

@@ -1,6 +1,6 @@
 // ZeRO-1: every trained element has one owner among the ranks that hold it. The owner sums its
 // gradient, keeps its optimizer state and sends the new value to the others. Freezing changes no
-// owner, so that a stage moves no state.
+// owner, so that a training stage moves no state.
 #pragma once
 
 #include "parallel/experts/expert_group.h"

@@ -34,8 +34,7 @@ std::vector<std::string> ShardedOptimizer::parts_of(const Parameter& parameter) 
 
 Tensor ShardedOptimizer::tensor_of(const Shard& shard, const std::string& part) const {
   if (part == kGradients) return shard.gradient();
-  if (part == kWeights && shard.parameter->working.value.dtype() == DType::kF32)
-    return shard.value();
+  if (part == kWeights && shard.parameter->dtype() == DType::kF32) return shard.value();
   return states_.at(key_of(shard)).at(part);
 }
 
@@ -72,7 +71,7 @@ void ShardedOptimizer::move_state_to_values() {
   swap.finish();
 }
 
-// What the last stage had goes first, so that no moment needs the memory of both.
+// It frees before it allocates, so that no moment needs the memory of both.
 void ShardedOptimizer::freeze(const std::function<bool(const Parameter&)>& is_frozen) {
   store_.flush();
   for (Parameter& parameter : store_.all()) parameter.frozen = is_frozen(parameter);
@@ -126,12 +125,12 @@ void ShardedOptimizer::update(const std::function<UpdateStep(const Parameter&)>&
   store_.flush();
   reduced_ = false;
   gatherer_->expire(false);
+  std::vector<Update> first;
+  std::vector<Update> later;
   std::vector<Update> offloaded;
   for (const Shard* shard : owned_) {
     if (!shard->requires_grad()) continue;
     const Parameter& parameter = *shard->parameter;
-    // The embedding is needed first, so it is gathered under the updates of the others.
-    if (parameter.index > 0) gatherer_->start_through(0);
     const Tensor value = shard->value();
     Update update{.parameter = &parameter,
                   .step = step_of(parameter),
@@ -142,12 +141,13 @@ void ShardedOptimizer::update(const std::function<UpdateStep(const Parameter&)>&
     for (const std::string& part : optimizer_.state_of(parameter))
       update.state.push_back(tensor_of(*shard, part));
     if (parameter.shape.size() == 1) update.step.weight_decay = 0;
-    if (update.weights.memory() == Memory::kHost) {
-      offloaded.push_back(std::move(update));
-    } else {
-      optimizer_.apply(update);
-    }
+    const bool on_host = update.weights.memory() == Memory::kHost;
+    (on_host ? offloaded : parameter.index == 0 ? first : later).push_back(std::move(update));
   }
+  // The embedding is needed first, so it is all-gathered under the updates of the others.
+  optimizer_.apply(first);
+  if (store_.all().front().kept.empty()) gatherer_->start_through(0);
+  optimizer_.apply(later);
   apply_offloaded(optimizer_, offloaded);
   gatherer_->start_through(0);
   gatherer_->acquire(store_.all().front(), false);

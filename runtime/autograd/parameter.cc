@@ -32,10 +32,12 @@ Storage Parameter::stored(Range elements) const {
           all.grad.defined() ? all.grad.elements(elements) : Tensor()};
 }
 
-void Parameter::allocate(Device& device, DType dtype) {
+DType Parameter::dtype() const { return always_fp32 ? DType::kF32 : store->precision(); }
+
+void Parameter::allocate() {
   Shape whole = shape;
   if (of_experts()) whole.insert(whole.begin(), slots());
-  working.value = Tensor(device, dtype, whole);
+  working.value = Tensor(store->device(), dtype(), whole);
 }
 
 int64_t Parameter::slot_of(int32_t expert) const {
@@ -77,8 +79,7 @@ void ParameterStore::allocate(bool with_gradients) {
   for (Parameter& parameter : parameters_) {
     require(!parameter.of_experts() || !parameter.placement.slots.empty(), parameter.name,
             " has no place on this rank: make the ExpertGroup first");
-    if (!parameter.kept.empty()) continue;
-    parameter.allocate(*device_, parameter.always_fp32 ? DType::kF32 : precision_);
+    if (parameter.kept.empty()) parameter.allocate();
   }
   if (with_gradients) allocate_gradients();
 }

@@ -13,6 +13,7 @@ namespace moiety {
 struct Placement {
   int32_t experts = 0;              // in the whole layer; 0 if it is replicated
   std::vector<int32_t> slots = {};  // the expert, or -1, in each slot of this rank's stack
+  int layer = 0;                    // among the MoE layers
 };
 
 // Consecutive rows that other programs keep as a tensor of their own, such as "q" in a fused QKV.
@@ -45,9 +46,9 @@ class ParameterStore;
 struct Parameter : ParameterSpec {
   size_t index = 0;  // in the order of declaration
   const ParameterStore* store = nullptr;
-  bool frozen = false;  // it changes only between steps, and on all ranks alike
-  Storage working = {};
-  // Where each slot lives between uses, if a ParameterKeeper only lends it `working`.
+  bool frozen = false;   // it changes only between steps, and on all ranks alike
+  Storage working = {};  // what ops compute with
+  // Each slot's offloaded storage. If there is any, `working` is a buffer that layers share.
   std::vector<Storage> kept = {};
 
   // If not, it has no gradient, and ops skip the work that would go into one.
@@ -60,7 +61,8 @@ struct Parameter : ParameterSpec {
 
   // For the optimizer: some elements of one slot, wherever that lives between uses.
   Storage stored(Range elements) const;
-  void allocate(Device& device, DType dtype);
+  DType dtype() const;  // of its value
+  void allocate();
 
   bool of_experts() const { return placement.experts > 0; }
   int64_t slots() const { return larger(1, std::ssize(placement.slots)); }
@@ -138,7 +140,7 @@ class ParameterStore {
   // All ranks call this together, since it flushes.
   std::vector<Slice> value_slices() const;
 
-  // The latest first, since it may bring values to where an earlier one keeps them.
+  // The newest first, so that the all-gather of an offloaded expert comes before its copy.
   const std::deque<ParameterKeeper*>& keepers() const { return keepers_; }
   void flush() const;
 

@@ -61,8 +61,8 @@ void Tape::use(const Parameter& parameter) {
   if (!recording_ || !used_.insert(&parameter).second) return;
   on_backward([this, &parameter] {
     if (!ready_) return;
-    // The news waits behind the weight gradient. That also puts the reduction which it starts
-    // behind the next all-to-all, which is needed sooner. At the very end only held ones wait.
+    // The grad-ready callback is deferred with the weight gradient. That also puts the
+    // reduce-scatter that it starts behind the next all-to-all, which is needed sooner.
     if (holding_ ? held_.contains(&parameter) : deferring_) {
       deferred_.emplace_back([this, &parameter] { ready_(parameter); });
     } else {

@@ -4,7 +4,7 @@
 
 namespace moiety {
 
-Timeline::Recorder::Recorder(Stream& stream, StreamRole lane) : stream_(stream), lane_(lane) {
+Timeline::Recorder::Recorder(Stream& stream, StreamRole role) : stream_(stream), role_(role) {
   stream_.add_listener(*this);
 }
 
@@ -29,7 +29,7 @@ void Timeline::Recorder::move_to(std::vector<TimedInterval>& intervals, const Ev
   for (Entry& entry : entries_) {
     const double begin_s = origin_s + entry.begin->seconds_since(origin);
     const double end_s = origin_s + entry.end->seconds_since(origin);
-    intervals.push_back({std::move(entry.name), lane_, begin_s, end_s, end_s - begin_s});
+    intervals.push_back({std::move(entry.name), role_, begin_s, end_s, end_s - begin_s});
     if (entry.parent >= 0) intervals[first + entry.parent].own_s -= end_s - begin_s;
   }
   entries_.clear();

@@ -12,7 +12,7 @@ enum class StreamRole : uint8_t { kCompute, kCommunication };
 // An Interval as the device ran it, in seconds from the start of the timeline.
 struct TimedInterval {
   std::string name;
-  StreamRole lane = StreamRole::kCompute;
+  StreamRole role = StreamRole::kCompute;
   double begin_s = 0;
   double end_s = 0;
   double own_s = 0;  // less the intervals inside it
@@ -23,14 +23,14 @@ class Timeline {
  public:
   explicit Timeline(Device& device);
 
-  // Those since the last call: by lane, and in the order of their beginnings. Waits for both
+  // Those since the last call: by stream, and in the order of their beginnings. Waits for both
   // streams, and may not be called inside an Interval.
   std::vector<TimedInterval> take();
 
  private:
   class Recorder final : public IntervalListener {
    public:
-    Recorder(Stream& stream, StreamRole lane);
+    Recorder(Stream& stream, StreamRole role);
     ~Recorder() override;
     Recorder(const Recorder&) = delete;
     Recorder& operator=(const Recorder&) = delete;
@@ -47,7 +47,7 @@ class Timeline {
     };
 
     Stream& stream_;
-    StreamRole lane_;
+    StreamRole role_;
     std::vector<Entry> entries_;
     int64_t innermost_ = -1;
   };

@@ -10,11 +10,11 @@
 
 namespace moiety {
 
-std::vector<NamedTime> time_by_name(const std::vector<TimedInterval>& intervals, StreamRole lane) {
+std::vector<NamedTime> time_by_name(const std::vector<TimedInterval>& intervals, StreamRole role) {
   std::vector<NamedTime> times;
   std::map<std::string, size_t> places;
   for (const TimedInterval& interval : intervals) {
-    if (interval.lane != lane) continue;
+    if (interval.role != role) continue;
     const auto [place, is_new] = places.emplace(interval.name, times.size());
     if (is_new) times.push_back({interval.name});
     ++times[place->second].calls;
@@ -38,11 +38,11 @@ std::string time_table(const std::vector<NamedTime>& times) {
 std::string chrome_trace(const std::vector<TimedInterval>& intervals, int rank) {
   nlohmann::json events = nlohmann::json::array();
   const auto add = [&](const std::string& name, const char* phase,
-                       StreamRole lane) -> nlohmann::json& {
+                       StreamRole role) -> nlohmann::json& {
     events.push_back({{"name", name},
                       {"ph", phase},
                       {"pid", rank},
-                      {"tid", 2 * rank + static_cast<int>(lane) + 1}});
+                      {"tid", 2 * rank + static_cast<int>(role) + 1}});
     return events.back();
   };
   add("process_name", "M", StreamRole::kCompute)["args"]["name"] = concat("rank ", rank);
@@ -51,7 +51,7 @@ std::string chrome_trace(const std::vector<TimedInterval>& intervals, int rank) 
   // Eighths of a microsecond are whole nanoseconds and exact in binary, so nesting survives.
   const auto microseconds = [](double seconds) { return std::round(seconds * 8e6) / 8; };
   for (const TimedInterval& interval : intervals) {
-    nlohmann::json& event = add(interval.name, "X", interval.lane);
+    nlohmann::json& event = add(interval.name, "X", interval.role);
     event["ts"] = microseconds(interval.begin_s);
     event["dur"] = microseconds(interval.end_s) - microseconds(interval.begin_s);
   }

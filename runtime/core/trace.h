@@ -12,7 +12,7 @@ struct NamedTime {
 };
 
 // Longest first.
-std::vector<NamedTime> time_by_name(const std::vector<TimedInterval>& intervals, StreamRole lane);
+std::vector<NamedTime> time_by_name(const std::vector<TimedInterval>& intervals, StreamRole role);
 std::string time_table(const std::vector<NamedTime>& times);
 
 // JSON in the Trace Event Format, which Perfetto and chrome://tracing open.

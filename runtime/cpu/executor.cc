@@ -78,7 +78,11 @@ void OneThread::run_gemm(const Gemm& product) {
     for (Operand* operand : {&single.a, &single.b, &single.c}) {
       operand->matrix = operand->matrix.from(0, index * operand->batch_step);
     }
-    single.c.matrix.dtype == DType::kF32 ? multiply(single) : multiply_and_narrow(single);
+    if (single.c.matrix.dtype == DType::kF32) {
+      multiply(single);
+    } else {
+      multiply_and_narrow(single);
+    }
   }
 }
 

@@ -67,7 +67,11 @@ class Multiplication {
       columns_ = {own.begin * kPanelWidth, smaller(own.end * kPanelWidth, product_.n)};
       for (int64_t first = 0; first < product_.k; first += deepest) {
         depth_ = {first, smaller(first + deepest, product_.k)};
-        product_.b.transposed ? pack_transposed_block() : pack_block();
+        if (product_.b.transposed) {
+          pack_transposed_block();
+        } else {
+          pack_block();
+        }
         multiply_block();
       }
     }

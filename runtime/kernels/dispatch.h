@@ -1,4 +1,5 @@
-// Working out which rows go to which rank. A destination is one slot of one rank of the set.
+// Working out which rows go to which rank. A destination is one slot of one rank of the
+// expert-parallel group.
 #pragma once
 
 #include "runtime/kernels/team.h"
@@ -47,8 +48,8 @@ struct KeyByPeer {
   }
 };
 
-// Lists the destinations that a sent row is for, modulo `modulus`: `fan` is k if the row stands for
-// all of its token's choices by way of that peer, and 1 if for one. One team for each sent row.
+// Lists the destinations that a sent row is for, modulo `modulus`: `top_k` is k if the row stands
+// for all of its token's choices by way of that peer, and 1 if for one. One team for each sent row.
 struct AddressRows {
   const int32_t* destinations;
   const int32_t* order;

@@ -32,7 +32,7 @@ struct IndexGroups {
   }
 };
 
-// out[r] = in[indices[r] / fan], or in[r] if there are no indices.
+// out[r] = in[indices[r] / top_k], or in[r] if there are no indices.
 struct GatherRows {
   Matrix in, out;
   const int32_t* indices;
@@ -58,7 +58,7 @@ struct ScatterRows {
   }
 };
 
-// out[r] = the sum of the `fan` rows that position[r] lists. Gathering needs no atomics.
+// out[r] = the sum of the `top_k` rows that position[r] lists. Gathering needs no atomics.
 struct SumGathered {
   Matrix in, out;
   const int32_t* position;

@@ -14,8 +14,8 @@ constexpr int64_t kFewestRows = 512;
 Tensor score_rows(Range rows, const Tensor& x, const Parameter& head, const Tensor& targets,
                   const Tensor& weights, const LossTerm& term, const Tensor& dx) {
   Tensor losses(x.device(), DType::kF32, {rows.size()});
+  const LinearMap map = map_of(head);  // which a rank with no rows must acquire too
   if (rows.size() == 0) return losses;
-  const LinearMap map = map_of(head);
   Device& device = x.device();
   Stream& stream = device.compute();
   const int64_t chunk = smaller(rows.size(), logit_rows_at_once(device.tiling(), map.outputs));

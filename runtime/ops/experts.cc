@@ -4,8 +4,8 @@
 // Where the back end has a grouped GEMM, the host need not know the experts' sizes. It then makes
 // room for every choice, and the rows past the last expert's, which were dropped, stay undefined.
 //
-// Only the input and the up-projection are kept. The gate multiplies the activation A, so with
-// G = dOut · down its gradient is <G, A>, and no GEMM is repeated.
+// As in SonicMoE, only the input and the up-projection are kept. The gate multiplies the activation
+// A, so with G = dOut · down its gradient is <G, A>, and no GEMM is repeated.
 #include "runtime/ops/experts.h"
 
 #include <algorithm>

@@ -5,16 +5,16 @@
 
 namespace moiety::ops {
 
-// Each source row has `fan` entries, and each entry a key. Entry e belongs to row e / fan.
+// Each source row has `top_k` entries, and each entry a key. Entry e belongs to row e / top_k.
 struct Grouping {
   Tensor order;     // the entries by key, stably; those without a key come last
-  Tensor position;  // [source rows, fan]: each entry's place in `order`, or kNone
+  Tensor position;  // [source rows, top_k]: each entry's place in `order`, or kNone
   Tensor starts;    // groups + 1 places in `order`
 
   int32_t top_k() const { return static_cast<int32_t>(position.width()); }
 };
 
-// `keys` is int32 [rows, fan], each in [0, groups) or kNone.
+// `keys` is int32 [rows, top_k], each in [0, groups) or kNone.
 Grouping group_by(const Tensor& keys, int64_t groups);
 
 // The source row of each of the first `count` entries: those with a key. Its gradient is

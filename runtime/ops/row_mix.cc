@@ -22,19 +22,19 @@ void RowMix::add_copies(Range sources) {
 }
 
 RowMix RowMix::transposed(int64_t source_rows) const {
-  RowMix turned = *this;
-  turned.starts_.assign(source_rows + 1, 0);
-  for (const int32_t source : sources_) ++turned.starts_[source + 1];
-  std::partial_sum(turned.starts_.begin(), turned.starts_.end(), turned.starts_.begin());
-  std::vector<int32_t> next = turned.starts_;
+  RowMix result = *this;
+  result.starts_.assign(source_rows + 1, 0);
+  for (const int32_t source : sources_) ++result.starts_[source + 1];
+  std::partial_sum(result.starts_.begin(), result.starts_.end(), result.starts_.begin());
+  std::vector<int32_t> next = result.starts_;
   for (int32_t row = 0; row < rows(); ++row) {
     for (int32_t term = starts_[row]; term < starts_[row + 1]; ++term) {
       const int32_t place = next[sources_[term]]++;
-      turned.sources_[place] = row;
-      turned.weights_[place] = weights_[term];
+      result.sources_[place] = row;
+      result.weights_[place] = weights_[term];
     }
   }
-  return turned;
+  return result;
 }
 
 Tensor RowMix::apply(const Tensor& x) const {

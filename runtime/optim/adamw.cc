@@ -5,7 +5,7 @@
 
 namespace moiety {
 
-void AdamW::apply(const Update& update) const {
+void AdamW::launch(const Update& update) const {
   const UpdateStep& step = update.step;
   const auto bias_correction = [&](double beta) {
     return 1 - std::pow(beta, static_cast<double>(step.number));

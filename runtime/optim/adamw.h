@@ -14,9 +14,13 @@ class AdamW final : public Optimizer {
   std::vector<std::string> state_of(const Parameter& /*parameter*/) const override {
     return {"means", "variances"};
   }
-  void apply(const Update& update) const override;
+  void apply(const std::vector<Update>& updates) const override {
+    for (const Update& update : updates) launch(update);
+  }
 
  private:
+  void launch(const Update& update) const;
+
   double beta1_, beta2_, epsilon_;
 };
 

@@ -82,7 +82,7 @@ void apply_offloaded(const Optimizer& optimizer, const std::vector<Update>& upda
     }
     if (index + 1 < pieces.size()) fetch(pieces[index + 1]);
     compute.wait(current.copied);
-    optimizer.apply(current.on_device);
+    optimizer.apply({current.on_device});
     current.copy(true);
   }
   compute.wait(in_flight.back().copied);

@@ -36,8 +36,9 @@ class Optimizer {
   virtual std::vector<std::string> state_of(const Parameter& parameter) const = 0;
   // If so, each of its updates covers a whole matrix, or one expert's.
   virtual bool needs_whole_matrices(const Parameter& /*parameter*/) const { return false; }
-  // Also writes the new weights to the copy, and clears the gradients.
-  virtual void apply(const Update& update) const = 0;
+  // Also writes the new weights to each copy, and clears the gradients. It gets as many updates at
+  // once as can be, to batch as it likes.
+  virtual void apply(const std::vector<Update>& updates) const = 0;
 };
 
 // The factor of torch.nn.utils.clip_grad_norm_. A limit of 0 means none.

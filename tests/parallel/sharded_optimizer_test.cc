@@ -15,7 +15,11 @@ class NormalizedMomentum final : public Optimizer {
     return parameter.shape.size() > 1;
   }
 
-  void apply(const Update& update) const override {
+  void apply(const std::vector<Update>& updates) const override {
+    std::ranges::for_each(updates, apply_one);
+  }
+
+  static void apply_one(const Update& update) {
     Row direction = download(update.gradients);
     double norm = 1;
     if (!update.state.empty()) {

@@ -26,7 +26,7 @@ TEST_P(AdamW, FollowsPyTorchsFormulaAndClearsGradients) {
     const reference::Row gradients = reference::random_values(kCount, step);
     overwrite(tensors.gradients, gradients);
     tensors.step = {step, 0.1, 0.2, 0.5};
-    moiety::AdamW(0.9, 0.95, 1e-3).apply(tensors);
+    moiety::AdamW(0.9, 0.95, 1e-3).apply({tensors});
     for (int64_t i = 0; i < kCount; ++i) {
       means[i] = 0.9 * means[i] + 0.1 * 0.5 * gradients[i];
       variances[i] = 0.95 * variances[i] + 0.05 * std::pow(0.5 * gradients[i], 2);

@@ -34,7 +34,7 @@ TEST_P(Timelines, NameAndNestTheWorkOfBothLanes) {
   const auto& transfer = intervals[3];
   EXPECT_EQ(outer.name + intervals[1].name + intervals[2].name + transfer.name,
             "outerAddAddtransfer");
-  EXPECT_EQ(transfer.lane, StreamRole::kCommunication);
+  EXPECT_EQ(transfer.role, StreamRole::kCommunication);
   EXPECT_TRUE(std::ranges::is_sorted(std::array{0.0, outer.begin_s, intervals[1].begin_s,
                                                 intervals[1].end_s, intervals[2].begin_s,
                                                 intervals[2].end_s, outer.end_s, transfer.end_s}));

@@ -219,7 +219,7 @@ class ArithmeticTable {
     define("fma.rm.f32", [](float a, float b, float c) { return fma_rounded_down(a, b, c); });
     define("ex2.approx.ftz.f32", [](float a) { return a < -126 ? 0 : exp2f(a); });
     define("cvt.bf16x2.f32", [](float high, float low) {
-      return uint32_t{narrow<BFloat16>(high).bits} << 16U | narrow<BFloat16>(low).bits;
+      return uint32_t{from_float<BFloat16>(high).bits} << 16U | from_float<BFloat16>(low).bits;
     });
     define("prmt.b32", [](uint32_t a, uint32_t b, uint32_t c) { return permuted_bytes(a, b, c); });
     define("bmsk.clamp.b32",

@@ -1,19 +1,20 @@
-#include "launcher/memory/learning.h"
+#include "launcher/memory/trainable.h"
 
 #include "launcher/config/optimizer.h"
 #include "launcher/config/recipe.h"
 
 namespace moiety {
 
-std::vector<Learning> learning_in_stages(const config::Run& run, const ModelOutline& model) {
+std::vector<TrainableCounts> trainable_in_stages(const config::Run& run,
+                                                 const ModelOutline& model) {
   const auto optimizer = make_optimizer(run.optimizer());
-  std::vector<Learning> stages(stage_count(run));
+  std::vector<TrainableCounts> stages(stage_count(run));
   for (const Parameter& parameter : model.parameters.all()) {
     if (!parameter.trained) continue;
     const std::optional<int> group = group_of(run, parameter.name);
     const double size = real(element_count(parameter.shape));
     for (int stage = 0; stage < std::ssize(stages); ++stage) {
-      Learning::Elements& elements =
+      TrainableCounts::Elements& elements =
           parameter.of_experts() ? stages[stage].experts : stages[stage].replicated;
       if (is_frozen(run, group, stage)) {
         elements.frozen += size;
@@ -29,8 +30,8 @@ std::vector<Learning> learning_in_stages(const config::Run& run, const ModelOutl
   return stages;
 }
 
-Learning most_learning(const config::Run& run, const ModelOutline& model) {
-  return std::ranges::min(learning_in_stages(run, model), {}, &Learning::frozen);
+TrainableCounts most_trainable(const config::Run& run, const ModelOutline& model) {
+  return std::ranges::min(trainable_in_stages(run, model), {}, &TrainableCounts::frozen);
 }
 
 }  // namespace moiety

@@ -7,7 +7,7 @@
 namespace moiety {
 
 // In one stage. Those of experts count one expert of every layer.
-struct Learning {
+struct TrainableCounts {
   struct Elements {
     double learning = 0, frozen = 0;
     double state = 0;          // that the optimizer keeps for them
@@ -23,8 +23,8 @@ struct Learning {
 };
 
 // One for each stage.
-std::vector<Learning> learning_in_stages(const config::Run& run, const ModelOutline& model);
+std::vector<TrainableCounts> trainable_in_stages(const config::Run& run, const ModelOutline& model);
 // That of the stage in which most learns.
-Learning most_learning(const config::Run& run, const ModelOutline& model);
+TrainableCounts most_trainable(const config::Run& run, const ModelOutline& model);
 
 }  // namespace moiety
