@@ -44,13 +44,6 @@ def all_includes(path: Path) -> set[str]:
     return names.union(*(all_includes(ROOT / name) for name in names if (ROOT / name).is_file()))
 
 
-def with_headers(sources: set[Path]) -> set[Path]:
-    """Adds the headers that no source includes before all else."""
-    headers = {ROOT / name for source in sources for name in all_includes(source)}
-    firsts = {ROOT / name for source in sources for name in direct_includes(source)[:1]}
-    return sources | {header for header in headers - firsts if header.is_file()}
-
-
 def clang(*words: str | Path) -> bool:
     options = [
         "-std=c++20",
@@ -61,37 +54,44 @@ def clang(*words: str | Path) -> bool:
     return subprocess.run(["clang++-22", *options, *words]).returncode == 0
 
 
-def check_group(files: list[Path], flags: list[str]) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        if len(files) > 2:
-            header, precompiled = Path(folder, "common.h"), f"{folder}/common.pch"
-            common = sorted(set.intersection(*map(all_includes, files)))
-            header.write_text("".join(f"#include <{name}>\n" for name in common))
-            options = ["-xc++-header", "-fpch-instantiate-templates"]
-            if not clang(*flags, *options, header, "-o", precompiled):
-                return False
-            flags = [*flags, "-include-pch", precompiled]
-        passed = [clang(*flags, "-fsyntax-only", "-xc++", file) for file in files]
-    return all(passed)
+def shared_includes(sources: set[Path]) -> list[set[str]]:
+    """What all files of a kind include, for each kind that has enough to repay precompiling."""
+    kinds = defaultdict(list)
+    for names in map(all_includes, sources):
+        kinds[frozenset(names & SLOW_HEADERS)].append(names)
+    return [set.intersection(*members) for members in kinds.values() if len(members) >= 6]
+
+
+def precompile(names: set[str], header: Path, flags: list[str]) -> bool:
+    header.write_text("".join(f"#include <{name}>\n" for name in sorted(names)))
+    options = ["-xc++-header", "-fpch-instantiate-templates"]
+    return clang(*flags, *options, header, "-o", f"{header}.pch")
+
+
+def check(source: Path, headers: dict[Path, set[str]], flags: list[str]) -> bool:
+    fitting = [Path(f"{path}.pch") for path in headers if headers[path] <= all_includes(source)]
+    if fitting:
+        largest = max(fitting, key=lambda path: path.stat().st_size)
+        flags = [*flags, "-include-pch", str(largest)]
+    return clang(*flags, "-fsyntax-only", source)
 
 
 def main() -> int:
     sources: set[Path] = set()
-    flags: dict[str, None] = {}  # of all units, since a precompiled header needs the same ones
+    flags: list[str] = []  # of all units, since a precompiled header needs the same ones
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         unit = Path(entry["file"])
         if unit.parent.name == "Unity":
             sources |= sources_of(unit)
-            flags |= dict.fromkeys(search_flags(entry["command"]))
-    groups = defaultdict(list)
-    for file in sorted(with_headers(sources)):
-        groups[frozenset(all_includes(file) & SLOW_HEADERS)].append(file)
-    largest_first = sorted(groups.values(), key=len, reverse=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda files: check_group(files, list(flags)), largest_first))
-    if all(passed):
-        print(f"{sum(map(len, largest_first))} files compile alone.")
-    return 0 if all(passed) else 1
+            flags += [flag for flag in search_flags(entry["command"]) if flag not in flags]
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores) as pool:
+        headers = {Path(folder, f"{i}.h"): each for i, each in enumerate(shared_includes(sources))}
+        if not all(pool.map(lambda path: precompile(headers[path], path, flags), headers)):
+            return 1
+        failed = list(pool.map(lambda source: check(source, headers, flags), sources)).count(False)
+    print(f"{len(sources) - failed} of {len(sources)} files compile alone.")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
