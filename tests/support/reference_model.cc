@@ -1,5 +1,9 @@
 #include "tests/support/reference_model.h"
 
+#include <cmath>
+
+#include "runtime/base/error.h"
+
 namespace moiety::reference {
 namespace {
 

@@ -1,4 +1,5 @@
 // The lifetime of parameters in a pass.
+#include <gmock/gmock.h>
 #include <set>
 
 #include "tests/support/ranks_fixture.h"

@@ -1,4 +1,6 @@
 // An optimizer that the rest of the program has never heard of.
+#include <gmock/gmock.h>
+#include <numeric>
 #include "launcher/step/objective.h"
 #include "tests/support/ranks_fixture.h"
 

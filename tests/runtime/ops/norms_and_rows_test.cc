@@ -1,4 +1,5 @@
 // The ops of encoders, fusion and heads, against plain fp64 formulas.
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
