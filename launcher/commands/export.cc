@@ -10,7 +10,7 @@
 #include "launcher/tokenizer/tokenizer_export.h"
 #include "launcher/tokenizer/tokenizer_files.h"
 #include "launcher/tokenizer/vocabulary.h"
-#include "model/hf/description.h"
+#include "model/hf/config.h"
 
 namespace moiety {
 namespace {
@@ -93,7 +93,7 @@ class Export {
     weights_.write_index(folder_);
     write_atomically(
         folder_ / "config.json",
-        write_hf_config(model_, *choice_.family, {type_.torch_name, stored_.run.loss().balance()}));
+        write_hf_config(model_, *choice_.family, type_.torch_name, stored_.run.loss().balance()));
   }
 
   // The folder was empty, so all that it holds is from this export.

@@ -65,80 +65,63 @@ std::vector<float> resized_grid(const std::vector<float>& positions, int64_t row
   return {sums.begin(), sums.end()};
 }
 
+Shape stored_shape(const WeightFiles::Source& source) {
+  return source.file->tensors().at(source.name).shape;
+}
+
+// A table of positions may have more rows than ours, or be another square.
+void check_shape(const WeightFiles::Source& source) {
+  const Shape stored = stored_shape(source);
+  Shape wanted = source.shape;
+  if (const size_t axis = wanted.size() - 2; stored.size() == wanted.size()) {
+    if (source.layout == HfLayout::kLine) wanted[axis] = larger(wanted[axis], stored[axis]);
+    if (source.layout == HfLayout::kGrid) {
+      const int64_t side = side_of_grid(smaller(stored[axis], INT32_MAX));
+      wanted[axis] = 1 + side * side;
+    }
+  }
+  source.file->format_of(source.name, wanted);
+}
+
+void read_converted(const WeightFiles::Source& source, const Slice& run, Range there) {
+  if (source.file == nullptr) return run.data.clear();
+  const Shape stored = stored_shape(source);
+  const bool is_kernel = source.layout == HfLayout::kKernel;
+  if (!is_kernel && (source.layout != HfLayout::kGrid || stored == source.shape)) {
+    return source.file->read_into(run.data, source.name, stored, there);
+  }
+  std::vector<float> values(element_count(stored));
+  const FloatFormat format = source.file->format_of(source.name, stored);
+  source.file->stream(source.name, stored, {0, std::ssize(values)}, [&](auto bytes, Range piece) {
+    decode_floats(format, bytes, std::span(values).subspan(piece.begin, piece.size()));
+  });
+  values = is_kernel ? channels_last(values, stored)
+                     : resized_grid(values, source.ours.size() / stored.back(), stored.back());
+  ops::convert_into(run.data, Tensor::from_host(run.data.device(), values).elements(there));
+}
+
 }  // namespace
 
 EncoderWeights::EncoderWeights(const config::Model& model) {
   for (const Modality modality : kMedia) {
     const MediaShape shape(model, modality);
-    if (shape.enabled() && !shape.encoder().pretrained().empty()) add(shape);
-  }
-}
-
-void EncoderWeights::add(const MediaShape& shape) {
-  const std::string& folder = shape.encoder().pretrained();
-  const WeightFiles& files = files_.emplace_back(folder);
-  const HfEncoderTensors tensors = hf_encoder_tensors(shape);
-  const std::string prefix = prefix_of(files, tensors.at("stem.0.weight").front().name);
-  for (const auto& [ours, parts] : tensors) {
-    for (const HfEncoderTensor& part : parts) {
-      Source& source =
-          sources_[concat(name_of(shape.modality()), ".encoder.", ours)].emplace_back(part);
-      if (part.name.empty()) continue;
-      const std::string& name = source.tensor.name.insert(0, prefix);
-      const auto found = files.file_of().find(name);
-      if (found == files.file_of().end()) refuse(folder, " has no tensor ", name);
-      source.file = found->second;
-      source.stored = source.file->tensors().at(name).shape;
-      source.check_shape();
+    if (!shape.enabled() || shape.encoder().pretrained().empty()) continue;
+    WeightFiles& files = files_.emplace_back(shape.encoder().pretrained());
+    std::vector<HfPiece> pieces = hf_encoder_pieces(shape);
+    const std::string prefix = prefix_of(files, pieces.front().tensors.front().name);
+    for (HfPiece& piece : pieces) {
+      piece.key = concat(name_of(modality), ".encoder.", piece.key);
+      for (HfTensor& tensor : piece.tensors) {
+        if (!tensor.name.empty()) tensor.name.insert(0, prefix);
+      }
+      if (const auto source = files.match(piece); source.file != nullptr) check_shape(source);
     }
   }
-}
-
-void EncoderWeights::Source::check_shape() const {
-  using Kind = HfEncoderTensor::Kind;
-  Shape wanted = tensor.shape;
-  if ((tensor.kind == Kind::kLine || tensor.kind == Kind::kGrid) &&
-      stored.size() == wanted.size()) {
-    const size_t axis = wanted.size() - 2;
-    const int64_t side = side_of_grid(smaller(stored[axis], INT32_MAX));
-    wanted[axis] =
-        tensor.kind == Kind::kGrid ? 1 + side * side : larger(wanted[axis], stored[axis]);
-  }
-  file->format_of(tensor.name, wanted);
-}
-
-void EncoderWeights::Source::read_into(const Tensor& target, Range elements) const {
-  using Kind = HfEncoderTensor::Kind;
-  if (file == nullptr) return target.clear();
-  if (tensor.kind != Kind::kKernel && (tensor.kind != Kind::kGrid || stored == tensor.shape)) {
-    return file->read_into(target, tensor.name, stored, elements);
-  }
-  std::vector<float> values(element_count(stored));
-  const FloatFormat format = file->format_of(tensor.name, stored);
-  file->stream(tensor.name, stored, {0, std::ssize(values)}, [&](auto bytes, Range piece) {
-    decode_floats(format, bytes, std::span(values).subspan(piece.begin, piece.size()));
-  });
-  values = tensor.kind == Kind::kKernel
-               ? channels_last(values, stored)
-               : resized_grid(values, element_count(tensor.shape) / stored.back(), stored.back());
-  ops::convert_into(target, Tensor::from_host(target.device(), values).elements(elements));
 }
 
 bool EncoderWeights::fill(const Slice& slice) const {
-  const auto found = sources_.find(slice.parameter->name);
-  if (found == sources_.end()) return false;
-  const Range wanted = slice.elements;
-  int64_t first = 0;
-  for (const Source& source : found->second) {
-    const int64_t size = element_count(source.tensor.shape);
-    const Range both{larger(wanted.begin, first), smaller(wanted.end, first + size)};
-    if (both.size() > 0) {
-      source.read_into(slice.data.elements({both.begin - wanted.begin, both.end - wanted.begin}),
-                       {both.begin - first, both.end - first});
-    }
-    first += size;
-  }
-  return true;
+  return std::ranges::any_of(files_,
+                             [&](auto& files) { return files.fill(slice, read_converted); });
 }
 
 }  // namespace moiety

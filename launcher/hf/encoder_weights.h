@@ -2,7 +2,6 @@
 
 #include "launcher/hf/weight_files.h"
 #include "model/hf/encoder.h"
-#include "runtime/autograd/parameter.h"
 
 namespace moiety {
 
@@ -16,19 +15,7 @@ class EncoderWeights {
   bool fill(const Slice& slice) const;
 
  private:
-  struct Source {
-    HfEncoderTensor tensor;
-    const SafetensorsFile* file = nullptr;  // null for zeros
-    Shape stored = {};
-
-    void check_shape() const;
-    void read_into(const Tensor& target, Range elements) const;
-  };
-
-  void add(const MediaShape& shape);
-
   std::deque<WeightFiles> files_;
-  std::map<std::string, std::vector<Source>> sources_;  // by our name
 };
 
 }  // namespace moiety

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "model/hf/export_choice.h"
-#include "model/hf/tensors.h"
 #include "runtime/io/safetensors.h"
 
 namespace moiety {
@@ -12,7 +11,7 @@ class WeightExport {
  public:
   // Refuses a checkpoint of another architecture. A file has at most `shard_bytes` of weights,
   // unless one tensor is larger.
-  WeightExport(const std::filesystem::path& checkpoint, const config::Model& model,
+  WeightExport(const std::filesystem::path& checkpoint, config::Model model,
                const ExportChoice& choice, FloatFormat format, int64_t shard_bytes);
 
   int64_t shards() const { return std::ssize(shards_); }
@@ -24,14 +23,14 @@ class WeightExport {
   void write_index(const std::filesystem::path& folder) const;
 
  private:
-  FloatFormat format_of(const HfTensor& tensor) const;
+  FloatFormat format_of(const HfPiece& piece) const;
   std::string name_of_shard(int64_t index) const;
-  void write_tensor(const HfTensor& tensor, OutputFile& file, int64_t offset) const;
+  void write_piece(const HfPiece& piece, OutputFile& file, int64_t offset) const;
 
   SafetensorsFile checkpoint_;
   const HfFamily& family_;
   FloatFormat format_;
-  std::vector<std::vector<HfTensor>> shards_;
+  std::vector<std::vector<HfPiece>> shards_;
   int64_t bytes_ = 0;
 };
 

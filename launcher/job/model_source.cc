@@ -109,15 +109,8 @@ void keep_preprocessing(const config::Image& earlier, config::Image& image) {
   *image.mutable_deviation() = earlier.deviation();
   image.set_resize(earlier.resize());
   image.set_central_share(earlier.central_share());
-  earlier.has_filter() ? image.set_filter(earlier.filter()) : image.clear_filter();
-}
-
-// Only the settings of one modality.
-config::Model medium_of(const config::Model& model, Modality modality) {
-  config::Model part;
-  modality == Modality::kImage ? part.mutable_image()->CopyFrom(model.image())
-                               : part.mutable_audio()->CopyFrom(model.audio());
-  return part;
+  image.clear_filter();
+  if (earlier.has_filter()) image.set_filter(earlier.filter());
 }
 
 void import_encoder(config::Run& run, Modality modality) {
@@ -141,7 +134,9 @@ void import_encoder(config::Run& run, Modality modality) {
     }
     if (has_trained) keep_preprocessing(earlier, *imported.mutable_image());
   } else {
-    imported = medium_of(run_in_output(run).model(), modality);
+    const config::Model stored = run_in_output(run).model();
+    if (shape.is_image()) *imported.mutable_image() = stored.image();
+    if (!shape.is_image()) *imported.mutable_audio() = stored.audio();
     if (MediaShape(imported, modality).encoder().pretrained() != folder) {
       refuse_folder(concat("model.", name_of(modality), ".encoder.pretrained"), folder);
     }

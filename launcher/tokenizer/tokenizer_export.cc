@@ -3,7 +3,6 @@
 #include "launcher/tokenizer/sentencepiece_file.h"
 #include "launcher/tokenizer/tokenize_tool.h"
 #include "launcher/tokenizer/tokenizer_files.h"
-#include "model/hf/export_choice.h"
 #include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
@@ -112,7 +111,7 @@ class TokenizerExport {
       changes_["add_bos_token"] = !start.empty();
     }
     if (!has_pieces || fs::exists(folder_ / "tokenizer.model")) return;
-    if (!converts_with(family_, TokenizerKind::kSentencePiece)) {
+    if (!family_.converts_with(TokenizerKind::kSentencePiece)) {
       if (is_bytes)
         notes_.push_back(concat("llama.cpp converts no ", family_.name, " that reads bytes"));
       return;

@@ -1,83 +1,140 @@
 #include "model/hf/config.h"
 
 #include "absl/algorithm/container.h"
-#include "model/hf/settings.h"
+#include "absl/strings/str_split.h"
+#include "google/protobuf/text_format.h"
+#include "model/config/architecture.h"
 
 namespace moiety {
 namespace {
 
-void read_windows(const HfSettings& settings, int layers, config::Attention& attention) {
-  if (!settings.get_or("use_sliding_window", false)) return;
-  attention.set_window(settings.get_or("sliding_window", 0));
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using nlohmann::json;
+
+// A family uses those rows whose key it reads. Of two rows for a field or a key, the later counts.
+std::vector<HfField> fields_of(const HfFamily& family) {
+  std::vector<HfField> fields{{"vocab_size", "vocabulary"},
+                              {"hidden_size", "width"},
+                              {"num_hidden_layers", "layers"},
+                              {"rms_norm_eps", "norm_epsilon"},
+                              {"tie_word_embeddings", "tie_embeddings"},
+                              {"initializer_range", "init_deviation"},
+                              {"num_attention_heads", "attention.heads"},
+                              {"num_key_value_heads", "attention.kv_heads", true},
+                              {"head_dim", "attention.head_size", true},
+                              {"rope_theta", "attention.rope_theta"},
+                              {"attention_bias", "attention.qkv_bias", true},
+                              {"attention_bias", "attention.output_bias", true},
+                              {"qkv_bias", "attention.qkv_bias", true},
+                              {"num_experts", "experts.count"},
+                              {"moe_intermediate_size", "experts.width"},
+                              {"shared_expert_intermediate_size", "experts.shared_width", true},
+                              {"num_experts_per_tok", "router.top_k"},
+                              {"norm_topk_prob", "router.renormalize", true}};
+  fields.insert(fields.end(), family.fields.begin(), family.fields.end());
+  std::erase_if(fields, [&](const HfField& row) { return !family.settings.contains(row.key); });
+  return fields;
+}
+
+// The field at a path such as "attention.heads", and the message that has it.
+std::pair<Message*, const FieldDescriptor*> field_at(Message& message, std::string_view path) {
+  const std::pair<std::string, std::string> names =
+      absl::StrSplit(std::string(path), absl::MaxSplits('.', 1));
+  const FieldDescriptor* field = message.GetDescriptor()->FindFieldByName(names.first);
+  require(field != nullptr, "the model has no field ", path);
+  if (names.second.empty()) return {&message, field};
+  return field_at(*message.GetReflection()->MutableMessage(&message, field), names.second);
+}
+
+void read_field(const HfSettings& settings, const HfField& row, config::Model& model) {
+  if (row.may_be_null && !settings.has(row.key)) return;
+  const auto [message, field] = field_at(model, row.path);
+  const auto* reflection = message->GetReflection();
+  if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
+    reflection->SetBool(message, field, settings.get<bool>(row.key));
+  } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
+    reflection->SetDouble(message, field, settings.get<double>(row.key));
+  } else {
+    reflection->SetInt32(message, field, settings.get<int>(row.key));
+  }
+}
+
+json value_of(const HfField& row, config::Model& model) {
+  const auto [message, field] = field_at(model, row.path);
+  const auto* reflection = message->GetReflection();
+  if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL)
+    return reflection->GetBool(*message, field);
+  if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE)
+    return reflection->GetDouble(*message, field);
+  return reflection->GetInt32(*message, field);
+}
+
+void read_windows(const HfFamily& family, const HfSettings& settings, config::Model& model) {
+  // A family that has no switch always uses its window.
+  const bool is_always_on = !family.settings.contains("use_sliding_window");
+  if (!settings.get_or("use_sliding_window", is_always_on)) return;
+  if (settings.has("sliding_window"))
+    model.mutable_attention()->set_window(settings.get<int>("sliding_window"));
   if (!settings.has("layer_types") && !settings.has("max_window_layers")) return;
   const auto types = settings.get_or("layer_types", std::vector<std::string>());
-  const int boundary = settings.get_or("max_window_layers", 0);
-  for (int layer = 0; layer < layers; ++layer) {
-    bool slides = settings.family().alternates_windows ? layer % 2 == 0 && layer < boundary
-                                                       : layer >= boundary;
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    bool slides = family.slides(layer, settings.get_or("max_window_layers", 0));
     if (layer < std::ssize(types)) {
       slides = types[layer] == "sliding_attention";
       if (!slides && types[layer] != "full_attention") settings.refuse_value("layer_types");
     }
-    if (!slides) attention.add_full_layers(layer);
+    if (!slides) model.mutable_attention()->add_full_layers(layer);
   }
 }
 
-void read_attention(const HfSettings& settings, config::Attention& attention) {
-  attention.set_heads(settings.get<int>("num_attention_heads"));
-  if (settings.has("num_key_value_heads")) {
-    attention.set_kv_heads(settings.get<int>("num_key_value_heads"));
+json describe_windows(const config::Model& model) {
+  std::vector<std::string> layer_types;
+  int leading_full_layers = 0;
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    const bool slides = window_of(model, layer) > 0;
+    layer_types.emplace_back(slides ? "sliding_attention" : "full_attention");
+    if (!slides && leading_full_layers == layer) ++leading_full_layers;
   }
-  if (settings.has("head_dim")) attention.set_head_size(settings.get<int>("head_dim"));
-  attention.set_rope_theta(settings.get<double>("rope_theta"));
-  attention.set_qk_norm(settings.get_or("use_qk_norm", false) ? config::Attention::PER_HEAD
-                                                              : settings.family().qk_norm);
-  attention.set_output_bias(settings.get_or("attention_bias", false));
-  attention.set_qkv_bias(settings.get_or("qkv_bias", attention.output_bias()));
+  const bool has_window = leading_full_layers < model.layers();
+  return {{"use_sliding_window", has_window},
+          {"sliding_window", has_window ? json(model.attention().window()) : json()},
+          {"layer_types", layer_types},
+          {"max_window_layers", leading_full_layers}};
 }
 
-// ERNIE divides by the sum of a token's gates or by `moe_norm_min`, whichever is more.
-bool renormalizes(const HfSettings& settings) {
-  if (!settings.has("moe_norm_min")) return settings.get_or("norm_topk_prob", false);
-  const auto least = settings.get<double>("moe_norm_min");
-  if (least > 1e-9 && least != 1) settings.refuse_value("moe_norm_min");
-  return least != 1;
-}
-
-int shared_width_in(const HfSettings& settings, int expert_width) {
-  if (!settings.has("n_shared_experts")) {
-    return settings.get_or("shared_expert_intermediate_size", 0);
+void read_experts(const HfSettings& settings, config::Model& model) {
+  const int width = model.experts().width();
+  if (settings.has("n_shared_experts")) {
+    const int64_t shared = int64_t{width} * settings.get<int>("n_shared_experts");
+    if (std::abs(shared) > INT32_MAX) settings.refuse_value("n_shared_experts");
+    model.mutable_experts()->set_shared_width(static_cast<int>(shared));
   }
-  int width = 0;
-  if (__builtin_mul_overflow(settings.get<int>("n_shared_experts"), expert_width, &width)) {
-    settings.refuse_value("n_shared_experts");
-  }
-  return width;
-}
-
-void read_experts(const HfSettings& settings, int layers, config::Model& model) {
-  const HfFamily& family = settings.family();
-  config::Experts& experts = *model.mutable_experts();
-  experts.set_count(settings.get<int>("num_experts"));
-  experts.set_width(settings.get<int>("moe_intermediate_size"));
-  experts.set_shared_width(shared_width_in(settings, experts.width()));
-  experts.set_shared_gate(family.names.always_has_shared_gate && experts.shared_width() > 0);
-  config::Router& router = *model.mutable_router();
-  router.set_top_k(settings.get<int>("num_experts_per_tok"));
-  router.set_scoring(family.scoring);
-  router.set_renormalize(renormalizes(settings));
-
-  model.mutable_dense()->set_width(settings.get_or("intermediate_size", experts.width()));
+  if (!model.router().has_renormalize()) model.mutable_router()->set_renormalize(false);
+  model.mutable_dense()->set_width(settings.get_or("intermediate_size", width));
   const auto listed = settings.get_or("mlp_only_layers", std::vector<int>());
   const int step = std::max(1, settings.get_or("decoder_sparse_step", 1));
   const int first = settings.get_or("first_k_dense_replace", 0);
-  const int last = settings.get_or("moe_layer_end_index", -1);
-  for (int layer = 0; layer < layers; ++layer) {
-    if (absl::c_linear_search(listed, layer) || (layer + 1) % step != 0 || layer < first ||
-        (last != -1 && layer > last)) {
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    if (absl::c_linear_search(listed, layer) || (layer + 1) % step != 0 || layer < first) {
       model.mutable_dense()->add_layers(layer);
     }
   }
+}
+
+json describe_feed_forward(const config::Model& model) {
+  std::vector<int> dense;
+  int leading_dense_layers = 0;
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    if (is_moe_layer(model, layer)) continue;
+    dense.push_back(layer);
+    if (leading_dense_layers == layer) ++leading_dense_layers;
+  }
+  const int width = model.experts().width();
+  return {{"n_shared_experts", model.experts().shared_width() / width},
+          {"intermediate_size", model.dense().has_width() ? model.dense().width() : width},
+          {"mlp_only_layers", dense},
+          {"first_k_dense_replace", leading_dense_layers}};
 }
 
 // If experts are added, they are copies of the dense layer whose gates sum to 1.
@@ -94,10 +151,10 @@ void read_dense(const HfSettings& settings, const config::Model& amendments, con
 bool is_token(const config::Model& model, int id) { return id >= 0 && id < model.vocabulary(); }
 
 void read_tokens(const HfSettings& settings, config::Model& model) {
-  for (const int id : settings.is_list("eos_token_id")
-                          ? settings.get<std::vector<int>>("eos_token_id")
-                          : std::vector{settings.get_or("eos_token_id", -1)}) {
-    add_stop_token(id, model);
+  if (settings.has("max_position_embeddings"))
+    model.set_context_length(settings.get<int>("max_position_embeddings"));
+  if (settings.has("eos_token_id")) {
+    for (const int id : settings.get_list<int>("eos_token_id")) add_stop_token(id, model);
   }
   if (const int id = settings.get_or("bos_token_id", -1); is_token(model, id)) {
     model.set_start_token(id);
@@ -108,47 +165,71 @@ void read_tokens(const HfSettings& settings, config::Model& model) {
   if (is_token(model, id)) model.set_padding_token(id);
 }
 
+json describe_tokens(const config::Model& model) {
+  json tokens{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}, {"pad_token_id", nullptr}};
+  if (model.has_start_token()) tokens["bos_token_id"] = model.start_token();
+  if (model.stop_tokens_size() == 1) tokens["eos_token_id"] = model.stop_tokens(0);
+  if (model.stop_tokens_size() > 1) tokens["eos_token_id"] = model.stop_tokens();
+  if (model.has_padding_token() && model.padding_token() >= 0) {
+    tokens["pad_token_id"] = model.padding_token();
+  }
+  if (model.has_context_length()) tokens["max_position_embeddings"] = model.context_length();
+  return tokens;
+}
+
 }  // namespace
 
 HfArchitecture parse_hf_config(std::string_view text, const std::string& name,
                                const config::Model& amendments) {
-  const HfSettings settings(text, name);
-  const HfFamily& family = settings.family();
+  const auto [family, settings] = read_hf_settings(text, name);
   config::Model model;
-  model.set_vocabulary(amendments.has_vocabulary() ? amendments.vocabulary()
-                                                   : settings.get<int>("vocab_size"));
-  model.set_width(settings.get<int>("hidden_size"));
-  model.set_layers(amendments.has_layers() ? amendments.layers()
-                                           : settings.get<int>("num_hidden_layers"));
-  model.set_norm_epsilon(settings.get<double>("rms_norm_eps"));
-  model.set_tie_embeddings(settings.get<bool>("tie_word_embeddings"));
-  model.set_init_deviation(settings.get<double>("initializer_range"));
-  if (settings.has("max_position_embeddings")) {
-    model.set_context_length(settings.get<int>("max_position_embeddings"));
-  }
-  read_tokens(settings, model);
-  read_attention(settings, *model.mutable_attention());
+  require(google::protobuf::TextFormat::ParseFromString(family.fixed, &model), family.fixed);
+  for (const HfField& row : fields_of(family)) read_field(settings, row, model);
+  if (amendments.has_vocabulary()) model.set_vocabulary(amendments.vocabulary());
+  const int layers = amendments.has_layers() ? amendments.layers() : model.layers();
   // The limits are checked later. This only keeps an absurd count from taking long.
-  const int layers = std::min(model.layers(), 1 << 12);
-  read_windows(settings, layers, *model.mutable_attention());
-  if (family.has_experts) {
-    read_experts(settings, layers, model);
+  model.set_layers(std::min(layers, 1 << 12));
+  read_tokens(settings, model);
+  read_windows(family, settings, model);
+  if (family.has_experts()) {
+    read_experts(settings, model);
   } else {
     read_dense(settings, amendments, model);
   }
-  if (family.names.selection_bias != nullptr) {
-    model.mutable_router()->set_selection_bias(true);
-  } else if (!amendments.router().selection_bias()) {
+  if (family.read != nullptr) family.read(settings, model);
+  if (!model.router().selection_bias() && !amendments.router().selection_bias()) {
     model.mutable_router()->set_bias_rate(0);
   }
 
+  model.set_layers(layers);
   amend(model, amendments);
-  model.set_family(std::string(family.name));
-  HfArchitecture result{model, std::nullopt};
-  if (settings.has("router_aux_loss_coef")) {
-    result.aux_loss_coefficient = settings.get<double>("router_aux_loss_coef");
+  model.set_family(family.name);
+  if (!settings.has("router_aux_loss_coef")) return {model, std::nullopt};
+  return {model, settings.get<double>("router_aux_loss_coef")};
+}
+
+std::string write_hf_config(const config::Model& model, const HfFamily& family,
+                            const std::string& dtype, double balance_weight) {
+  json values{{"router_aux_loss_coef", balance_weight / model.router().top_k()}};
+  config::Model spelled_out = model;
+  if (!model.attention().has_scale())
+    spelled_out.mutable_attention()->set_scale(1 / std::sqrt(model.attention().head_size()));
+  for (const HfField& row : fields_of(family)) values[row.key] = value_of(row, spelled_out);
+  values.update(describe_tokens(model));
+  values.update(describe_windows(model));
+  values.update(describe_feed_forward(model));
+
+  // Where transformers 4 and 5 spell a setting differently, both spellings are written.
+  json file{{"model_type", family.name},
+            {"architectures", {family.architecture}},
+            {"dtype", dtype},
+            {"torch_dtype", dtype},
+            {"rope_parameters", {{"rope_type", "default"}, {"rope_theta", values["rope_theta"]}}}};
+  for (const auto& [key, otherwise] : family.settings.items()) {
+    file[family.spellings.of(key)] = values.value(key, otherwise);
   }
-  return result;
+  if (family.write != nullptr) family.write(model, file);
+  return file.dump(2) + "\n";
 }
 
 void add_stop_token(int id, config::Model& model) {
@@ -176,7 +257,7 @@ void amend(config::Model& model, const config::Model& amendments) {
 
 bool is_upcycled(const config::Model& model) {
   const HfFamily* family = find_hf_family(model.family());
-  return family != nullptr && !family->has_experts && model.experts().count() > 0;
+  return family != nullptr && !family->has_experts() && model.experts().count() > 0;
 }
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-// From a Hugging Face config.json to an architecture.
+// From a Hugging Face config.json to an architecture, and back.
 #pragma once
 
 #include <optional>
@@ -18,6 +18,10 @@ struct HfArchitecture {
 // not implement is refused by name.
 HfArchitecture parse_hf_config(std::string_view text, const std::string& name,
                                const config::Model& amendments = {});
+
+// The architecture is resolved. The file also gives the weights' type and the balance loss.
+std::string write_hf_config(const config::Model& model, const HfFamily& family,
+                            const std::string& dtype = "float32", double balance_weight = 0);
 
 // Does nothing if it is one already, or outside the vocabulary.
 void add_stop_token(int id, config::Model& model);

@@ -37,9 +37,10 @@ struct ProcessorSize {
   bool is_square;
 };
 
-class EncoderSettings {
+// The settings of a model and of its processor, over their defaults.
+class EncoderSettings : public HfSettings {
  public:
-  explicit EncoderSettings(const std::filesystem::path& folder) : name_(folder.string()) {
+  explicit EncoderSettings(const std::filesystem::path& folder) : HfSettings{folder.string()} {
     const auto read = [](const std::filesystem::path& path) {
       return parse_settings(read_small_file(path), path);
     };
@@ -51,34 +52,27 @@ class EncoderSettings {
       }
     }
     if (const auto path = folder / "preprocessor_config.json";
-        values_.empty() && std::filesystem::exists(path)) {
+        values.empty() && std::filesystem::exists(path)) {
       add(read(path));
     }
     const json model = read(folder / "config.json");
     add(model);
-    family_ = values_.contains("model_type") ? get<std::string>("model_type") : "unknown";
+    family_ = get_or<std::string>("model_type", "unknown");
     if (family_ == "clip") {
       for (const char* key : {"vision_config", "vision_config_dict"}) add(model.value(key, json()));
     }
     if (family_ == "clip_vision_model") family_ = "clip";
     if (family_ != "vit" && family_ != "clip" && family_ != "whisper") {
-      refuse(name_, ": model_type ", family_,
+      refuse(name, ": model_type ", family_,
              " is not supported as an encoder. moiety reads vit, clip and whisper");
     }
-    const json given = values_;
-    values_ = json::parse(family_ == "whisper" ? kWhisperDefaults : kVisionDefaults);
+    const json given = values;
+    values = json::parse(family_ == "whisper" ? kWhisperDefaults : kVisionDefaults);
     if (family_ != "whisper") add_vision_defaults(given);
     add(given);
   }
 
   const std::string& family() const { return family_; }
-  bool has(const char* key) const { return values_.contains(key); }
-
-  template <class T>
-  T get(const char* key) const {
-    if (!HfSettings::holds<T>(values_.at(key))) refuse_value(key);
-    return values_[key].get<T>();
-  }
 
   config::Activation activation(const char* key) const {
     const std::map<std::string, config::Activation> known{{"gelu", config::GELU},
@@ -93,47 +87,36 @@ class EncoderSettings {
 
   // For pixels in [0, 1], whatever range the model's own processor first scales them to.
   void read_per_channel(const char* key, double neutral,
-                        google::protobuf::RepeatedField<double>& values) const {
+                        google::protobuf::RepeatedField<double>& channels) const {
     const double range = 255 * (get<bool>("do_rescale") ? get<double>("rescale_factor") : 1);
-    std::vector<double> given{neutral};
-    if (get<bool>("do_normalize")) {
-      given =
-          values_[key].is_array() ? get<std::vector<double>>(key) : std::vector{get<double>(key)};
-    }
+    auto given = get<bool>("do_normalize") ? get_list<double>(key) : std::vector{neutral};
     if (get<int>("num_channels") == 1) given.resize(1);
-    for (const double value : given) values.Add(value / range);
+    for (const double value : given) channels.Add(value / range);
   }
 
   // In any of the forms that a processor's sizes have.
   ProcessorSize processor_size(const char* key, bool number_is_square) const {
     if (!has(key)) return {kProcessorSide, number_is_square};
-    json given = values_[key];
+    json given = values[key];
     if (given.is_number())
       given = number_is_square ? json{given, given} : json{{kShortestEdge, given}};
     if (given.is_array() && given.size() == 2) given = {{"height", given[0]}, {"width", given[1]}};
     json sides = json::object();
-    for (const auto& [name, side] : given.items()) {
-      if (!side.is_null()) sides[name] = side;
+    for (const auto& [axis, side] : given.items()) {
+      if (!side.is_null()) sides[axis] = side;
     }
     const json side = sides.empty() ? json() : sides.front();
     const bool is_square = sides == json{{"height", side}, {"width", side}};
-    if (!HfSettings::holds<int>(side) || side < 1 ||
-        !(is_square || sides == json{{kShortestEdge, side}})) {
+    if (!holds<int>(side) || side < 1 || !(is_square || sides == json{{kShortestEdge, side}})) {
       refuse_resizing(key, "it is neither a square nor a shortest edge");
     }
     return {side.get<int>(), is_square};
   }
 
-  [[noreturn]] void refuse_value(const char* key) const {
-    refuse(name_, ": ", key, " cannot be ", values_.at(key).dump());
-  }
-
   [[noreturn]] void refuse_resizing(const char* key, std::string_view cause) const {
-    refuse(name_, ": the image processor's ", key, " is ", values_.value(key, json()).dump(),
+    refuse(name, ": the image processor's ", key, " is ", values.value(key, json()).dump(),
            ", and ", cause, ". To resize in another way, set model.image.resize");
   }
-
-  const std::string& name() const { return name_; }
 
  private:
   // A folder may name the processor of another family.
@@ -153,13 +136,11 @@ class EncoderSettings {
   void add(const json& more) {
     if (!more.is_object()) return;
     for (const auto& [key, value] : more.items()) {
-      if (!value.is_null()) values_[key] = value;
+      if (!value.is_null()) values[key] = value;
     }
   }
 
-  std::string name_;
   std::string family_;
-  json values_ = json::object();
 };
 
 config::Image::Filter filter_in(const EncoderSettings& settings) {
@@ -203,7 +184,7 @@ void read_vision(const EncoderSettings& settings, ImageChoices chosen, config::I
                                                         : config::Image::STRETCH);
   if (const int side = chosen.resize ? image.size() : read_resizing(settings, image);
       side != image.size() && !chosen.size) {
-    refuse(settings.name(), ": the image processor makes squares of ", side,
+    refuse(settings.name, ": the image processor makes squares of ", side,
            " pixels, but the encoder's image_size is ", image.size(),
            ". Set model.image.size to one of them");
   }
@@ -244,8 +225,11 @@ void read_whisper(const EncoderSettings& settings, config::Audio& audio) {
 config::Model read_hf_encoder(const std::filesystem::path& folder, ImageChoices chosen) {
   const EncoderSettings settings(folder);
   config::Model model;
-  settings.family() == "whisper" ? read_whisper(settings, *model.mutable_audio())
-                                 : read_vision(settings, chosen, *model.mutable_image());
+  if (settings.family() == "whisper") {
+    read_whisper(settings, *model.mutable_audio());
+  } else {
+    read_vision(settings, chosen, *model.mutable_image());
+  }
   return model;
 }
 

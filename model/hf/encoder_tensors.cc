@@ -1,133 +1,71 @@
 #include "model/hf/encoder.h"
+#include "model/media/encoder.h"
 
 namespace moiety {
 namespace {
 
-using TensorKind = HfEncoderTensor::Kind;
-
-struct HfBlockNames {
-  const char* layers;
-  const char* attention_norm;
-  std::array<const char*, 3> qkv;
-  const char* output;
-  const char* feed_forward_norm;
-  const char* up;
-  const char* down;
-  bool keys_have_bias = true;
-};
-
-constexpr HfBlockNames kVitBlock{
-    "encoder.layer.",
-    "layernorm_before",
-    {"attention.attention.query", "attention.attention.key", "attention.attention.value"},
-    "attention.output.dense",
-    "layernorm_after",
-    "intermediate.dense",
-    "output.dense"};
-constexpr std::array kProjections{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
-constexpr HfBlockNames kClipBlock{
-    "encoder.layers.", "layer_norm1", kProjections, "self_attn.out_proj",
-    "layer_norm2",     "mlp.fc1",     "mlp.fc2"};
-constexpr HfBlockNames kWhisperBlock{"layers.",
-                                     "self_attn_layer_norm",
-                                     kProjections,
-                                     "self_attn.out_proj",
-                                     "final_layer_norm",
-                                     "fc1",
-                                     "fc2",
-                                     false};
-
-class EncoderLister {
- public:
-  explicit EncoderLister(const MediaShape& shape) : shape_(shape), width_(shape.width()) {
-    const std::string& family = shape.encoder().family();
-    if (family == "whisper") {
-      add_whisper();
-    } else {
-      family == "vit" ? add_vit() : add_clip();
-    }
+HfNames encoder_names(const MediaShape& shape) {
+  using enum HfLayout;
+  const int64_t width = shape.width();
+  const config::Image& image = shape.model().image();
+  const Shape patch{width, image.channels(), image.patch(), image.patch()};
+  if (shape.encoder().family() == "vit") {
+    return {"encoder.layer.",
+            {{"stem.0.weight", "embeddings.patch_embeddings.projection.weight", patch, kKernel},
+             {"stem.0.bias", "embeddings.patch_embeddings.projection.bias"},
+             {"class_token", "embeddings.cls_token", {1, 1, width}},
+             {"positions", "embeddings.position_embeddings", {1, -1, width}, kGrid},
+             {"attention_norm*", "layernorm_before.*"},
+             {"attention.qkv*:q", "attention.attention.query.*"},
+             {"attention.qkv*:k", "attention.attention.key.*"},
+             {"attention.qkv*:v", "attention.attention.value.*"},
+             {"attention.output*", "attention.output.dense.*"},
+             {"feed_forward_norm*", "layernorm_after.*"},
+             {"dense.up*", "intermediate.dense.*"},
+             {"dense.down*", "output.dense.*"},
+             {"final_norm*", "layernorm.*"}}};
   }
-
-  HfEncoderTensors take() { return std::move(tensors_); }
-
- private:
-  void add(const std::string& ours, HfEncoderTensor theirs) {
-    tensors_[ours].push_back(std::move(theirs));
+  if (shape.encoder().family() == "clip") {
+    return {"encoder.layers.",
+            {{"stem.0.weight", "embeddings.patch_embedding.weight", patch, kKernel},
+             {"stem.0.bias"},
+             {"class_token", "embeddings.class_embedding", {width}},
+             {"positions", "embeddings.position_embedding.weight", {}, kGrid},
+             {"input_norm*", "pre_layrnorm.*"},
+             {"attention_norm*", "layer_norm1.*"},
+             {"feed_forward_norm*", "layer_norm2.*"},
+             {"dense.up*", "mlp.fc1.*"},
+             {"dense.down*", "mlp.fc2.*"}}};
   }
-
-  void add_norm(const std::string& ours, const std::string& theirs) {
-    add(ours, {theirs + ".weight", {width_}});
-    add(ours + "_bias", {theirs + ".bias", {width_}});
-  }
-
-  // A shape of more than two axes is a convolution's.
-  void add_affine(const std::string& ours, const std::string& theirs, const Shape& shape,
-                  bool has_bias = true) {
-    add(ours + ".weight",
-        {theirs + ".weight", shape, shape.size() > 2 ? TensorKind::kKernel : TensorKind::kPlain});
-    add(ours + ".bias", {has_bias ? theirs + ".bias" : "", {shape[0]}});
-  }
-
-  void add_blocks(const HfBlockNames& names) {
-    const int64_t heads = shape_.heads().query_width();
-    const int64_t inner = shape_.encoder().inner_width();
-    for (int layer = 0; layer < shape_.encoder().layers(); ++layer) {
-      const std::string ours = concat("layers.", layer, ".");
-      const std::string theirs = concat(names.layers, layer, ".");
-      add_norm(ours + "attention_norm", theirs + names.attention_norm);
-      for (size_t part = 0; part < names.qkv.size(); ++part) {
-        add_affine(ours + "attention.qkv", theirs + names.qkv[part], {heads, width_},
-                   part != 1 || names.keys_have_bias);
-      }
-      add_affine(ours + "attention.output", theirs + names.output, {width_, heads});
-      add_norm(ours + "feed_forward_norm", theirs + names.feed_forward_norm);
-      add_affine(ours + "dense.up", theirs + names.up, {inner, width_});
-      add_affine(ours + "dense.down", theirs + names.down, {width_, inner});
-    }
-  }
-
-  Shape patch_kernel() const {
-    const config::Image& image = shape_.model().image();
-    return {width_, image.channels(), image.patch(), image.patch()};
-  }
-
-  void add_vit() {
-    add_affine("stem.0", "embeddings.patch_embeddings.projection", patch_kernel());
-    add("class_token", {"embeddings.cls_token", {1, 1, width_}});
-    add("positions",
-        {"embeddings.position_embeddings", {1, 1 + shape_.patches(0), width_}, TensorKind::kGrid});
-    add_blocks(kVitBlock);
-    add_norm("final_norm", "layernorm");
-  }
-
-  void add_clip() {
-    add_affine("stem.0", "embeddings.patch_embedding", patch_kernel(), false);
-    add("class_token", {"embeddings.class_embedding", {width_}});
-    add("positions", {"embeddings.position_embedding.weight",
-                      {1 + shape_.patches(0), width_},
-                      TensorKind::kGrid});
-    add_norm("input_norm", "pre_layrnorm");
-    add_blocks(kClipBlock);
-  }
-
-  void add_whisper() {
-    const config::Audio& audio = shape_.model().audio();
-    add_affine("stem.0", "conv1", {width_, audio.bins(), 3});
-    add_affine("stem.1", "conv2", {width_, width_, audio.patch() + 1});
-    add("positions", {"embed_positions.weight",
-                      {shape_.patches(audio.max_frames()), width_},
-                      TensorKind::kLine});
-    add_blocks(kWhisperBlock);
-    add_norm("final_norm", "layer_norm");
-  }
-
-  const MediaShape& shape_;
-  int64_t width_;
-  HfEncoderTensors tensors_;
-};
+  return {"layers.",  // Whisper
+          {{"stem.0.weight", "conv1.weight", {width, -1, 3}, kKernel},
+           {"stem.0.bias", "conv1.bias"},
+           {"stem.1.weight", "conv2.weight", {width, width, -1}, kKernel},
+           {"stem.1.bias", "conv2.bias"},
+           {"positions", "embed_positions.weight", {}, kLine},
+           {"attention_norm*", "self_attn_layer_norm.*"},
+           {"attention.qkv.bias:k"},
+           {"feed_forward_norm*", "final_layer_norm.*"},
+           {"dense.up*", "fc1.*"},
+           {"dense.down*", "fc2.*"},
+           {"final_norm*", "layer_norm.*"}}};
+}
 
 }  // namespace
 
-HfEncoderTensors hf_encoder_tensors(const MediaShape& shape) { return EncoderLister(shape).take(); }
+std::vector<HfPiece> hf_encoder_pieces(const MediaShape& shape) {
+  ParameterStore store;
+  const Encoder encoder(shape, Scope(store, 0));
+  HfNames names = encoder_names(shape);
+  // CLIP and Whisper have these in common.
+  names.rows.insert(names.rows.end(), {{"attention.qkv*:q", "self_attn.q_proj.*"},
+                                       {"attention.qkv*:k", "self_attn.k_proj.*"},
+                                       {"attention.qkv*:v", "self_attn.v_proj.*"},
+                                       {"attention.output*", "self_attn.out_proj.*"}});
+  std::vector<HfPiece> pieces;
+  for (const Parameter& parameter : store.all())
+    std::ranges::move(names.pieces_of(parameter, shape.model()), std::back_inserter(pieces));
+  return pieces;
+}
 
 }  // namespace moiety

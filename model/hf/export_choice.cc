@@ -6,8 +6,6 @@
 #include "google/protobuf/util/message_differencer.h"
 #include "model/config/architecture.h"
 #include "model/hf/config.h"
-#include "model/hf/description.h"
-#include "model/hf/settings.h"
 
 namespace moiety {
 namespace {
@@ -61,7 +59,7 @@ config::Model essence_of(const config::Model& model) {
 
 // Lists the fields of `wanted` that `held` does not match, with their values.
 void list_differences(const google::protobuf::Message& wanted,
-                      const google::protobuf::Message& saved_if_deferred, const std::string& prefix,
+                      const google::protobuf::Message& held, const std::string& prefix,
                       Obstacles& differences) {
   using google::protobuf::util::MessageDifferencer;
   const auto* reflection = wanted.GetReflection();
@@ -69,13 +67,13 @@ void list_differences(const google::protobuf::Message& wanted,
     const auto* field = wanted.GetDescriptor()->field(index);
     std::string path = concat(prefix, field->name());
     if (field->message_type() != nullptr && !field->is_repeated()) {
-      list_differences(reflection->GetMessage(wanted, field),
-                       reflection->GetMessage(saved_if_deferred, field), path + ".", differences);
+      list_differences(reflection->GetMessage(wanted, field), reflection->GetMessage(held, field),
+                       path + ".", differences);
       continue;
     }
     MessageDifferencer differencer;
     differencer.set_message_field_comparison(MessageDifferencer::EQUIVALENT);
-    if (differencer.CompareWithFields(wanted, saved_if_deferred, {field}, {field})) continue;
+    if (differencer.CompareWithFields(wanted, held, {field}, {field})) continue;
     std::string value;
     if (!field->is_repeated()) {
       google::protobuf::TextFormat::PrintFieldValueToString(wanted, field, -1, &value);
@@ -86,49 +84,43 @@ void list_differences(const google::protobuf::Message& wanted,
 
 // The settings that a reader of this config.json would not arrive at.
 Obstacles lost_in(const std::string& config, const config::Model& model) {
-  config::Model saved_if_deferred = parse_hf_config(config, "config.json").model;
+  config::Model held = parse_hf_config(config, "config.json").model;
   // A bias of zeros stands for none.
-  if (!model.router().selection_bias())
-    saved_if_deferred.mutable_router()->set_selection_bias(false);
+  if (!model.router().selection_bias()) held.mutable_router()->set_selection_bias(false);
   config::Model wanted = essence_of(model);
-  saved_if_deferred = essence_of(saved_if_deferred);
+  held = essence_of(held);
+  // A family may spell out the scale that others take for granted.
+  for (config::Attention* attention : {wanted.mutable_attention(), held.mutable_attention()}) {
+    if (attention->scale() == 1 / std::sqrt(model.attention().head_size()))
+      attention->clear_scale();
+  }
   // Where the dense layers differ, naming their width too would mislead.
-  if (wanted.has_dense() != saved_if_deferred.has_dense()) {
+  if (wanted.has_dense() != held.has_dense()) {
     wanted.mutable_dense()->clear_width();
-    saved_if_deferred.mutable_dense()->clear_width();
+    held.mutable_dense()->clear_width();
   }
   Obstacles obstacles;
-  list_differences(wanted, saved_if_deferred, "model.", obstacles);
+  list_differences(wanted, held, "model.", obstacles);
   return obstacles;
 }
 
-void add_limit(const char* (*limit)(const config::Model&), const config::Model& model,
-               Obstacles& obstacles) {
-  if (const char* field = limit == nullptr ? nullptr : limit(model)) {
-    obstacles.emplace_back(field);
-  }
-}
-
-Obstacles obstacles_in_transformers(const HfFamily& family, const config::Model& model) {
-  Obstacles obstacles = lost_in(write_hf_config(model, family), model);
-  add_limit(family.limit, model, obstacles);
+// What the family's config.json for the model loses, in a reader that assumes these settings and
+// has this limit.
+Obstacles obstacles_in(const HfFamily& family, const config::Model& model,
+                       const nlohmann::json& assumed, HfLimit limit) {
+  auto config = nlohmann::json::parse(write_hf_config(model, family));
+  for (const auto& [key, value] : assumed.items()) config[family.spellings.of(key)] = value;
+  Obstacles obstacles = lost_in(config.dump(), model);
+  if (limit != nullptr && !limit(model).empty()) obstacles.push_back(limit(model));
   return obstacles;
 }
 
+// In llama.cpp or vLLM.
 Obstacles obstacles_elsewhere(const HfFamily& family, const config::Model& model,
                               TokenizerKind tokenizer) {
-  const HfPublished& published = family.published;
-  auto config = nlohmann::json::parse(write_hf_config(model, family));
-  const auto assumed = nlohmann::json::parse(published.settings);
-  for (const auto& [key, value] : assumed.items()) config[spelling_of(family, key)] = value;
-  Obstacles obstacles = lost_in(config.dump(), model);
-  add_limit(published.limit, model, obstacles);
-  if (const int shared = model.experts().shared_width();
-      published.derives_shared_width && shared > 0 &&
-      shared != config.at("intermediate_size").get<int>() / model.attention().kv_heads()) {
-    obstacles.push_back(concat("model.experts.shared_width=", shared));
-  }
-  if (tokenizer != TokenizerKind::kUnknown && !converts_with(family, tokenizer)) {
+  Obstacles obstacles =
+      obstacles_in(family, model, family.published.settings, family.published.limit);
+  if (tokenizer != TokenizerKind::kUnknown && !family.converts_with(tokenizer)) {
     obstacles.emplace_back(tokenizer == TokenizerKind::kSentencePiece ? "a SentencePiece tokenizer"
                                                                       : "a byte-level tokenizer");
   }
@@ -136,11 +128,6 @@ Obstacles obstacles_elsewhere(const HfFamily& family, const config::Model& model
 }
 
 std::string either_of(const Obstacles& obstacles) { return absl::StrJoin(obstacles, " or "); }
-
-std::string unpublished(const HfFamily& family, const Obstacles& obstacles) {
-  return concat("llama.cpp or vLLM would not run ", family.name, " rightly with ",
-                either_of(obstacles));
-}
 
 struct Candidate {
   const HfFamily* family;
@@ -154,9 +141,9 @@ struct Candidate {
 std::vector<Candidate> candidates_for(const config::Model& model) {
   std::vector<Candidate> candidates;
   for (const HfFamily& family : hf_families()) {
-    if (family.has_experts != (moe_layer_count(model) > 0)) continue;
+    if (family.has_experts() != (moe_layer_count(model) > 0)) continue;
     candidates.insert(family.name == model.family() ? candidates.begin() : candidates.end(),
-                      {&family, obstacles_in_transformers(family, model)});
+                      {&family, obstacles_in(family, model, {}, family.limit)});
   }
   return candidates;
 }
@@ -188,10 +175,6 @@ bool is_as_it_came(const config::Model& model) {
 
 }  // namespace
 
-bool converts_with(const HfFamily& family, TokenizerKind tokenizer) {
-  return absl::c_linear_search(family.published.tokenizers, tokenizer);
-}
-
 ExportChoice choose_export_family(const config::Model& model, TokenizerKind tokenizer) {
   const std::vector<Candidate> candidates = candidates_for(model);
   ExportChoice fallback;
@@ -204,19 +187,23 @@ ExportChoice choose_export_family(const config::Model& model, TokenizerKind toke
       continue;
     }
     const Obstacles elsewhere = obstacles_elsewhere(family, model, tokenizer);
-    const std::string problem = elsewhere.empty() ? "" : unpublished(family, elsewhere);
+    const std::string problem = concat("llama.cpp or vLLM would not run ", family.name,
+                                       " rightly with ", either_of(elsewhere));
     if (is_own && is_as_it_came(model)) {
-      return {&family, false, false,
-              problem.empty() ? "" : "the export is as the pretrained model came, but " + problem};
+      const std::string note = "the export is as the pretrained model came, but " + problem;
+      return {.family = &family, .explanation = elsewhere.empty() ? "" : note};
     }
-    if (problem.empty()) {
-      return {&family, false, model.tie_embeddings() && !family.published.ties_embeddings,
-              own_problem.empty() ? ""
-                                  : concat("the export is ", family.name, ", since ", own_problem)};
+    if (elsewhere.empty()) {
+      const std::string note = concat("the export is ", family.name, ", since ", own_problem);
+      return {.family = &family,
+              .unties = model.tie_embeddings() && !family.published.ties_embeddings,
+              .explanation = own_problem.empty() ? "" : note};
     }
     if (is_own) own_problem = problem;
     if (fallback.family == nullptr) {
-      fallback = {&family, true, false, "export needs --transformers-only, since " + problem};
+      fallback = {.family = &family,
+                  .transformers_only = true,
+                  .explanation = "export needs --transformers-only, since " + problem};
     }
   }
   if (fallback.family == nullptr) fallback.explanation = why_none_is_exact(candidates, model);

@@ -1,8 +1,6 @@
 // Which Hugging Face family a model is exported as.
 #pragma once
 
-#include <string>
-
 #include "model/hf/family.h"
 
 namespace moiety {
@@ -22,8 +20,5 @@ struct ExportChoice {
 // family is tried first.
 ExportChoice choose_export_family(const config::Model& model,
                                   TokenizerKind tokenizer = TokenizerKind::kUnknown);
-
-// Whether llama.cpp's converter for the family reads such a tokenizer.
-bool converts_with(const HfFamily& family, TokenizerKind tokenizer);
 
 }  // namespace moiety

@@ -1,79 +1,94 @@
-// The Hugging Face model families that moiety reads and writes, as a table.
+// The Hugging Face model families that moiety reads and writes. Each is one file in families/.
 #pragma once
 
-#include <array>
 #include <span>
-#include <string_view>
 
 #include "model/config/architecture.pb.h"
+#include "model/hf/settings.h"
+#include "model/hf/tensors.h"
+
+// In the order in which export tries them.
+#define MOIETY_HF_FAMILIES(FAMILY) \
+  FAMILY(mixtral)                  \
+  FAMILY(qwen3_moe)                \
+  FAMILY(olmoe)                    \
+  FAMILY(qwen2_moe)                \
+  FAMILY(ernie4_5_moe)             \
+  FAMILY(minimax_m2)               \
+  FAMILY(glm4_moe)                 \
+  FAMILY(llama)                    \
+  FAMILY(qwen2)                    \
+  FAMILY(qwen3)
 
 namespace moiety {
 
-// Tensor names below "model.layers.N.".
-struct HfNames {
-  const char* moe = "mlp";
-  const char* gate = "gate_proj";
-  const char* up = "up_proj";
-  const char* down = "down_proj";
-  const char* shared = "shared_expert";
-  const char* selection_bias = nullptr;  // null if the family cannot store one
-  bool bias_is_a_row = false;
-  // Whether these exist even in a model that has no shared experts.
-  bool always_has_shared = false;
-  bool always_has_shared_gate = false;
-};
-
 // As llama.cpp's converter tells them apart.
 enum class TokenizerKind : uint8_t { kUnknown, kByteLevel, kSentencePiece };
+
+// A key of config.json that is the same thing as a field of `model`, in reading and in writing.
+struct HfField {
+  const char* key;
+  const char* path;  // such as "attention.heads"
+  bool may_be_null = false;
+};
+
+// Names a setting of the model that some code cannot run with, or gives "".
+using HfLimit = std::string (*)(const config::Model&);
 
 // llama.cpp and vLLM implement a family as it was published, which is less than transformers does.
 struct HfPublished {
   // The settings that one of them takes for granted. Null stands for the default that follows from
   // other settings.
-  const char* settings = "{}";
-  // Names anything else in a model that one of them cannot run, or gives null.
-  const char* (*limit)(const config::Model&) = nullptr;
-  // Keys of config.json that only they read.
-  const char* extra_keys = "{}";
-  // Whether llama.cpp takes the shared experts' width to be the dense width over the KV heads.
-  bool derives_shared_width = false;
+  nlohmann::json settings = {};
+  HfLimit limit = nullptr;
   bool ties_embeddings = true;
   // Those that llama.cpp's converter reads for the family.
-  std::array<TokenizerKind, 2> tokenizers{TokenizerKind::kByteLevel};
+  std::vector<TokenizerKind> tokenizers{TokenizerKind::kByteLevel};
 };
 
-// Settings are JSON objects, with the keys that most families use.
+// Keys have the names that most families use, except in `write`.
 struct HfFamily {
-  std::string_view name;
+  std::string name = {};  // the `model_type`, which comes from the list above
   const char* architecture;
-  // The keys that transformers reads for this family, with their defaults there.
-  const char* settings;
-  // What its code does whatever the config says.
-  const char* fixed = "{}";
-  // The keys that it calls something else.
-  const char* spellings = "{}";
-  bool has_experts = true;
-  config::Attention::QkNorm qk_norm = config::Attention::NONE;
-  config::Router::Scoring scoring = config::Router::SOFTMAX;
-  // Whether RoPE pairs neighbouring elements of a head, where ours pairs its two halves.
-  bool interleaves_rope = false;
-  // Without `layer_types`: windows on even layers below `max_window_layers`, not on all from it.
-  bool alternates_windows = false;
-  HfNames names = {};
-  // Names a field whose value the family's code cannot run with, or gives null.
-  const char* (*limit)(const config::Model&) = nullptr;
+  // The keys that transformers reads for this family, with their defaults there. Those that all
+  // families share, in family.cc, are added.
+  nlohmann::json settings;
+  HfSpellings spellings = {};
+  std::vector<HfField> fields = {};  // beyond the usual ones in config.cc
+  // What its code does whatever the config says, as fields of `model` in text format.
+  const char* fixed = "";
+  // These run last, for keys that only this family has, or understands in its own way.
+  void (*read)(const HfSettings&, config::Model&) = nullptr;
+  void (*write)(const config::Model&, nlohmann::json& file) = nullptr;
+  // Whether a layer has a window, by `max_window_layers`, if there are no `layer_types`.
+  bool (*slides)(int layer, int boundary) = [](int layer, int first) { return layer >= first; };
+  std::vector<HfName> tensors = {};  // tried before the usual ones in decoder_tensors.cc
+  // Parameters of an MoE layer that its files hold even if the model has no use for them.
+  std::vector<std::string> always_has = {};
+  HfLimit limit = nullptr;  // of its code in transformers
   HfPublished published = {};
+
+  bool has_experts() const { return settings.contains("num_experts"); }
+  bool converts_with(TokenizerKind kind) const {
+    return std::ranges::count(published.tokenizers, kind) > 0;
+  }
 };
 
-// What every family reads, beside its own `settings`.
-inline constexpr const char* kHfCommonSettings = R"({
-  "hidden_act": "silu", "initializer_range": 0.02, "tie_word_embeddings": false, "rope_theta": 1e4,
-  "num_key_value_heads": null, "max_position_embeddings": null, "bos_token_id": null,
-  "eos_token_id": null, "pad_token_id": null})";
+namespace hf {
+#define MOIETY_DECLARE_FAMILY(name) HfFamily name();
+MOIETY_HF_FAMILIES(MOIETY_DECLARE_FAMILY)
+}  // namespace hf
 
-// In the order in which export tries them.
 std::span<const HfFamily> hf_families();
 // Null if there is none of that name.
 const HfFamily* find_hf_family(std::string_view name);
+
+// The text of a config.json as transformers understands it: the keys that its family reads, with
+// defaults filled in. What moiety does not implement is refused.
+std::pair<const HfFamily&, HfSettings> read_hf_settings(std::string_view text,
+                                                        const std::string& name);
+
+// All parameters of a resolved architecture, and then the family's placeholders.
+std::vector<HfPiece> hf_pieces(const config::Model& model, const HfFamily& family);
 
 }  // namespace moiety

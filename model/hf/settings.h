@@ -1,9 +1,10 @@
+// The JSON files of a Hugging Face folder, read with checked types.
 #pragma once
 
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "model/hf/family.h"
 #include "runtime/base/error.h"
 
 namespace moiety {
@@ -11,26 +12,31 @@ namespace moiety {
 // Refuses, by `name`, text that is not a JSON object of modest depth.
 nlohmann::json parse_settings(std::string_view text, const std::string& name);
 
-// The keys that a family reads, with their defaults.
-nlohmann::json default_settings(const HfFamily& family);
-// What the family's config.json calls `key`.
-std::string spelling_of(const HfFamily& family, const std::string& key);
+// The file that each tensor is in. Refuses, by `name`, an index that is malformed or that points
+// outside its folder.
+std::map<std::string, std::string> parse_weight_index(std::string_view text,
+                                                      const std::string& name);
 
-// A config.json as transformers understands it: its family's defaults are filled in, and keys that
-// the family does not read are absent, as are nulls. What moiety does not implement is refused.
-class HfSettings {
- public:
-  HfSettings(std::string_view text, std::string name);
+// From the usual name of a key to what one family's files call it.
+struct HfSpellings {
+  std::map<std::string, std::string> own = {};
 
-  const HfFamily& family() const { return *family_; }
-  bool has(const char* key) const { return values_.contains(key) && !values_[key].is_null(); }
-  bool is_list(const char* key) const { return has(key) && values_[key].is_array(); }
+  std::string of(const std::string& key) const { return own.contains(key) ? own.at(key) : key; }
+};
+
+// A value that is missing or of another type is refused by name. Null counts as missing.
+struct HfSettings {
+  std::string name;  // of the file or folder
+  nlohmann::json values = nlohmann::json::object();
+  HfSpellings spellings = {};
+
+  bool has(const char* key) const { return values.contains(key) && !values[key].is_null(); }
 
   template <class T>
   T get(const char* key) const {
-    if (!has(key)) refuse(name_, " has no ", spelling_of(*family_, key));
-    if (!holds<T>(values_[key])) refuse_value(key);
-    return values_[key].get<T>();
+    if (!has(key)) refuse(name, " has no ", spellings.of(key));
+    if (!holds<T>(values[key])) refuse_value(key);
+    return values[key].get<T>();
   }
 
   template <class T>
@@ -38,7 +44,15 @@ class HfSettings {
     return has(key) ? get<T>(key) : otherwise;
   }
 
-  [[noreturn]] void refuse_value(const char* key) const;
+  // For a key that holds either one value or a list.
+  template <class T>
+  std::vector<T> get_list(const char* key) const {
+    return has(key) && values[key].is_array() ? get<std::vector<T>>(key) : std::vector{get<T>(key)};
+  }
+
+  [[noreturn]] void refuse_value(const char* key) const {
+    refuse(name, ": ", spellings.of(key), " cannot be ", values.at(key).dump());
+  }
 
   // The library would silently truncate a fraction, or wrap a large number.
   template <class T>
@@ -57,11 +71,6 @@ class HfSettings {
              std::all_of(value.begin(), value.end(), holds<typename T::value_type>);
     }
   }
-
- private:
-  std::string name_;
-  nlohmann::json values_;
-  const HfFamily* family_;
 };
 
 }  // namespace moiety

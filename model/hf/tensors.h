@@ -1,46 +1,67 @@
-// Which Hugging Face tensor is which part of which of our weights.
+// Which Hugging Face tensor holds which elements of our parameters. The modules say what parameters
+// there are, and a table of names says where a family keeps them.
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "model/hf/family.h"
-#include "runtime/core/tensor.h"
+#include "model/config/architecture.pb.h"
+#include "runtime/autograd/parameter.h"
 
 namespace moiety {
 
+enum class HfLayout : uint8_t {
+  kPlain,
+  kKernel,  // of a convolution: there the channels come before the taps, and here after
+  kLine,    // positions in time, of which the file may have more
+  kGrid,    // a class token's position and then a square of them, of any side in the file
+};
+
+// A row of the table. Both names of a layer's parameter leave out the layer's prefix.
+struct HfName {
+  // A glob of our parameters' names. With ":q", the tensor holds only that part of a fused one.
+  std::string ours;
+  // "*" is "weight" or "bias". "#" is an expert's number; without it, the experts are stacked in
+  // one tensor. Empty if the family has no such tensor, so that the parameter starts fresh.
+  std::string theirs = {};
+  Shape shape = {};  // if it is not ours. A -1 takes what is left, as in PyTorch's reshape.
+  HfLayout layout = HfLayout::kPlain;
+  // Where a row of ours is, if the rows are in another order.
+  int64_t (*row_there)(const config::Model&, int64_t row) = nullptr;
+};
+
+// A tensor, and where in it some elements of ours lie.
 struct HfTensor {
-  // Where an expert's matrix lies in a file that keeps all of a layer's in one tensor.
-  struct Fused {
-    std::string name;
-    Shape shape;
-    int64_t first = 0;
-  };
   // Elements of ours that are consecutive in this tensor too, from `first` on.
   struct Run {
     Range elements;
     int64_t first;
   };
 
-  std::string name;
+  std::string name;  // empty if they start fresh
   Shape shape;
-  // Our weight, by its key. Empty for a tensor that the family always has but this model has no
-  // use for; zeros will do for it.
-  std::string key;
-  Shape key_shape;
-  int64_t first = 0;             // the element of ours at which it starts
-  int64_t interleaved_head = 0;  // the head size, if each head's rows are in another order
-  int32_t expert = -1;
-  bool is_router = false;
-  bool trained = true;
-  Fused fused = {};
+  Range ours;
+  int64_t first = 0;  // the element of this tensor at which they start
+  HfLayout layout = HfLayout::kPlain;
+  std::vector<int64_t> rows_there = {};  // for each of our rows, if they are in another order
 
   // Of those of our `elements` that it holds.
   std::vector<Run> runs(Range elements) const;
 };
 
-// All tensors of a resolved architecture, layer by layer. A selection bias that the family cannot
-// store is left out.
-std::vector<HfTensor> hf_tensors(const config::Model& model, const HfFamily& family);
+// One part of a parameter, and of one expert if the parameter has experts.
+struct HfPiece {
+  std::string key;
+  Shape key_shape;
+  int32_t expert;
+  // One for each row of the table that matches. Loading takes any, and export writes the first.
+  std::vector<HfTensor> tensors = {};
+  bool is_placeholder = false;  // the family always has it, but this model does not: zeros will do
+};
+
+struct HfNames {
+  const char* layers;  // what comes before a layer's number
+  std::vector<HfName> rows;
+
+  // Fails if the table has no row for a part of the parameter.
+  std::vector<HfPiece> pieces_of(const Parameter& parameter, const config::Model& model) const;
+};
 
 }  // namespace moiety

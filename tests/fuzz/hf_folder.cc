@@ -1,5 +1,9 @@
 // The JSON files of a Hugging Face folder. They share a target because they share most code.
-#include "launcher/hf/weight_index.cc"
+// Also includes: model/hf/families/*.cc
+#include "model/batch.cc"
+#include "model/config/architecture.cc"
+#include "model/config/expert_sets.cc"
+#include "model/config/media_shape.cc"
 #include "model/hf/config.cc"
 #include "model/hf/family.cc"
 #include "model/hf/settings.cc"

@@ -1,6 +1,4 @@
-#include "launcher/hf/weight_index.h"
 #include "model/hf/config.h"
-#include "model/hf/description.h"
 #include "runtime/base/random.h"
 #include "runtime/io/safetensors_header.h"
 #include "tests/support/files.h"

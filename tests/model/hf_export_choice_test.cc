@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "model/hf/description.h"
+#include "model/hf/config.h"
 #include "tests/support/program.h"
 #include "tests/support/rig.h"
 

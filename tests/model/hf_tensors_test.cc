@@ -36,16 +36,17 @@ TEST(HfTensors, CoverEveryElementOfTheDecoderOnce) {
       if (random_bits(seed, i) % 2 == 0) settings.push_back(options[i]);
     }
     const Rig rig(small_run(settings));
-    const auto tensors = hf_tensors(rig.run.model(), *find_hf_family("ernie4_5_moe"));
+    const auto pieces = hf_pieces(rig.run.model(), *find_hf_family("ernie4_5_moe"));
     int64_t trained = 0;
     for (const Slice& slice : rig.model.store.value_slices()) {
       const int64_t size = slice.elements.size();
       const auto cut = static_cast<int64_t>(random_bits(seed, trained) % size);
       trained += slice.parameter->trained ? size : 0;
       std::vector<int> ours(size);
-      for (const HfTensor& tensor : tensors) {
-        if (tensor.key != slice.key()) continue;
-        EXPECT_EQ(tensor.key_shape, slice.parameter->shape) << tensor.name;
+      for (const HfPiece& piece : pieces) {
+        if (piece.key != slice.key()) continue;
+        const HfTensor& tensor = piece.tensors.front();
+        EXPECT_EQ(piece.key_shape, slice.parameter->shape) << tensor.name;
         std::vector<int> theirs(element_count(tensor.shape));
         for (const Range part : {Range{0, cut}, Range{cut, size}}) {
           for (const auto& [elements, first] : tensor.runs(part)) {
@@ -61,6 +62,21 @@ TEST(HfTensors, CoverEveryElementOfTheDecoderOnce) {
     }
     EXPECT_EQ(ModelOutline(rig.run.model()).total_size(), trained);
   }
+}
+
+TEST(HfTensors, AParameterWithoutANameIsAnError) {
+  const ModelOutline outline(resolved(R"({"model_type": "mixtral"})"));
+  const HfNames names{"model.layers.",
+                      {{"embedding", "a"},
+                       {"attention_norm", "b"},
+                       {"attention.qkv:q", "c"},
+                       {"attention.qkv:k", "d"}}};
+  const auto walk = [&] {
+    for (const Parameter& each : outline.parameters.all())
+      names.pieces_of(each, outline.decoder.settings());
+  };
+  EXPECT_THAT(walk, testing::ThrowsMessage<std::logic_error>(
+                        testing::HasSubstr("layers.0.attention.qkv has no name")));
 }
 
 }  // namespace
