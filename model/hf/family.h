@@ -16,6 +16,7 @@
   FAMILY(ernie4_5_moe)             \
   FAMILY(minimax_m2)               \
   FAMILY(glm4_moe)                 \
+  FAMILY(granitemoe)               \
   FAMILY(llama)                    \
   FAMILY(qwen2)                    \
   FAMILY(qwen3)

@@ -27,18 +27,23 @@ config::Model square_model(const Words& settings) {
 }
 
 TEST(HfExport, ChoosesAFamilyWhosePublishedSettingsMatch) {
-  for (const auto& [settings, family] :
-       ExportCases{{{}, "ernie4_5_moe"},
-                   {{"model.experts.shared_width=16"}, "ernie4_5_moe"},
-                   {{kSigmoid, kAllHeads}, "minimax_m2"},
-                   {{kUnbiased}, "mixtral"},
-                   {{kUnbiased, kPerHead}, "qwen3_moe"},
-                   {{kUnbiased, kAllHeads, kPlainGates}, "olmoe"},
-                   {{kUnbiased, kPlainGates, "model.attention.qkv_bias=true",
-                     "model.experts.shared_width=5", "model.experts.shared_gate=true"},
-                    "qwen2_moe"},
-                   {{"model.experts.count=0"}, "llama"},
-                   {{"model.dense.layers=[1,0]", "model.attention.qkv_bias=true"}, "qwen2"}}) {
+  for (const auto& [settings, family] : ExportCases{
+           {{}, "ernie4_5_moe"},
+           {{"model.experts.shared_width=16"}, "ernie4_5_moe"},
+           {{kSigmoid, kAllHeads}, "minimax_m2"},
+           {{kUnbiased}, "mixtral"},
+           {{kUnbiased, kPerHead}, "qwen3_moe"},
+           {{kUnbiased, "model.attention.head_size=16", "model.attention.scale=0.25"}, "mixtral"},
+           {{kUnbiased, "model.embedding_scale=12"}, "granitemoe"},
+           {{kUnbiased, "model.residual_scale=0.2"}, "granitemoe"},
+           {{kUnbiased, "model.attention.scale=0.1"}, "granitemoe"},
+           {{kUnbiased, "model.logit_divisor=6"}, "granitemoe"},
+           {{kUnbiased, kAllHeads, kPlainGates}, "olmoe"},
+           {{kUnbiased, kPlainGates, "model.attention.qkv_bias=true",
+             "model.experts.shared_width=5", "model.experts.shared_gate=true"},
+            "qwen2_moe"},
+           {{"model.experts.count=0"}, "llama"},
+           {{"model.dense.layers=[1,0]", "model.attention.qkv_bias=true"}, "qwen2"}}) {
     const ExportChoice choice = choose_export_family(square_model(settings));
     ASSERT_TRUE(choice.needs_no_option()) << choice.explanation;
     EXPECT_EQ(choice.family->name, family);
@@ -69,6 +74,9 @@ TEST(HfExport, NamesWhatNoFamilyHolds) {
   for (const auto& [settings, named] :
        ExportCases{{{"model.router.capacity_factor=1.5"}, "model.router.capacity_factor=1.5"},
                    {{kPerHead}, "qwen3_moe cannot hold model.router.selection_bias"},
+                   {{"model.logit_divisor=6"}, "ernie4_5_moe cannot hold model.logit_divisor=6"},
+                   {{"model.experts.count=0", "model.attention.scale=0.1"},
+                    "can hold model.attention.scale=0.1"},
                    {{"model.attention.window=3"}, "model.attention.window=3"},
                    {{"model.experts.shared_width=12"}, "model.experts.shared_width=12"},
                    {{"model.layers=5", "model.dense.layers=[2]"}, "model.dense.layers"},

@@ -12,17 +12,18 @@ def close_to(model):
     return pytest.approx(loss_of(model).item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "minimax_m2"])
-def test_fused_and_per_expert_files_load_identically(tmp_path, family):
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "minimax_m2", "granitemoe"])
+def test_published_and_in_memory_names_load_identically(tmp_path, family):
     model = random_model(family)
-    model.save_pretrained(tmp_path / "split")
+    model.save_pretrained(tmp_path / "published")
     model.config.save_pretrained(tmp_path / "fused")
-    save_file(model.state_dict(), tmp_path / "fused" / "model.safetensors")
-    for folder, is_fused in (("split", False), ("fused", True)):
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_file(tensors, tmp_path / "fused" / "model.safetensors")
+    for folder, is_fused in (("published", False), ("fused", True)):
         names = load_file(tmp_path / folder / "model.safetensors")
         assert any("gate_up_proj" in name for name in names) == is_fused
     work = Workspace(tmp_path)
-    assert work.loss("fused") == work.loss("split") == close_to(model)
+    assert work.loss("fused") == work.loss("published") == close_to(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -62,8 +63,9 @@ def test_upcycling_keeps_the_dense_models_outputs(tmp_path, family, exported_as)
     torch.testing.assert_close(logits_of(exported), logits_of(dense), atol=1e-4, rtol=0)
 
 
-def test_generation_from_a_folder_follows_transformers(tmp_path):
-    model = random_model("qwen2_moe").eval()
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+def test_generation_from_a_folder_follows_transformers(tmp_path, family):
+    model = random_model(family).eval()
     model.save_pretrained(tmp_path / "start")
     prompt = SAMPLES[:1, :4]
     ids = ",".join(map(str, prompt[0].tolist()))

@@ -1,6 +1,7 @@
 """Training from a checkpoint takes the same steps as transformers with torch.optim.AdamW."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -17,11 +18,15 @@ def mean_squared_cosine(rows):
     return (rows @ rows.mT).square()[..., distinct].mean()
 
 
+def router_of(block):
+    return block.gate if hasattr(block, "gate") else block.router
+
+
 def router_terms(block, states):
     """Our loss terms for one MoE block, from their definitions."""
-    logits = states @ block.gate.weight.T
+    logits = states @ router_of(block).weight.T
     experts = logits.shape[-1]
-    chosen = logits.topk(block.gate.top_k).indices
+    chosen = logits.topk(router_of(block).top_k).indices
     shares = torch.nn.functional.one_hot(chosen, experts).float().mean((1, 2))
     means = logits.softmax(-1).mean(1)
     tokens = states.flatten(0, 1)
@@ -31,14 +36,14 @@ def router_terms(block, states):
         balance=experts * (shares * means).sum(-1).mean(),
         importance=(means.var(-1, correction=0) / means.mean(-1).square()).mean(),
         diversity=mean_squared_cosine(torch.stack(outputs, 1)),
-        router_diversity=mean_squared_cosine(block.gate.weight),
+        router_diversity=mean_squared_cosine(router_of(block).weight),
         z=logits.logsumexp(-1).square().mean(),
     )
 
 
 def routing_margins(block, states):
     """For each sample, the least that a chosen expert's logit exceeds a rejected one's by."""
-    best = (states @ block.gate.weight.T).topk(block.gate.top_k + 1).values
+    best = (states @ router_of(block).weight.T).topk(router_of(block).top_k + 1).values
     return (best[..., -2] - best[..., -1]).amin(1)
 
 
@@ -49,8 +54,9 @@ def train_reference(family, diversity):
     weights = WEIGHTS | dict(diversity=diversity)
     layers = []
     for layer in model.model.layers:
-        if hasattr(layer.mlp, "experts"):
-            layer.mlp.register_forward_pre_hook(lambda block, x: layers.append((block, x[0])))
+        moe = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+        if hasattr(moe, "experts"):
+            moe.register_forward_pre_hook(lambda block, x: layers.append((block, x[0])))
     groups = [
         dict(params=[p for p in model.parameters() if p.ndim > 1], weight_decay=0.1),
         dict(params=[p for p in model.parameters() if p.ndim == 1], weight_decay=0),
@@ -78,8 +84,10 @@ def train_reference(family, diversity):
     return metrics, logits, margins > 2e-5
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"])
+CASES = itertools.product(["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"], [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(("family", "ranks"), [*CASES, ("granitemoe", 3)])
 def test_steps_and_exported_logits_agree(tmp_path, family, ranks):
     # Without the diversity loss, experts' outputs travel in another way.
     diversity = WEIGHTS["diversity"] if ranks % 2 else 0
@@ -101,7 +109,7 @@ def test_steps_and_exported_logits_agree(tmp_path, family, ranks):
         )
         for name in expected[0]
     }
-    exported = work.export()
+    exported = work.export("--shard-gb", "4e-5")
     assert exported.config.model_type == family
     assert (~clear).sum() <= 2
     gaps["logits"] = (logits_of(exported) - expected_logits)[clear].abs().max().item()

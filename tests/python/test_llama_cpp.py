@@ -39,6 +39,12 @@ EXPORTS = {
         f"{UNBIASED} router.renormalize=false attention.qkv_bias=true attention.kv_heads=2 "
         "experts.shared_width=20 experts.shared_gate=true",
     ),
+    "granitemoe": (
+        "granitemoe",
+        "small",
+        f"{UNBIASED} embedding_scale=3 residual_scale=0.4 attention.scale=0.17 logit_divisor=1.7 "
+        "tie_embeddings=true attention.kv_heads=2",
+    ),
     "llama": (
         "llama",
         "pieces",
