@@ -4,7 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "launcher/checkpoint/checkpoint.h"
 #include "launcher/commands/command.h"
-#include "launcher/generate/tokenizer.h"
+#include "launcher/generate/prompts.h"
 #include "launcher/hf/weight_export.h"
 #include "launcher/job/stored_run.h"
 #include "launcher/tokenizer/tokenizer_export.h"

@@ -8,8 +8,7 @@
 #include "launcher/commands/command.h"
 #include "launcher/data/json_row.h"
 #include "launcher/data/token_source.h"
-#include "launcher/generate/prompt_media.h"
-#include "launcher/generate/tokenizer.h"
+#include "launcher/generate/prompts.h"
 #include "launcher/job/stored_run.h"
 
 namespace moiety {

@@ -1,18 +1,38 @@
+#include <algorithm>
 #include <iostream>
 
 #include "launcher/commands/command.h"
 #include "launcher/config/run_folder.h"
 #include "launcher/report/page.h"
 #include "launcher/report/run_digest.h"
-#include "launcher/report/run_search.h"
 #include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
 namespace moiety {
 namespace {
 
+namespace fs = std::filesystem;
+
+void add_runs(const fs::path& folder, int levels, std::vector<fs::path>& runs) {
+  std::error_code unknown;
+  if (fs::exists(RunFolder(folder).metrics(), unknown)) {
+    runs.push_back(folder);
+  } else if (levels > 0) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder, unknown)) {
+      if (entry.is_directory(unknown)) add_runs(entry, levels - 1, runs);
+    }
+  }
+}
+
+// The runs in a folder and up to three levels below it, by name; or else the folder itself.
+std::vector<fs::path> runs_in(const fs::path& folder) {
+  std::vector<fs::path> runs;
+  add_runs(folder, 3, runs);
+  std::ranges::sort(runs);
+  return runs.empty() ? std::vector{folder} : runs;
+}
+
 void write_report(const Arguments& arguments) {
-  namespace fs = std::filesystem;
   StepRange steps;
   steps.first = arguments.integer("from", steps.first, 0, steps.last);
   steps.last = arguments.integer("to", steps.last, steps.first, steps.last);

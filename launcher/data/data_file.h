@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -44,5 +45,8 @@ struct DataFile {
     return value;
   }
 };
+
+// Maps a file, and watches it for changes. Refuses a folder or an empty file.
+DataFile watch_file(const std::filesystem::path& path);
 
 }  // namespace moiety

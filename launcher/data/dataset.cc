@@ -8,8 +8,8 @@
 #include <iostream>
 
 #include "launcher/data/order.h"
-#include "launcher/data/preparation.h"
 #include "launcher/data/row_kind.h"
+#include "launcher/data/source_kinds.h"
 #include "launcher/data/token_record.h"
 #include "runtime/base/error.h"
 #include "runtime/base/random.h"

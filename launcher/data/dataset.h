@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "launcher/data/sample_source.h"
-#include "launcher/data/skip.h"
 #include "runtime/base/portable.h"
 
 namespace moiety {

@@ -1,4 +1,4 @@
-#include "launcher/data/example_rows.h"
+#include "launcher/data/source_kinds.h"
 
 #include <xxhash.h>
 
@@ -7,19 +7,19 @@
 #include "absl/strings/str_format.h"
 #include "launcher/data/example.h"
 #include "launcher/data/oversampler.h"
-#include "launcher/data/preparation.h"
-#include "launcher/data/skip.h"
+#include "launcher/data/skip_counts.h"
 #include "runtime/base/random.h"
 
 namespace moiety {
 namespace {
 
-// Start-up looks at this many of a source's first media files, each more closely than the last. It
-// decodes more of those that it hashes in place of any that fail.
+// Of a source's first media files, start-up checks that many exist, hashes fewer, and decodes a
+// few. If one fails to decode, the next that is hashed is tried.
 constexpr int64_t kFilesFoundAtStart = 4096;
 constexpr int64_t kFilesHashedAtStart = 64;
 constexpr int64_t kFilesDecodedAtStart = 4;
 
+// Whether augmentation moves an image, so that its action no longer matches it.
 bool spoils_actions(const config::Augment::Image& settings) {
   return (settings.crop() < 1 || settings.shift() > 0 || settings.flip()) &&
          !settings.keep_actions();
@@ -102,7 +102,7 @@ class ExampleRows final : public SampleSource {
       std::vector<MediaItem> items = read_items(row, keys);
       // A clip that has been stretched may no longer fit.
       if (keys && inputs_of(row, items) > length_) items = read_items(row, std::nullopt);
-      check_fits(inputs_of(row, items), "");
+      check_row_fits(inputs_of(row, items), length_);
       return items;
     } catch (const InputError& error) {
       throw UnusableRow(error.what());
@@ -124,18 +124,12 @@ class ExampleRows final : public SampleSource {
     return inputs;
   }
 
-  // If each of its clips has this many frames.
+  // The row's input tokens, if each of its clips has this many frames.
   int64_t inputs_of(const JsonRow& row, int64_t frames) const {
     int64_t inputs = text_inputs_of(row);
     for (const MediaFile& file : row.media)
       inputs += MediaShape(model_, file.modality).rows(frames);
     return inputs;
-  }
-
-  void check_fits(int64_t inputs, const char* or_more) const {
-    if (inputs <= length_) return;
-    refuse("the row needs data.sequence_length=", inputs, or_more, ", not ", length_,
-           ". Raise that, or set the source's skip_long_rows=true");
   }
 
   void check_heads(const JsonRow& row) const {
@@ -178,7 +172,7 @@ class ExampleRows final : public SampleSource {
     if (skips_long_rows_ && most > length_ && (least > length_ || has_long_clips(row))) {
       return false;
     }
-    check_fits(least, most > least ? " or more" : "");
+    check_row_fits(least, length_, most > least ? " or more" : "");
     hash_ += row.prompt_length + int64_t{row.label} * INT32_MAX;
     add_to_hash(std::span(row.tokens));
     add_to_hash(std::span(row.action));
@@ -187,7 +181,7 @@ class ExampleRows final : public SampleSource {
     return true;
   }
 
-  // Of the row that was listed last.
+  // Checks the files of the last of `rows_`, and notes it if they are unusable.
   void look_at_media(const JsonRow& row) {
     std::string cause;
     for (const MediaFile& file : row.media) {

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "launcher/data/dataset.h"
+#include "launcher/data/shares.h"
 #include "parallel/comm/world.h"
 
 namespace moiety {
@@ -23,17 +24,31 @@ class Feed {
 
   // Steps count from 1, and may come in any order. It does not communicate. Bad data is refused
   // only at the step that holds it.
-  std::vector<Batch> batches_of(int64_t step);
-  // This rank's, in the step that it gave last.
+  std::vector<Batch> batches_of(int64_t step) {
+    StepData step_data = next_.valid() && step == next_step_ ? next_.get() : read(step);
+    next_step_ = step + 1;
+    next_ = std::async(std::launch::async, &Feed::read, this, next_step_);
+    skips_ = std::move(step_data.skips);
+    return std::move(step_data.batches);
+  }
+
+  // The rows that this rank skipped in the last step asked for.
   const std::vector<Skip>& skips() const { return skips_; }
 
  private:
-  struct Share {
+  struct StepData {
     std::vector<Batch> batches;
     std::vector<Skip> skips;
   };
 
-  Share read(int64_t step) const;
+  StepData read(int64_t step) const {
+    StepData step_data;
+    const Range samples{shift_ + (step - 1) * global_batch_, shift_ + step * global_batch_};
+    for (const Range part : micro_batches_of(samples, world_, micro_batch_)) {
+      step_data.batches.push_back(data_.training_batch(part, &step_data.skips));
+    }
+    return step_data;
+  }
 
   const Dataset& data_;
   const World& world_;
@@ -42,7 +57,7 @@ class Feed {
   int64_t shift_;
   int64_t next_step_ = 0;
   std::vector<Skip> skips_;
-  std::future<Share> next_;  // last, since destroying it waits for the thread
+  std::future<StepData> next_;  // last, since destroying it waits for the thread
 };
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-#include "launcher/data/headerless.h"
+#include "launcher/data/token_array.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "launcher/data/json_documents.h"
+#include "launcher/data/json_rows.h"
 
 #include <algorithm>
 #include <map>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launcher/data/row_file.h"
+#include "launcher/data/token_source.h"
 
 namespace moiety {
 
@@ -38,5 +39,8 @@ class JsonRows final : public RowFile {
   bool is_array_ = false;
   bool has_prompts_ = false;
 };
+
+// Rows without prompts, end to end. It reads the file through once, to learn their lengths.
+std::unique_ptr<TokenSource> open_json_documents(JsonRows rows, Findings& findings);
 
 }  // namespace moiety

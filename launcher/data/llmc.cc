@@ -1,4 +1,4 @@
-#include "launcher/data/llmc.h"
+#include "launcher/data/token_array.h"
 
 #include "runtime/base/error.h"
 

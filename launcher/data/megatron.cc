@@ -1,9 +1,11 @@
-#include "launcher/data/megatron.h"
+#include "launcher/data/token_array.h"
 
 #include "runtime/base/error.h"
 
 namespace moiety {
 namespace {
+
+constexpr std::string_view kMegatronMagic{"MMIDIDX\0\0", 9};
 
 // After the header come the sequences' int32 lengths, their int64 byte offsets, the int64 number of
 // each document's first sequence, and perhaps a byte for each sequence's mode, which is 0 for text.

@@ -1,4 +1,4 @@
-#include "launcher/data/npy.h"
+#include "launcher/data/token_array.h"
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"

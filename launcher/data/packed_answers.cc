@@ -1,4 +1,4 @@
-#include "launcher/data/packed_answers.h"
+#include "launcher/data/source_kinds.h"
 
 #include <xxhash.h>
 
@@ -67,10 +67,7 @@ class PackedAnswers final : public SampleSource {
     file.each_row(findings, [&](int64_t place, const JsonRow& row) {
       const int64_t inputs = std::ssize(row.tokens) - 1;
       if (inputs > length_ && skip_long_rows) return;
-      if (inputs > length_) {
-        refuse(file.row_name(place), ": the row needs data.sequence_length=", inputs, ", not ",
-               length_, ". Raise that, or set the source's skip_long_rows=true");
-      }
+      file.naming_row(place, [&] { check_row_fits(inputs, length_); });
       file.check_ids(place, row, vocabulary_);
       rows_.push_back({place, index, static_cast<int32_t>(inputs)});
       hash_ = XXH3_64bits_withSeed(row.tokens.data(), row.tokens.size() * sizeof(int32_t),

@@ -61,4 +61,7 @@ class RowFile {
   bool is_text_ = false;
 };
 
+// A WebDataset shard: neighbours in a tar file, alike up to their first dot, make one row.
+std::unique_ptr<RowFile> open_web_dataset(DataFile file, RowFields fields);
+
 }  // namespace moiety

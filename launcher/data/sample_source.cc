@@ -1,19 +1,18 @@
 #include "launcher/data/sample_source.h"
 
-#include "launcher/data/example_rows.h"
 #include "launcher/data/formats.h"
-#include "launcher/data/packed_answers.h"
 #include "launcher/data/packing.h"
 #include "launcher/data/patterns.h"
-#include "launcher/data/preparation.h"
-#include "launcher/data/token_windows.h"
+#include "launcher/data/source_kinds.h"
+#include "launcher/data/text.h"
 #include "runtime/base/error.h"
+#include "runtime/io/file.h"
 
 namespace moiety {
 namespace {
 
 struct FileKind {
-  size_t form;  // the index in OpenFile
+  size_t form;  // which of OpenFile's alternatives
   bool is_text;
 
   bool operator==(const FileKind&) const = default;
@@ -43,7 +42,27 @@ void check_model_reads_bytes(const config::Source& settings, const config::Model
   }
 }
 
+Synonyms read_synonyms(const config::Augment::Text& settings) {
+  if (Synonyms::is_on(settings) == settings.synonyms().empty()) {
+    refuse("data.augment.text needs both a file of synonyms and a chance to replace or insert");
+  }
+  if (!Synonyms::is_on(settings)) return {{}, ""};
+  const std::string list = read_small_file(settings.synonyms());
+  return {settings, checked_text({settings.synonyms(), list})};
+}
+
 }  // namespace
+
+Preparation::Preparation(const config::Run& run, bool trains)
+    : for_training(trains),
+      media(run.model(), run.data().media(), run.data().augment()),
+      synonyms(read_synonyms(trains ? run.data().augment().text() : config::Augment::Text())) {}
+
+void check_row_fits(int64_t inputs, int64_t length, const char* or_more) {
+  if (inputs <= length) return;
+  refuse("the row needs data.sequence_length=", inputs, or_more, ", not ", length,
+         ". Raise that, or set the source's skip_long_rows=true");
+}
 
 std::unique_ptr<SampleSource> open_source(const config::Source& settings, const config::Run& run,
                                           const Preparation& preparation, Findings& findings) {

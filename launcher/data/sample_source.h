@@ -8,6 +8,7 @@
 #include "launcher/data/findings.h"
 #include "model/batch.h"
 #include "model/config/media_shape.h"
+#include "runtime/base/error.h"
 
 namespace moiety {
 
@@ -17,6 +18,17 @@ struct Preparation;
 struct DrawKeys {
   uint64_t pass;  // the same throughout a pass over the source
   uint64_t draw;  // new each time that a sample is drawn
+};
+
+// A row whose media cannot be used. The message leaves out the row's name, which is slow to find.
+class UnusableRow : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+struct Skip {
+  int64_t number;  // of the sample
+  std::string cause;
 };
 
 // One entry of data.train or data.validation, as numbered samples. Several threads may read it at
@@ -33,8 +45,8 @@ class SampleSource {
   virtual std::string fingerprint() const = 0;
   // The same for where documents start, if that counts and is not in the tokens.
   virtual uint64_t document_fingerprint() const { return 0; }
-  // One sequence. Without keys it is as the file has it, for validation. A source with media may
-  // throw UnusableRow, and then answers the next two.
+  // One sequence. Without keys it is as the file has it, for validation. A source that may throw
+  // UnusableRow also overrides `sample_name` and `repeats_row`.
   virtual Batch sample(int64_t index, const std::optional<DrawKeys>& keys) const = 0;
   virtual std::string sample_name(int64_t /*index*/,
                                   const std::optional<DrawKeys>& /*keys*/) const {

@@ -31,4 +31,19 @@ class TokenArray : public TokenSource {
   int64_t size_;
 };
 
+// Nothing but ids. Refuses a file whose start shows that it has some other type.
+std::unique_ptr<TokenArray> open_headerless(const DataFile& file, IdType type);
+
+// A shard of llm.c: 256 int32 of header (magic, version, token count), then the ids.
+bool is_llmc_shard(const DataFile& file);
+std::unique_ptr<TokenArray> open_llmc_shard(const DataFile& file);
+
+// A one-dimensional NumPy array of any integer type.
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+std::unique_ptr<TokenArray> open_npy(const DataFile& file);
+
+// Megatron's .bin file of ids, and the .idx file that gives their type and documents. Opening it
+// reads a bounded part of the index.
+std::unique_ptr<TokenArray> open_megatron(const DataFile& ids, const DataFile& index);
+
 }  // namespace moiety

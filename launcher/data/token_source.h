@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/base/error.h"
 #include "runtime/base/portable.h"
 
 namespace moiety {
@@ -25,13 +26,23 @@ class TokenSource {
   // The ids as they are stored.
   virtual void fetch(int64_t first, std::span<int64_t> ids) const = 0;
   // Refuses an id outside the vocabulary, naming the file, offset and id.
-  void read(int64_t first, std::span<int32_t> tokens, int32_t vocabulary) const;
+  void read(int64_t first, std::span<int32_t> tokens, int32_t vocabulary) const {
+    std::vector<int64_t> ids(tokens.size());
+    fetch(first, ids);
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      if (ids[i] < 0 || ids[i] >= vocabulary) {
+        refuse(name_, ": the token at offset ", first + i, " has id ", ids[i],
+               ", outside the model's vocabulary of ", vocabulary);
+      }
+      tokens[i] = static_cast<int32_t>(ids[i]);
+    }
+  }
 
   // Whether the format says where documents begin.
   virtual bool has_documents() const { return false; }
-  // Why they cannot be trusted, if that is so.
+  // Why the document boundaries cannot be trusted; empty if they can.
   virtual std::string fault_of_documents() const { return ""; }
-  // Those of the offsets at which one begins, in order.
+  // Those of the offsets at which a document begins, in order.
   virtual std::vector<int64_t> document_starts(Range /*offsets*/) const { return {}; }
 
  private:

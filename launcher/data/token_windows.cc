@@ -1,4 +1,4 @@
-#include "launcher/data/token_windows.h"
+#include "launcher/data/source_kinds.h"
 
 #include <xxhash.h>
 

@@ -1,4 +1,4 @@
-#include "launcher/data/watched_file.h"
+#include "launcher/data/data_file.h"
 
 #include <sys/mman.h>
 #include <sys/stat.h>

@@ -1,4 +1,4 @@
-#include "launcher/data/web_dataset.h"
+#include "launcher/data/row_file.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

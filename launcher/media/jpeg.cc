@@ -1,4 +1,4 @@
-#include "launcher/media/jpeg.h"
+#include "launcher/media/raster.h"
 
 #include <algorithm>
 #include <array>

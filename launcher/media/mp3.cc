@@ -2,7 +2,7 @@
 // and cuts the sound off there.
 #include <mpg123.h>
 
-#include "launcher/media/sound_decoder.h"
+#include "launcher/media/sound.h"
 #include "runtime/base/error.h"
 
 namespace moiety {

@@ -1,4 +1,4 @@
-#include "launcher/media/png.h"
+#include "launcher/media/raster.h"
 
 #include <png.h>
 

@@ -1,4 +1,4 @@
-#include "launcher/media/pnm.h"
+#include "launcher/media/raster.h"
 
 #include <algorithm>
 #include <charconv>

@@ -4,11 +4,6 @@
 
 #include <memory>
 
-#include "launcher/media/jpeg.h"
-#include "launcher/media/png.h"
-#include "launcher/media/pnm.h"
-#include "launcher/media/webp.h"
-
 namespace moiety {
 
 int exif_orientation(std::string_view block) {

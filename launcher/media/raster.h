@@ -47,4 +47,18 @@ int exif_orientation(std::string_view block);
 // Picks the decoder by the first bytes. Errors call the file "it".
 Raster decode_image(std::string_view file, const RasterLimits& limits);
 
+// This passes over faults that lose no pixels, such as stray bytes or an unknown JFIF version.
+Raster decode_jpeg(std::string_view file, const RasterLimits& limits);
+
+// What follows the pixels may be missing or damaged.
+Raster decode_png(std::string_view file, const RasterLimits& limits);
+
+bool is_webp(std::string_view file);
+// Of an animation, the first frame.
+Raster decode_webp(std::string_view file, const RasterLimits& limits);
+
+// PGM and PPM images, with binary or decimal samples.
+bool is_pnm(std::string_view file);
+Raster decode_pnm(std::string_view file, const RasterLimits& limits);
+
 }  // namespace moiety

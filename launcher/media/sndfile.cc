@@ -4,7 +4,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "launcher/media/sound_decoder.h"
+#include "launcher/media/sound.h"
 #include "runtime/base/error.h"
 #include "runtime/base/portable.h"
 

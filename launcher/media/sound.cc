@@ -6,7 +6,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "launcher/media/sound_decoder.h"
 #include "runtime/base/error.h"
 #include "runtime/base/portable.h"
 

@@ -1,4 +1,4 @@
-#include "launcher/media/webp.h"
+#include "launcher/media/raster.h"
 
 #include <webp/demux.h>
 

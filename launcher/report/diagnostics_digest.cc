@@ -1,4 +1,4 @@
-#include "launcher/report/diagnostics_digest.h"
+#include "launcher/report/run_digest.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "launcher/report/metrics_digest.h"
+#include "launcher/report/run_digest.h"
 
 #include "launcher/report/expert_load.h"
 

@@ -5,8 +5,6 @@
 #include "launcher/config/parse.h"
 #include "launcher/config/run_folder.h"
 #include "launcher/config/schema.h"
-#include "launcher/report/diagnostics_digest.h"
-#include "launcher/report/metrics_digest.h"
 #include "runtime/base/error.h"
 
 namespace moiety {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "launcher/data/token_source.cc"
+#include "launcher/data/token_source.h"
 #include "tests/fuzz/fuzz.h"
 
 // Reads all of a source, and checks that a part of it agrees with the whole.

@@ -1,3 +1,4 @@
+// From a prompt's text and files to what the model reads, and from its tokens back to text.
 #pragma once
 
 #include <string>
@@ -24,5 +25,12 @@ EncodedPrompts encode_prompts(const config::Model& model, const std::vector<std:
 std::vector<std::string> decode_continuations(const config::Model& model,
                                               const std::vector<Tokens>& prompts,
                                               const std::vector<Tokens>& continuations);
+
+// Each prompt as a batch of one example. The images and the clips take the places of their marks,
+// in order, from the first prompt to the last.
+std::vector<Batch> prompts_with_media(const std::vector<Tokens>& prompts,
+                                      const std::vector<std::string>& images,
+                                      const std::vector<std::string>& clips,
+                                      const config::Run& run);
 
 }  // namespace moiety

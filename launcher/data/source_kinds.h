@@ -1,0 +1,41 @@
+// The kinds of SampleSource, among which open_source chooses.
+#pragma once
+
+#include "launcher/data/json_rows.h"
+#include "launcher/data/sample_source.h"
+#include "launcher/data/synonyms.h"
+#include "launcher/media/reader.h"
+
+namespace moiety {
+
+// What the sources of a dataset share.
+struct Preparation {
+  Preparation(const config::Run& run, bool trains);
+
+  bool for_training;
+  MediaReader media;
+  Synonyms synonyms;
+};
+
+// Joins the files. With S the sequence length, sample i is tokens i·S to i·S + S, both included.
+std::unique_ptr<SampleSource> cut_into_windows(std::vector<std::unique_ptr<TokenSource>> files,
+                                               const config::Source& settings,
+                                               const config::Run& run, const Synonyms& synonyms,
+                                               Findings& findings);
+
+// Fills each sample with as many whole prompt-and-answer rows as fit. It reads the files through
+// once, to learn the rows' lengths.
+std::unique_ptr<SampleSource> pack_answers(std::vector<JsonRows> files,
+                                           const config::Source& settings, const config::Run& run,
+                                           const Synonyms& synonyms, Findings& findings);
+
+// Each row is a sample of its own, with its media, label and action. It reads the files through
+// once, and the media when they are needed.
+std::unique_ptr<SampleSource> list_examples(std::vector<std::unique_ptr<RowFile>> files,
+                                            const config::Source& settings, const config::Run& run,
+                                            const Preparation& preparation, Findings& findings);
+
+// Refuses a row of more input tokens than data.sequence_length.
+void check_row_fits(int64_t inputs, int64_t length, const char* or_more = "");
+
+}  // namespace moiety
