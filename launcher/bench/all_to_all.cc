@@ -26,14 +26,13 @@ Benchmark bench_all_to_all(World& world, const config::Run& run, int64_t largest
   }
   const char* size_name = "KiB to each peer";
   const char* rate_name = "GB/s out of each rank";
-  return {
-      figures,
-      table_of(figures["rows"], {{"bytes", size_name, 0, kKiB},
-                                 {"seconds", "microseconds", 1, 1e-6},
-                                 {"bytes_per_s", rate_name, 3, 1e9}}),
-      {{"all-to-all.svg",
-        to_svg(
-            {"All-to-all on " + backend.device->description(), size_name, rate_name, {curve}})}}};
+  const LinePlot plot{
+      "All-to-all on " + backend.device->description(), size_name, rate_name, {curve}};
+  return {.figures = figures,
+          .text = table_of(figures["rows"], {{"bytes", size_name, 0, kKiB},
+                                             {"seconds", "microseconds", 1, 1e-6},
+                                             {"bytes_per_s", rate_name, 3, 1e9}}),
+          .files = {{"all-to-all.svg", to_svg(plot)}}};
 }
 
 }  // namespace moiety

@@ -49,7 +49,7 @@ void measure_point(World& part, const config::Run& run, int all, int repeats, Re
   }
 }
 
-// Against the fewest ranks that ran.
+// Adds each row's efficiency, against the fewest ranks that ran.
 Curve add_efficiency(const char* sweep, Record& rows) {
   const double base = rows.front()["flops_per_rank"];
   Curve curve{sweep, {}};
@@ -64,7 +64,7 @@ Curve add_efficiency(const char* sweep, Record& rows) {
 }  // namespace
 
 Benchmark bench_scaling(World& world, const config::Run& run, int repeats) {
-  // Or a few ranks would take the cores of those that sleep.
+  // The thread count is fixed, or a few ranks would take the cores of those that sleep.
   config::Run fixed = run;
   const int threads = thread_share(world);
   if (!run.parallel().has_threads()) fixed.mutable_parallel()->set_threads(threads);

@@ -1,11 +1,10 @@
 #include "launcher/bench/synthetic_training.h"
 
-#include <chrono>
-
 #include "launcher/data/shares.h"
 #include "launcher/job/reserve_memory.h"
 #include "launcher/plan/prediction.h"
 #include "runtime/base/random.h"
+#include "runtime/base/stopwatch.h"
 
 namespace moiety {
 
@@ -36,10 +35,10 @@ std::vector<Batch> SyntheticTraining::next_batches() const {
 }
 
 StepReport SyntheticTraining::step() {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch stopwatch;
   StepReport report = trainer_.compute_gradients(next_batches());
   trainer_.apply_gradients(++steps_, report);
-  report.step_s = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  report.step_s = stopwatch.seconds();
   return report;
 }
 

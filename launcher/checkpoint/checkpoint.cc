@@ -15,20 +15,7 @@ const checkpoint::File& listed_file(const fs::path& folder, const checkpoint::Ma
   throw DamagedCheckpoint(folder / file_name_of(part), "the manifest does not list it");
 }
 
-// Returns the file's tensors.
-StoredTensors read_checked(const fs::path& folder, const checkpoint::Manifest& manifest,
-                           const std::string& part, const std::vector<Slice>& slices) {
-  FileChecker checker(folder, listed_file(folder, manifest, part));
-  checker.check_safetensors_header();
-  const SafetensorsFile file(folder / file_name_of(part));
-  for (const Slice& slice : slices) {
-    if (file.tensors().contains(slice.key())) checker.check(bytes_of_slice(file.tensors(), slice));
-    file.read_into(slice.data, slice.key(), slice.parameter->shape, slice.elements);
-  }
-  return file.tensors();
-}
-
-// A few at a time, since mapped pages count as this process's memory.
+// A few blocks at a time, since mapped pages count as this process's memory.
 void check_blocks(const fs::path& folder, const checkpoint::File& file, Range blocks) {
   constexpr int64_t kMappedAtOnce = 8;
   for (int64_t first = blocks.begin; first < blocks.end; first += kMappedAtOnce) {
@@ -56,15 +43,22 @@ Range bytes_of_slice(const StoredTensors& tensors, const Slice& slice) {
           first + slice.elements.end * size_of(DType::kF32)};
 }
 
-void load_slices(const fs::path& folder, const checkpoint::Manifest& manifest,
-                 const std::string& part, const std::vector<Slice>& slices) {
-  read_checked(folder, manifest, part, slices);
+StoredTensors load_slices(const fs::path& folder, const checkpoint::Manifest& manifest,
+                          const std::string& part, const std::vector<Slice>& slices) {
+  FileChecker checker(folder, listed_file(folder, manifest, part));
+  checker.check_safetensors_header();
+  const SafetensorsFile file(folder / file_name_of(part));
+  for (const Slice& slice : slices) {
+    if (file.tensors().contains(slice.key())) checker.check(bytes_of_slice(file.tensors(), slice));
+    file.read_into(slice.data, slice.key(), slice.parameter->shape, slice.elements);
+  }
+  return file.tensors();
 }
 
 void load_weights(const fs::path& folder, const ParameterStore& store) {
   const StoredTensors expected = stored_tensors_of(store, [](const Parameter&) { return true; });
   for (const auto& [key, tensor] :
-       read_checked(folder, read_manifest(folder), kWeights, store.value_slices())) {
+       load_slices(folder, read_manifest(folder), kWeights, store.value_slices())) {
     if (!expected.contains(key)) refuse(folder.string(), " has ", key, ", which the model lacks");
   }
 }

@@ -13,15 +13,17 @@ namespace moiety {
 // There is a file for each of ShardedOptimizer::saved_parts.
 inline std::string file_name_of(const std::string& part) { return part + ".safetensors"; }
 
-// The tensors of those of the whole model's parameters that `has` picks, whichever this rank holds.
+// The tensors of the parameters that `has` picks, with all their experts, wherever those are held.
 StoredTensors stored_tensors_of(const ParameterStore& store,
                                 const std::function<bool(const Parameter&)>& has);
 // Where a slice lies in a file with these tensors.
 Range bytes_of_slice(const StoredTensors& tensors, const Slice& slice);
 
 // These throw DamagedCheckpoint, refuse another architecture, and do not communicate.
-void load_slices(const std::filesystem::path& folder, const checkpoint::Manifest& manifest,
-                 const std::string& part, const std::vector<Slice>& slices);
+
+// Returns all the tensors that the part's file has.
+StoredTensors load_slices(const std::filesystem::path& folder, const checkpoint::Manifest& manifest,
+                          const std::string& part, const std::vector<Slice>& slices);
 // Fills the model's values.
 void load_weights(const std::filesystem::path& folder, const ParameterStore& store);
 // For a reader that opens model.safetensors itself.

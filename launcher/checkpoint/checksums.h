@@ -20,7 +20,7 @@ class DamagedCheckpoint : public InputError {
 
 uint32_t crc32_of(std::string_view bytes);
 
-// A file of this size, to which nothing has been added.
+// The checksums of a file of this size, before any bytes are added.
 checkpoint::File blank_checksums(const std::string& name, int64_t bytes);
 
 // The exclusive or, over all writers, of what they added is the file's checksums.

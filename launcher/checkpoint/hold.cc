@@ -1,9 +1,7 @@
 #include "launcher/checkpoint/hold.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "launcher/checkpoint/manifest_file.h"
 #include "launcher/config/run_folder.h"
@@ -29,29 +27,27 @@ fs::path checkpoint_meant_by(const fs::path& source) {
 }
 
 // False only if another process's lock is in the way: without locks, a job must still prune.
-bool lock_whole_file(int descriptor, int command, short type) {
+bool lock_whole_file(const Descriptor& file, int command, short type) {
   const struct flock whole{type, SEEK_SET, 0, 0, 0};
-  return fcntl(descriptor, command, &whole) == 0 || (errno != EAGAIN && errno != EACCES);
+  return fcntl(file.number(), command, &whole) == 0 || (errno != EAGAIN && errno != EACCES);
 }
 
 }  // namespace
 
 CheckpointHold::CheckpointHold(const fs::path& source) {
-  // It may be pruned before it is held. If it is damaged or stays away, reading it says so.
+  // A checkpoint that is pruned before it is locked means another try. If the same one is missing
+  // twice, or is damaged, its reader reports that.
   for (fs::path missed; (checkpoint_ = checkpoint_meant_by(source)) != missed;) {
-    manifest_ = open((checkpoint_ / kManifestFile).c_str(), O_RDONLY | O_CLOEXEC);
-    lock_whole_file(manifest_, F_OFD_SETLKW, F_RDLCK);
+    manifest_.emplace(open((checkpoint_ / kManifestFile).c_str(), O_RDONLY | O_CLOEXEC));
+    lock_whole_file(*manifest_, F_OFD_SETLKW, F_RDLCK);
     if (fs::exists(checkpoint_)) return;
-    close(std::exchange(manifest_, -1));
+    manifest_.reset();
     missed = checkpoint_;
   }
 }
 
-CheckpointHold::~CheckpointHold() { close(manifest_); }
-
 void retire_unless_held(const fs::path& checkpoint) {
-  const int manifest = open((checkpoint / kManifestFile).c_str(), O_WRONLY | O_CLOEXEC);
-  const absl::Cleanup closer = [manifest] { close(manifest); };
+  const Descriptor manifest(open((checkpoint / kManifestFile).c_str(), O_WRONLY | O_CLOEXEC));
   if (!lock_whole_file(manifest, F_OFD_SETLK, F_WRLCK)) return;
   fs::rename(checkpoint,
              checkpoint.parent_path() / ("partial-old-" + checkpoint.filename().string()));

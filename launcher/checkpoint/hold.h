@@ -3,6 +3,9 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
+
+#include "runtime/io/descriptor.h"
 
 namespace moiety {
 
@@ -11,15 +14,12 @@ class CheckpointHold {
   // `source` is a checkpoint's folder, a run's folder for its newest, or a run's file "best".
   // Anything else is refused.
   explicit CheckpointHold(const std::filesystem::path& source);
-  ~CheckpointHold();
-  CheckpointHold(const CheckpointHold&) = delete;
-  CheckpointHold& operator=(const CheckpointHold&) = delete;
 
   const std::filesystem::path& checkpoint() const { return checkpoint_; }
 
  private:
   std::filesystem::path checkpoint_;
-  int manifest_ = -1;
+  std::optional<Descriptor> manifest_;
 };
 
 // Gives a checkpoint the name of a partial one, which is soon removed, unless a reader holds it.

@@ -1,5 +1,7 @@
 #include "launcher/checkpoint/own_folder.h"
 
+#include <fcntl.h>
+
 #include <random>
 
 #include "launcher/tokenizer/tokenizer_files.h"
@@ -7,6 +9,12 @@
 #include "runtime/io/file.h"
 
 namespace moiety {
+
+std::unique_ptr<Descriptor> open_path(const std::filesystem::path& name) {
+  auto opened = std::make_unique<Descriptor>(open(name.c_str(), O_PATH | O_CLOEXEC));
+  if (opened->number() < 0) fail(name.string(), " has gone");
+  return opened;
+}
 
 OwnFolder::OwnFolder(const config::Run& run, const World& world)
     : run_(run),
@@ -20,7 +28,7 @@ OwnFolder::OwnFolder(const config::Run& run, const World& world)
 }
 
 void OwnFolder::follow(const RunFolder& folder) {
-  lock_ = std::make_unique<OpenPath>(folder.lock());
+  lock_ = open_path(folder.lock());
   folder_ = folder;
 }
 
@@ -35,12 +43,12 @@ RunFolder OwnFolder::locate() {
   const RunFolder renamed(std::filesystem::read_symlink(lock_->path()).parent_path());
   if (is_own(renamed)) return folder_ = renamed;
 
-  const RunFolder refuge(concat(first_place_.string(), "-rescued-", job_));
-  make_folder(refuge.path());
-  write_atomically(refuge.lock(), "");
-  refuge.store_config(run_);
-  keep_tokenizer(run_.model(), refuge.path());
-  follow(refuge);
+  const RunFolder rescued(concat(first_place_.string(), "-rescued-", job_));
+  make_folder(rescued.path());
+  write_atomically(rescued.lock(), "");
+  rescued.store_config(run_);
+  keep_tokenizer(run_.model(), rescued.path());
+  follow(rescued);
   lost_ = true;
   return folder_;
 }

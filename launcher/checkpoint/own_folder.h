@@ -2,11 +2,14 @@
 
 #include <mutex>
 
-#include "launcher/checkpoint/open_path.h"
 #include "launcher/config/run_folder.h"
 #include "parallel/comm/world.h"
+#include "runtime/io/descriptor.h"
 
 namespace moiety {
+
+// Opens a file or folder only for its `Descriptor::path`.
+std::unique_ptr<Descriptor> open_path(const std::filesystem::path& name);
 
 // Follows a job's output folder, which may be renamed or removed under it, and its name given to
 // another run. The folder is the one that holds the very lock file that the job took. For any
@@ -32,7 +35,7 @@ class OwnFolder {
   std::filesystem::path first_place_;
   std::mutex mutex_;
   RunFolder folder_;
-  std::unique_ptr<OpenPath> lock_;
+  std::unique_ptr<Descriptor> lock_;
   bool lost_ = false;
 };
 

@@ -30,7 +30,7 @@ const Retention::Facts& Retention::facts_of(const std::filesystem::path& checkpo
     if (manifest.has_score()) facts.score = manifest.score();
     facts.measure = measure_of(manifest);
   } catch (const InputError&) {
-    facts = {};  // it waits its turn, as any other
+    facts = {};  // a damaged checkpoint is pruned as a regular one
   }
   return facts;
 }

@@ -17,13 +17,12 @@ class Retention {
     double score;
   };
 
-  // `job` gives the settings, and the measure that `best` goes by. The best by earlier ones stay
-  // too.
+  // `job` gives the settings and the measure for `best`. The best by any earlier measure stays too.
   explicit Retention(const checkpoint::Manifest& job);
 
   std::optional<Best> best(const RunFolder& folder);
   std::vector<std::filesystem::path> surplus(const RunFolder& folder);
-  // After a manifest has changed.
+  // Drops what it has read, after a manifest has changed.
   void forget() { known_.clear(); }
 
  private:

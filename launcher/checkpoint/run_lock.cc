@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <iostream>
-#include <thread>
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
@@ -66,7 +65,7 @@ RunLock::RunLock(const RunFolder& folder, const World& world) {
         refuse(folder.path().string(), " cannot be seen from ", host_name(),
                ". Choose an output on a file system that all ranks share");
       }
-      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      absl::SleepFor(absl::Milliseconds(100));
     }
   });
 }

@@ -6,12 +6,10 @@
 namespace moiety {
 namespace {
 
-constexpr const char* kSaving = "saving a checkpoint";
-
 double seconds_for(const std::function<void()>& action) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch stopwatch;
   action();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return stopwatch.seconds();
 }
 
 }  // namespace
@@ -20,7 +18,6 @@ Saver::Saver(const checkpoint::Manifest& job, OwnFolder& folder, const ShardedOp
              std::function<void(const Saved&)> on_saved)
     : settings_(job.run().checkpoint()),
       world_(optimizer.experts().communicator().world().duplicate()),
-
       on_saved_(std::move(on_saved)),
       folder_(folder),
       retention_(job),
@@ -30,7 +27,8 @@ Saver::Saver(const checkpoint::Manifest& job, OwnFolder& folder, const ShardedOp
       saved_step_(job.step()) {
   constexpr double kGuessedBytesPerSecond = 300e6;  // until a save has been timed
   const double write_s = static_cast<double>(writer_.bytes_to_save()) / kGuessedBytesPerSecond;
-  settings_.background() ? note_cost(0, write_s) : note_cost(write_s, 0);
+  const double stall_s = settings_.background() ? 0 : write_s;
+  note_cost(stall_s, write_s - stall_s);
 }
 
 void Saver::prepare() {
@@ -48,16 +46,17 @@ void Saver::start(checkpoint::Manifest manifest, Occasion occasion) {
   partial_ = folder.partial_checkpoint(manifest_.step(), folder_.job());
   saved_ = {folder.checkpoint(manifest_.step())};
   background_s_ = 0;
-  saved_.stall_s = seconds_for([&] { or_clean_up(Stage::kWriting, [&] { write(occasion); }); });
-  stage_ = Stage::kWriting;
+  saved_.stall_s = seconds_for([&] { or_clean_up(Phase::kWriting, [&] { write(occasion); }); });
+  phase_ = Phase::kWriting;
 }
 
 void Saver::write(Occasion occasion) {
   make_folder(partial_);
-  open_ = std::make_unique<OpenPath>(partial_);
+  open_ = open_path(partial_);
   const std::filesystem::path target = open_->path();
   if (settings_.background() && occasion == Occasion::kBesideTraining) {
-    begin(Stage::kIdle, true, [this, write_copy = writer_.copy(target)] {
+    // `start` sets the phase, once no rank has failed to copy.
+    begin(Phase::kIdle, true, [this, write_copy = writer_.copy(target)] {
       saved_.write_s = seconds_for([&] { written_ = write_copy(); });
     });
   } else {
@@ -65,54 +64,55 @@ void Saver::write(Occasion occasion) {
   }
 }
 
-void Saver::begin(Stage stage, bool on_this_rank, std::function<void()> task) {
-  stage_ = stage;
+void Saver::begin(Phase phase, bool on_this_rank, std::function<void()> task) {
+  phase_ = phase;
   if (!on_this_rank) return;
   task_ = std::async(std::launch::async,
                      [this, task = std::move(task)] { background_s_ += seconds_for(task); });
 }
 
 void Saver::poll() {
-  if (stage_ == Stage::kIdle) return;
+  if (phase_ == Phase::kIdle) return;
   const bool busy =
       task_.valid() && task_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
-  if (world_.minimum(busy ? 0 : 1, kSaving) == 1) advance();
+  if (!on_any_rank(busy)) advance();
 }
 
 void Saver::finish_publishing() {
-  while (stage_ == Stage::kWriting || stage_ == Stage::kPublishing) advance();
+  while (phase_ == Phase::kWriting || phase_ == Phase::kPublishing) advance();
 }
 
 void Saver::finish() {
-  while (stage_ != Stage::kIdle) advance();
+  while (phase_ != Phase::kIdle) advance();
 }
 
 void Saver::abandon(int64_t step) {
-  if (stage_ != Stage::kWriting || manifest_.step() != step) return;
-  stage_ = Stage::kIdle;
+  if (phase_ != Phase::kWriting || manifest_.step() != step) return;
+  phase_ = Phase::kIdle;
   world_.together(kSaving, [&] { task_ = {}; });
   lead(&RunFolder::remove_partial_checkpoints);
 }
 
+// Waits for the phase under way, and begins the next.
 void Saver::advance() {
-  const Stage ended = std::exchange(stage_, Stage::kIdle);
+  const Phase ended = std::exchange(phase_, Phase::kIdle);
   or_clean_up(ended, [&] {
     if (task_.valid()) task_.get();
   });
-  if (ended == Stage::kWriting) {
+  if (ended == Phase::kWriting) {
     combine_checksums();
-    return begin(Stage::kPublishing, world_.leads(), [this] { publish(); });
+    return begin(Phase::kPublishing, world_.leads(), [this] { publish(); });
   }
-  if (ended == Stage::kPublishing) {
+  if (ended == Phase::kPublishing) {
     saved_step_ = manifest_.step();
     on_saved_(saved_);
-    if (may_prune_ && world_.minimum(has_surplus_ ? 0 : 1, kSaving) == 0) {
-      return begin(Stage::kChecking, true, [this] {
+    if (may_prune_ && on_any_rank(has_surplus_)) {
+      return begin(Phase::kChecking, true, [this] {
         check_share_of_files(open_->path(), manifest_, world_.rank(), world_.size());
       });
     }
   }
-  if (ended == Stage::kChecking) return begin(Stage::kPruning, world_.leads(), [this] { prune(); });
+  if (ended == Phase::kChecking) return begin(Phase::kPruning, world_.leads(), [this] { prune(); });
   longest_save_s_ = std::max(longest_save_s_, saved_.stall_s + background_s_);
   note_cost(saved_.stall_s, background_s_);
 }
@@ -174,9 +174,7 @@ RunFolder Saver::locate() {
   return RunFolder(world_.broadcast(path, 0, kSaving));
 }
 
-bool Saver::lost_folder() {
-  return world_.minimum(world_.leads() && folder_.was_lost() ? 0 : 1, kSaving) == 0;
-}
+bool Saver::lost_folder() { return on_any_rank(world_.leads() && folder_.was_lost()); }
 
 std::optional<Retention::Best> Saver::best() {
   Retention::Best best{};
@@ -189,13 +187,12 @@ std::optional<Retention::Best> Saver::best() {
 void Saver::note_cost(double stall_s, double background_s) {
   constexpr double kLeastCostS = 0.1;  // or a tiny model would be saved many times a second
   cost_s_ = std::max(kLeastCostS, stall_s + background_weight_ * background_s);
-  idle_since_ = Clock::now();
+  idle_ = {};
 }
 
 bool Saver::is_interim_due() const {
-  const std::chrono::duration<double> idle = Clock::now() - idle_since_;
-  return world_.leads() && stage_ == Stage::kIdle && settings_.every_s() > 0 &&
-         idle.count() * settings_.time_share() >= cost_s_;
+  return world_.leads() && phase_ == Phase::kIdle && settings_.every_s() > 0 &&
+         idle_.seconds() * settings_.time_share() >= cost_s_;
 }
 
 void Saver::lead(const std::function<void(const RunFolder&)>& action) {
@@ -209,20 +206,20 @@ void Saver::with_real_names(const std::function<void()>& action) const {
     action();
   } catch (const std::runtime_error& error) {
     if (!open_) throw;
-    fail(absl::StrReplaceAll(error.what(), {{open_->path().string(), partial_.string()}}));
+    fail(absl::StrReplaceAll(error.what(), {{open_->path(), partial_.string()}}));
   }
 }
 
-void Saver::or_clean_up(Stage stage, const std::function<void()>& action) {
+void Saver::or_clean_up(Phase phase, const std::function<void()>& action) {
   try {
     world_.together(kSaving, [&] { with_real_names(action); });
   } catch (const AgreedFailure& failure) {
     world_.together(kSaving, [&] { task_ = {}; });
-    if (stage == Stage::kChecking) saved_step_ = -1;
+    if (phase == Phase::kChecking) saved_step_ = -1;
     lead([&](const RunFolder& folder) {
       folder.remove_partial_checkpoints();
       const std::filesystem::path checkpoint = folder.checkpoint(manifest_.step());
-      if (stage != Stage::kChecking || !exists(checkpoint)) return;
+      if (phase != Phase::kChecking || !exists(checkpoint)) return;
       folder.set_aside(checkpoint);
       retention_.forget();
       name_best(folder);

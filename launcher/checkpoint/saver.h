@@ -1,19 +1,18 @@
 #pragma once
 
-#include <chrono>
 #include <future>
 #include <optional>
 
-#include "launcher/checkpoint/open_path.h"
 #include "launcher/checkpoint/own_folder.h"
 #include "launcher/checkpoint/retention.h"
 #include "launcher/checkpoint/state_writer.h"
+#include "runtime/base/stopwatch.h"
 
 namespace moiety {
 
 // Takes checkpoints, one at a time. All ranks write into a partial folder, and the leading rank
 // adds the manifest and renames it. If older ones are then to go, all ranks first read the new one
-// back. Each stage runs on another thread, while the ranks agree on it between steps. All ranks
+// back. Each phase runs on another thread, while the ranks agree on it between steps. All ranks
 // make each call together. It has a communicator of its own, so any one thread may call it.
 class Saver {
  public:
@@ -39,7 +38,7 @@ class Saver {
   void start(checkpoint::Manifest manifest, Occasion occasion);
   // Moves a save on, if it can without waiting.
   void poll();
-  // Until the checkpoint is there, and until older ones have been pruned too.
+  // The first waits until the checkpoint is there, and the second until older ones are pruned too.
   void finish_publishing();
   void finish();
   // Drops the save of this step, if it has not been published.
@@ -51,7 +50,7 @@ class Saver {
   // Where the run's folder is now.
   RunFolder locate();
   bool lost_folder();
-  // Between saves.
+  // Only between saves.
   std::optional<Retention::Best> best();
 
   // These do not communicate.
@@ -61,27 +60,27 @@ class Saver {
   bool is_interim_due() const;
 
  private:
-  using Clock = std::chrono::steady_clock;
-  enum class Stage : uint8_t { kIdle, kWriting, kPublishing, kChecking, kPruning };
+  static constexpr const char* kSaving = "saving a checkpoint";
+  enum class Phase : uint8_t { kIdle, kWriting, kPublishing, kChecking, kPruning };
 
   void write(Occasion occasion);
   void advance();
-  void begin(Stage stage, bool on_this_rank, std::function<void()> task);
+  void begin(Phase phase, bool on_this_rank, std::function<void()> task);
   void combine_checksums();
   void publish();
   void prune();
   void name_best(const RunFolder& folder);
   void note_cost(double stall_s, double background_s);
+  bool on_any_rank(bool holds) const { return world_.minimum(holds ? 0 : 1, kSaving) == 0; }
   // Runs `action` on the leading rank, in the run's folder.
   void lead(const std::function<void(const RunFolder&)>& action);
   // Errors name the partial folder as the user knows it.
   void with_real_names(const std::function<void()>& action) const;
   // Runs `action` on all ranks. If it fails on any, what was written is removed or set aside.
-  void or_clean_up(Stage stage, const std::function<void()>& action);
+  void or_clean_up(Phase phase, const std::function<void()>& action);
 
   config::Checkpoint settings_;
   World world_;
-
   std::function<void(const Saved&)> on_saved_;
   OwnFolder& folder_;
   Retention retention_;
@@ -91,14 +90,14 @@ class Saver {
   int64_t saved_step_;
   double longest_save_s_ = 0;
   double cost_s_ = 0;
-  Clock::time_point idle_since_ = Clock::now();
+  Stopwatch idle_;  // since the last save ended
 
   // The save under way.
-  Stage stage_ = Stage::kIdle;
+  Phase phase_ = Phase::kIdle;
   bool may_prune_ = false;
   checkpoint::Manifest manifest_;
   std::filesystem::path partial_;
-  std::unique_ptr<OpenPath> open_;  // the same, which a rename does not take from under the writers
+  std::unique_ptr<Descriptor> open_;  // `partial_`, by a path that survives a rename
   StateWriter::Written written_;
   Saved saved_;
   double background_s_ = 0;

@@ -25,7 +25,7 @@ class StateWriter::PartFile {
   }
 
   void write(int64_t offset, std::span<const float> values) {
-    constexpr size_t kCachedValues = 1 << 17;  // three passes, for one trip to memory
+    constexpr size_t kCachedValues = 1 << 17;  // to check, sum and write them from the cache
     for (size_t first = 0; first < values.size(); first += kCachedValues) {
       const auto part = values.subspan(first, std::min(kCachedValues, values.size() - first));
       if (!all_finite(part)) {
@@ -58,12 +58,10 @@ class StateWriter::PartFile {
   }
 
   std::string key_at(int64_t offset) const {
-    return std::ranges::find_if(layout_.tensors,
-                                [&](const auto& entry) {
-                                  return entry.second.bytes.begin <= offset &&
-                                         offset < entry.second.bytes.end;
-                                })
-        ->first;
+    const auto holds_offset = [&](const auto& entry) {
+      return entry.second.bytes.begin <= offset && offset < entry.second.bytes.end;
+    };
+    return std::ranges::find_if(layout_.tensors, holds_offset)->first;
   }
 
   const Layout& layout_;
@@ -73,7 +71,7 @@ class StateWriter::PartFile {
   std::vector<float> piece_;
 };
 
-// Anew for each save, since a stage changes which parameters have moments.
+// Anew for each save, since a training stage changes which parameters have optimizer state.
 void StateWriter::lay_out() {
   for (size_t part = 0; part < parts_.size(); ++part) {
     Layout& layout = layouts_[part];

@@ -72,23 +72,24 @@ void bench(World& world, const Arguments& arguments) {
 
 }  // namespace
 
-Command bench_command() {
-  return {"bench",
-          {"KIND"},
-          "Measure an MoE layer, a training step, all-to-all bandwidth or scaling.",
-          "KIND is one of:\n"
-          "  layer       one MoE layer, forward and backward\n"
-          "  step        a training step on random tokens, with its time by kernel\n"
-          "  all-to-all  bandwidth between the job's ranks, by message size\n"
-          "  scaling     strong and weak sweeps of that step over 1, 2, 4, ... of the job's ranks\n"
-          "Each key=value sets a field of the configuration, such as model.hf_config=config.json.",
-          {{"config", "FILE", "a training configuration. Its data and output are not used"},
-           {"out", "DIR", "write KIND.json there, and the plot or timeline"},
-           {"json", nullptr, "print one line of JSON in place of the table"},
-           {"repeats", "N", "timed passes (10) or steps (5)"},
-           {"shape", "T,D,N,E,K", "layer: tokens, width, expert width, experts, k. May repeat"},
-           {"largest", "BYTES", "all-to-all: the largest message to one peer"}},
-          bench};
-}
+extern const Command kBenchCommand{
+    .name = "bench",
+    .operands = {"KIND"},
+    .summary = "Measure an MoE layer, a training step, all-to-all bandwidth or scaling.",
+    .details =
+        "KIND is one of:\n"
+        "  layer       one MoE layer, forward and backward\n"
+        "  step        a training step on random tokens, with its time by kernel\n"
+        "  all-to-all  bandwidth between the job's ranks, by message size\n"
+        "  scaling     strong and weak sweeps of that step over 1, 2, 4, ... of the job's ranks\n"
+        "Each key=value sets a field of the configuration, such as model.hf_config=config.json.",
+    .options = {{"config", "FILE", "a training configuration. Its data and output are not used"},
+                {"out", "DIR", "write KIND.json there, and the plot or timeline"},
+                {"json", nullptr, "print one line of JSON in place of the table"},
+                {"repeats", "N", "timed passes (10) or steps (5)"},
+                {"shape", "T,D,N,E,K",
+                 "layer: tokens, width, expert width, experts, k. May repeat"},
+                {"largest", "BYTES", "all-to-all: the largest message to one peer"}},
+    .run = bench};
 
 }  // namespace moiety

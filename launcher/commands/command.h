@@ -27,7 +27,7 @@ class Arguments {
   bool has(const std::string& option) const { return options_.contains(option); }
   bool complete() const { return complete_; }
 
-  // Each time that the option was given.
+  // The value from each time that the option was given.
   std::vector<std::string> all(const std::string& option) const;
   std::string text(const std::string& option, const std::string& otherwise) const;
   // Refuses anything but a number from `least` to `most`.

@@ -27,18 +27,18 @@ void doctor(World& world, const Arguments& arguments) {
 
 }  // namespace
 
-Command doctor_command() {
-  return {"doctor",
-          {},
-          "Check a job's ranks, GPUs, kernels and links.",
-          "Start it as you would start training. It exits with 1 if a rank computes or receives\n"
-          "wrong numbers, and warns of a rank that is slow or has other libraries than the rest.\n"
-          "It also says which path the model's experts and attention take, and why.\n"
-          "Each key=value sets a field of the configuration, such as device=CPU.",
-          {{"config", "FILE", "the run whose device, precision and model to check"},
-           {"json", nullptr, "print one line of JSON in place of the table"},
-           {"strict", nullptr, "exit with 1 after a warning too"}},
-          doctor};
-}
+extern const Command kDoctorCommand{
+    .name = "doctor",
+    .operands = {},
+    .summary = "Check a job's ranks, GPUs, kernels and links.",
+    .details =
+        "Start it as you would start training. It exits with 1 if a rank computes or receives\n"
+        "wrong numbers, and warns of a rank that is slow or has other libraries than the rest.\n"
+        "It also says which path the model's experts and attention take, and why.\n"
+        "Each key=value sets a field of the configuration, such as device=CPU.",
+    .options = {{"config", "FILE", "the run whose device, precision and model to check"},
+                {"json", nullptr, "print one line of JSON in place of the table"},
+                {"strict", nullptr, "exit with 1 after a warning too"}},
+    .run = doctor};
 
 }  // namespace moiety

@@ -32,15 +32,15 @@ void eval(World& world, const Arguments& arguments) {
 
 }  // namespace
 
-Command eval_command() {
-  return {"eval",
-          {"RUN"},
-          "Print a run's loss and perplexity on validation data, as one line of JSON.",
-          "RUN is a run's folder for its newest checkpoint, RUN/best, or a checkpoint's folder.\n"
-          "Each key=value overrides the run's configuration,\n"
-          "such as data.validation.path=other.txt.",
-          {},
-          eval};
-}
+extern const Command kEvalCommand{
+    .name = "eval",
+    .operands = {"RUN"},
+    .summary = "Print a run's loss and perplexity on validation data, as one line of JSON.",
+    .details =
+        "RUN is a run's folder for its newest checkpoint, RUN/best, or a checkpoint's folder.\n"
+        "Each key=value overrides the run's configuration,\n"
+        "such as data.validation.path=other.txt.",
+    .options = {},
+    .run = eval};
 
 }  // namespace moiety

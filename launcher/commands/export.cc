@@ -54,7 +54,6 @@ class Export {
  public:
   Export(const StoredModel& stored, const Arguments& arguments)
       : stored_(stored),
-        run_folder_(stored.run_folder),
         folder_(arguments.operand(1)),
         type_(export_type(arguments.text("dtype", "fp32"))),
         transformers_only_(arguments.has("transformers-only")),
@@ -75,7 +74,7 @@ class Export {
 
   void write_tokenizer() {
     const fs::path source =
-        model_.has_tokenizer() ? fs::path(model_.tokenizer()) : kept_tokenizer(run_folder_);
+        model_.has_tokenizer() ? fs::path(model_.tokenizer()) : kept_tokenizer(stored_.run_folder);
     copy_tokenizer_files(source, folder_);
     if (stored_.manifest.byte_tokens() && !model_.has_tokenizer()) write_byte_tokenizer(folder_);
     notes_ =
@@ -117,7 +116,6 @@ class Export {
 
  private:
   const StoredModel& stored_;
-  fs::path run_folder_;
   fs::path folder_;
   ExportType type_;
   bool transformers_only_;
@@ -138,20 +136,17 @@ void run_export(World& world, const Arguments& arguments) {
     }
     job = std::make_unique<Export>(stored, arguments);
   });
-  world.together("checking the checkpoint", [&] {
-    if (world.leads()) check_weights(stored.checkpoint);
-  });
-  world.together("creating the folder", [&] {
-    if (world.leads()) job->create_folder();
-  });
+  const auto on_leader = [&](const char* what, const std::function<void()>& action) {
+    world.together(what, [&] {
+      if (world.leads()) action();
+    });
+  };
+  on_leader("checking the checkpoint", [&] { check_weights(stored.checkpoint); });
+  on_leader("creating the folder", [&] { job->create_folder(); });
   try {
-    world.together("writing the tokenizer", [&] {
-      if (world.leads()) job->write_tokenizer();
-    });
+    on_leader("writing the tokenizer", [&] { job->write_tokenizer(); });
     world.together("writing the weights", [&] { job->write_weights(world); });
-    world.together("finishing the export", [&] {
-      if (world.leads()) job->finish();
-    });
+    on_leader("finishing the export", [&] { job->finish(); });
   } catch (const AgreedFailure&) {
     if (world.leads()) job->undo();
     throw;
@@ -161,18 +156,19 @@ void run_export(World& world, const Arguments& arguments) {
 
 }  // namespace
 
-Command export_command() {
-  return {"export",
-          {"RUN", "DIR"},
-          "Write a run's model as a Hugging Face folder.",
-          "RUN is a run's output folder; its newest checkpoint is used. DIR must be new or empty.\n"
-          "The export computes what the run's model does in transformers, llama.cpp and vLLM, or\n"
-          "is refused. It needs no GPU and little memory; several ranks share the files out.\n"
-          "docs/models.md lists the families.",
-          {{"dtype", "TYPE", "fp32, bf16 or fp16 (fp32: the master weights, exactly)"},
-           {"shard-gb", "GB", "the most that one file of weights holds (5)"},
-           {"transformers-only", nullptr, "allow a folder that llama.cpp or vLLM would get wrong"}},
-          run_export};
-}
+extern const Command kExportCommand{
+    .name = "export",
+    .operands = {"RUN", "DIR"},
+    .summary = "Write a run's model as a Hugging Face folder.",
+    .details =
+        "RUN is a run's output folder; its newest checkpoint is used. DIR must be new or empty.\n"
+        "The export computes what the run's model does in transformers, llama.cpp and vLLM, or\n"
+        "is refused. It needs no GPU and little memory; several ranks share the files out.\n"
+        "docs/models.md lists the families.",
+    .options = {{"dtype", "TYPE", "fp32, bf16 or fp16 (fp32: the master weights, exactly)"},
+                {"shard-gb", "GB", "the most that one file of weights holds (5)"},
+                {"transformers-only", nullptr,
+                 "allow a folder that llama.cpp or vLLM would get wrong"}},
+    .run = run_export};
 
 }  // namespace moiety

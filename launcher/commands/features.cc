@@ -22,7 +22,7 @@ void print_features(const config::Run& run, Modality modality, const Arguments& 
                                     uint64_t, float>;
   const MediaReader reader(run.model(), run.data().media());
   for (const std::string& path : arguments.all(name_of(modality))) {
-    const Tensor features = encode(reader.read_file(modality, path));
+    const Tensor features = encode(reader.read({modality, path}));
     const std::vector<float> values = ops::converted(features, DType::kF32).to_host<float>();
     Json line{{name_of(modality), path}, {"features", Json::array()}};
     for (auto row = values.begin(); row != values.end(); row += features.width()) {
@@ -83,16 +83,16 @@ void features(World& world, const Arguments& arguments) {
 
 }  // namespace
 
-Command features_command() {
-  return {
-      "features",
-      {"MODEL"},
-      "Print what an encoder makes of images or clips, as one line of JSON for each.",
-      "MODEL is a run's output folder, or a Hugging Face folder of ViT, CLIP or Whisper. A line's\n"
-      "\"features\" has a row for each position, as transformers' last_hidden_state does.",
-      {{"image", "FILE", "an image; may be repeated"},
-       {"audio", "FILE", "a clip; may be repeated"}},
-      features};
-}
+extern const Command kFeaturesCommand{
+    .name = "features",
+    .operands = {"MODEL"},
+    .summary = "Print what an encoder makes of images or clips, as one line of JSON for each.",
+    .details =
+        "MODEL is a run's output folder, or a Hugging Face folder of ViT, CLIP or Whisper. A "
+        "line's\n"
+        "\"features\" has a row for each position, as transformers' last_hidden_state does.",
+    .options = {{"image", "FILE", "an image; may be repeated"},
+                {"audio", "FILE", "a clip; may be repeated"}},
+    .run = features};
 
 }  // namespace moiety

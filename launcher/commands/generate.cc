@@ -32,7 +32,7 @@ Tokens tokens_of_ids(const std::string& list, int32_t vocabulary) {
   return tokens;
 }
 
-// As rows of data spell them.
+// With placeholders in place of marks, as in rows of data.
 nlohmann::ordered_json spelled_ids(const Tokens& tokens) {
   nlohmann::ordered_json list = tokens;
   for (auto& entry : list) {
@@ -116,10 +116,6 @@ struct Request {
     return absl::StrJoin(words, ",");
   }
 
-  std::string plain_answer(size_t index) const {
-    return whole_text(index) + head_lines(heads[index]);
-  }
-
   std::string json_answer(size_t index) const {
     nlohmann::ordered_json line{{"prompt_ids", spelled_ids(prompts[index])},
                                 {"ids", continuations[index]}};
@@ -146,6 +142,7 @@ void run_generate(World& world, const Arguments& arguments) {
   });
   int64_t longest = 1;
   for (const Batch& prompt : prompts) longest = larger(longest, std::ssize(prompt.tokens));
+  // A maximum over the ranks, of which only the leader has the prompts.
   const auto of_leader = [&](int64_t count) {
     return -world.minimum(-count, "reading the prompts");
   };
@@ -170,31 +167,32 @@ void run_generate(World& world, const Arguments& arguments) {
     if (arguments.has("json")) {
       std::cout << request.json_answer(index) << std::endl;
     } else {
-      std::cout << (index > 0 ? "---\n" : "") << request.plain_answer(index) << std::endl;
+      std::cout << (index > 0 ? "---\n" : "") << request.whole_text(index)
+                << head_lines(request.heads[index]) << std::endl;
     }
   }
 }
 
 }  // namespace
 
-Command generate_command() {
-  return {
-      "generate",
-      {"RUN"},
-      "Continue prompts with a run's model.",
-      "RUN is a run's output folder; its newest checkpoint is used. Several prompts run as one\n"
-      "batch. Each key=value overrides the run's configuration, such as device=CPU.\n"
-      "A classifier or an action head adds its answer to each prompt.",
-      {{"prompt", "TEXT", "text to continue; may be given several times"},
-       {"prompt-ids", "IDS", "or token ids, separated by commas; the answer is then ids too"},
-       {"image", "FILE", "takes the place of the next <image> in the prompts"},
-       {"audio", "FILE", "takes the place of the next <audio> in the prompts"},
-       {"max-tokens", "N", "the most tokens to add to each prompt (200)"},
-       {"temperature", "T", "0 always takes the likeliest token (0.8)"},
-       {"top-p", "P", "draw from the likeliest tokens that have this probability (0.95)"},
-       {"seed", "N", "fixes the random draws (1)"},
-       {"json", nullptr, "print a line of JSON for each prompt"}},
-      run_generate};
-}
+extern const Command kGenerateCommand{
+    .name = "generate",
+    .operands = {"RUN"},
+    .summary = "Continue prompts with a run's model.",
+    .details =
+        "RUN is a run's output folder; its newest checkpoint is used. Several prompts run as one\n"
+        "batch. Each key=value overrides the run's configuration, such as device=CPU.\n"
+        "A classifier or an action head adds its answer to each prompt.",
+    .options = {{"prompt", "TEXT", "text to continue; may be given several times"},
+                {"prompt-ids", "IDS",
+                 "or token ids, separated by commas; the answer is then ids too"},
+                {"image", "FILE", "takes the place of the next <image> in the prompts"},
+                {"audio", "FILE", "takes the place of the next <audio> in the prompts"},
+                {"max-tokens", "N", "the most tokens to add to each prompt (200)"},
+                {"temperature", "T", "0 always takes the likeliest token (0.8)"},
+                {"top-p", "P", "draw from the likeliest tokens that have this probability (0.95)"},
+                {"seed", "N", "fixes the random draws (1)"},
+                {"json", nullptr, "print a line of JSON for each prompt"}},
+    .run = run_generate};
 
 }  // namespace moiety

@@ -29,10 +29,10 @@ void print_plan(const Arguments& arguments) {
   const std::string hardware =
       arguments.text("hardware", run.device() == config::Run::CPU ? "here" : "h100");
   const PlanRequest request{
-      run,
-      hardware_named(hardware, ranks),
-      ranks,
-      {arguments.integer("images", 1, 1, kMost), arguments.integer("clips", 1, 1, kMost)}};
+      .run = run,
+      .hardware = hardware_named(hardware, ranks),
+      .ranks = ranks,
+      .items = {arguments.integer("images", 1, 1, kMost), arguments.integer("clips", 1, 1, kMost)}};
   if (arguments.has("json")) {
     print_plan_as_json(request);
     return;
@@ -49,20 +49,21 @@ void run_plan(World& world, const Arguments& arguments) {
 
 }  // namespace
 
-Command plan_command() {
-  return {
-      "plan",
-      {"CONFIG"},
-      "Predict a run's memory, traffic and step time, and recommend a layout.",
-      "CONFIG may also be a run's folder, or a Hugging Face config.json or its folder. It reads "
-      "no\n"
-      "data and needs no GPU. docs/scaling.md gives the method, and the fields of a hardware file.",
-      {{"ranks", "N", "ranks in the job (1)"},
-       {"hardware", "NAME", "h100, a100, here (these cores) or a file (h100; here for device=CPU)"},
-       {"images", "N", "the most images in a row of the data (1)"},
-       {"clips", "N", "the most clips in a row of the data (1)"},
-       {"json", nullptr, "print one line of JSON"}},
-      run_plan};
-}
+extern const Command kPlanCommand{
+    .name = "plan",
+    .operands = {"CONFIG"},
+    .summary = "Predict a run's memory, traffic and step time, and recommend a layout.",
+    .details =
+        "CONFIG may also be a run's folder, or a Hugging Face config.json or its folder. "
+        "It reads no\n"
+        "data and needs no GPU. docs/scaling.md gives the method, and the fields of a hardware "
+        "file.",
+    .options = {{"ranks", "N", "ranks in the job (1)"},
+                {"hardware", "NAME",
+                 "h100, a100, here (these cores) or a file (h100; here for device=CPU)"},
+                {"images", "N", "the most images in a row of the data (1)"},
+                {"clips", "N", "the most clips in a row of the data (1)"},
+                {"json", nullptr, "print one line of JSON"}},
+    .run = run_plan};
 
 }  // namespace moiety

@@ -65,18 +65,18 @@ void run_report(World& world, const Arguments& arguments) {
 
 }  // namespace
 
-Command report_command() {
-  return {
-      "report",
-      {"RUN"},
-      "Write one HTML page that plots a run, or compares several.",
-      "RUN may also be a folder of runs. The page needs no network. A run may still be training.\n"
-      "docs/report.md describes the charts.",
-      {{"output", "FILE", "where to write it (report.html in the first RUN)"},
-       {"from", "STEP", "leave out earlier steps, to see the rest in more detail"},
-       {"to", "STEP", "leave out later steps"}},
-      run_report,
-      "[RUN ...]"};
-}
+extern const Command kReportCommand{
+    .name = "report",
+    .operands = {"RUN"},
+    .summary = "Write one HTML page that plots a run, or compares several.",
+    .details =
+        "RUN may also be a folder of runs. The page needs no network. A run may still be "
+        "training.\n"
+        "docs/report.md describes the charts.",
+    .options = {{"output", "FILE", "where to write it (report.html in the first RUN)"},
+                {"from", "STEP", "leave out earlier steps, to see the rest in more detail"},
+                {"to", "STEP", "leave out later steps"}},
+    .run = run_report,
+    .further_words = "[RUN ...]"};
 
 }  // namespace moiety

@@ -40,8 +40,11 @@ TrainingInputs read_inputs(const Arguments& arguments) {
         "the Slurm job has several tasks, but this is one rank. Start moiety with srun --mpi=pmix "
         "or mpirun to use them all");
   }
-  return {std::move(run), std::move(notices), std::move(training), std::move(validation),
-          schedule_length_given};
+  return {.run = std::move(run),
+          .notices = std::move(notices),
+          .training = std::move(training),
+          .validation = std::move(validation),
+          .schedule_length_given = schedule_length_given};
 }
 
 void note_how_to_stop(std::vector<std::string>& notices) {
@@ -136,15 +139,15 @@ std::optional<int> ranks_asked_for(const Arguments& arguments) {
   return static_cast<int>(arguments.integer("ranks", 1, 1, kMostOnAHost));
 }
 
-Command train_command() {
-  return {"train",
-          {"CONFIG"},
-          "Train a model, or go on from the newest sound checkpoint in its output folder.",
-          "CONFIG is in protobuf text format, or JSON if it ends in .json, and may be left out.\n"
-          "Each key=value overrides a field by its dotted path, such as train.steps=1000.\n"
-          "docs/configuration.md lists the fields. Ctrl-C, SIGUSR1 or SIGTERM saves and stops.",
-          {{"ranks", "N", "start N ranks on this host, in place of mpirun"}},
-          train};
-}
+extern const Command kTrainCommand{
+    .name = "train",
+    .operands = {"CONFIG"},
+    .summary = "Train a model, or go on from the newest sound checkpoint in its output folder.",
+    .details =
+        "CONFIG is in protobuf text format, or JSON if it ends in .json, and may be left out.\n"
+        "Each key=value overrides a field by its dotted path, such as train.steps=1000.\n"
+        "docs/configuration.md lists the fields. Ctrl-C, SIGUSR1 or SIGTERM saves and stops.",
+    .options = {{"ranks", "N", "start N ranks on this host, in place of mpirun"}},
+    .run = train};
 
 }  // namespace moiety

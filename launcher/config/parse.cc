@@ -187,8 +187,11 @@ class Override {
   bool merge_value(Message& message, const FieldDescriptor& field) const {
     if (field.cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
       const auto* reflection = message.GetReflection();
-      field.is_repeated() ? reflection->AddString(&message, &field, value_)
-                          : reflection->SetString(&message, &field, value_);
+      if (field.is_repeated()) {
+        reflection->AddString(&message, &field, value_);
+      } else {
+        reflection->SetString(&message, &field, value_);
+      }
       return true;
     }
     FirstError ignored;

@@ -1,6 +1,7 @@
 #include "launcher/config/run_folder.h"
 
 #include <map>
+#include <ranges>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -42,10 +43,8 @@ std::vector<fs::path> RunFolder::checkpoints() const {
   if (error && error != std::errc::no_such_file_or_directory) {
     refuse("cannot read ", checkpoint_directory().string(), ": ", error.message());
   }
-  std::vector<fs::path> found;
-  found.reserve(by_step.size());
-  for (const auto& [step, folder] : by_step) found.push_back(folder);
-  return found;
+  const auto folders = std::views::values(by_step);
+  return {folders.begin(), folders.end()};
 }
 
 fs::path RunFolder::newest_checkpoint() const {

@@ -118,17 +118,21 @@ Dataset::Place Dataset::place_of(int64_t number) const {
   const int64_t index = draw.number % count;
   const DrawKeys keys{random_bits(random_bits(seed_, draw.source), pass),
                       random_bits(~seed_, number)};
-  return {draw.source, pass, index + 1, shuffle_ ? permuted(index, count, keys.pass) : index, keys};
+  return {.source = draw.source,
+          .pass = pass,
+          .drawn = index + 1,
+          .index = shuffle_ ? permuted(index, count, keys.pass) : index,
+          .keys = keys};
 }
 
-// A row that stands in and fails too is not counted here, since its own turn comes in each pass.
+// A substitute that fails too is not counted here, since its own turn comes in each pass.
 Batch Dataset::usable_sample(int64_t number, std::vector<Skip>& skips) const {
-  constexpr int kMostStandIns = 64;
+  constexpr int kMostSubstitutes = 64;
   const Place place = place_of(number);
   const SampleSource& from = source(place.source);
   const uint64_t choice_key = random_bits(place.keys.draw, UINT64_MAX);
   int64_t index = place.index;
-  for (int attempt = 0; attempt <= kMostStandIns; ++attempt) {
+  for (int attempt = 0; attempt <= kMostSubstitutes; ++attempt) {
     try {
       return from.sample(index, place.keys);
     } catch (const UnusableRow& error) {
@@ -137,7 +141,7 @@ Batch Dataset::usable_sample(int64_t number, std::vector<Skip>& skips) const {
     index = static_cast<int64_t>(random_bits(choice_key, attempt) % from.samples());
   }
   refuse(from.sample_name(place.index, place.keys), ": ", skips.back().cause,
-         ". Nor can the media of ", kMostStandIns, " rows that were picked at random be used");
+         ". Nor can the media of ", kMostSubstitutes, " rows that were picked at random be used");
 }
 
 Batch Dataset::training_sample(int64_t number, std::vector<Skip>& skips) const {

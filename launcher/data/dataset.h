@@ -17,7 +17,7 @@ class Dataset {
   // Where a sample of the training order comes from.
   struct Place {
     size_t source;
-    int64_t pass;
+    int64_t pass;   // the epoch of that source
     int64_t drawn;  // so far in that pass, with this one
     int64_t index;  // in the source
     DrawKeys keys;
@@ -50,7 +50,7 @@ class Dataset {
   Batch sequential_batch(Range numbers, size_t source = 0,
                          std::vector<Skip>* skips = nullptr) const;
 
-  // Those that start-up left out.
+  // The rows that start-up left out.
   int64_t malformed_rows() const { return malformed_rows_; }
   // These two write to stderr, and are for the main thread of the leading rank. The first says what
   // start-up passed over. The second names the first few skips, each once.

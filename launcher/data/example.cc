@@ -48,10 +48,10 @@ Batch example_of(const JsonRow& row, std::vector<MediaItem> items, const config:
     batch.answers.push_back({larger(prompt_rows - 1, 0), rows});
   }
   const config::OutputHeads& heads = model.heads();
-  batch.examples.push_back({{0, rows},
-                            {0, prompt_rows > 0 ? prompt_rows : rows},
-                            heads.classes() > 0 ? row.label : -1,
-                            row.action});
+  batch.examples.push_back({.rows = {0, rows},
+                            .prompt = {0, prompt_rows > 0 ? prompt_rows : rows},
+                            .label = heads.classes() > 0 ? row.label : -1,
+                            .action = row.action});
   return batch;
 }
 

@@ -5,7 +5,7 @@
 
 namespace moiety {
 
-// The decoder's rows for this row of data, less those of its media.
+// How many of the decoder's input tokens are this row's text, and not its media.
 int64_t text_inputs_of(const JsonRow& row);
 
 // One sequence, in which each item takes the place of its mark. Their rows count from 0.

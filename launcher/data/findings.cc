@@ -1,7 +1,6 @@
 #include "launcher/data/findings.h"
 
-#include <algorithm>
-#include <array>
+#include <map>
 
 #include "absl/strings/str_join.h"
 #include "runtime/base/error.h"
@@ -11,20 +10,12 @@ namespace {
 
 constexpr size_t kMostUnusedNamed = 20;
 
-// What would let a model learn from it.
-struct Remedy {
-  std::string_view part, setting;
-};
-constexpr std::array kRemedies{
-    Remedy{"\"label\"", "model.heads.classes"},  Remedy{".cls", "model.heads.classes"},
-    Remedy{"\"action\"", "model.heads.actions"}, Remedy{"\"image\"", "model.image.fusion"},
-    Remedy{"\"images\"", "model.image.fusion"},  Remedy{"\"audio\"", "model.audio.fusion"},
-    Remedy{"\"audios\"", "model.audio.fusion"}};
-
-const Remedy* remedy_for(const std::string& part) {
-  const auto* found = std::ranges::find(kRemedies, part, &Remedy::part);
-  return found == kRemedies.end() ? nullptr : found;
-}
+// For a part of a row, the setting that would let a model learn from it.
+const std::map<std::string, std::string> kRemedies{
+    {"\"label\"", "model.heads.classes"},  {".cls", "model.heads.classes"},
+    {"\"action\"", "model.heads.actions"}, {"\"image\"", "model.image.fusion"},
+    {"\"images\"", "model.image.fusion"},  {"\"audio\"", "model.audio.fusion"},
+    {"\"audios\"", "model.audio.fusion"}};
 
 }  // namespace
 
@@ -33,7 +24,7 @@ void Findings::add_malformed_row(const std::function<std::string()>& describe) {
 }
 
 void Findings::add_unused(const std::string& part) {
-  const bool has_room = unused_.size() < kMostUnusedNamed || remedy_for(part) != nullptr;
+  const bool has_room = unused_.size() < kMostUnusedNamed || kRemedies.contains(part);
   unused_.insert(has_room || unused_.contains(part) ? part : "others");
 }
 
@@ -48,8 +39,8 @@ std::vector<std::string> Findings::warnings(const std::string& source) const {
   }
   std::vector<std::string> parts;
   for (const std::string& part : unused_) {
-    const Remedy* remedy = remedy_for(part);
-    parts.push_back(remedy == nullptr ? part : concat(part, " (see ", remedy->setting, ")"));
+    parts.push_back(kRemedies.contains(part) ? concat(part, " (see ", kRemedies.at(part), ")")
+                                             : part);
   }
   if (!parts.empty()) {
     lines.push_back(concat("the rows of ", source,

@@ -4,12 +4,12 @@
 #include "launcher/data/data_file.h"
 #include "launcher/data/json_rows.h"
 #include "launcher/data/oversampler.h"
-#include "launcher/data/packing.h"
 #include "launcher/data/patterns.h"
 #include "launcher/data/row_file.h"
 #include "launcher/data/tar_members.h"
 #include "launcher/data/text.h"
 #include "launcher/data/token_array.h"
+#include "launcher/data/unreadable.h"
 #include "model/config/media_shape.h"
 #include "runtime/base/error.h"
 
@@ -45,7 +45,7 @@ std::unique_ptr<TokenArray> open_declared_ids(const DataFile& file) {
   return is_llmc_shard(file) ? open_llmc_shard(file) : nullptr;
 }
 
-// Null if neither the source nor the file's name says so.
+// Null if neither the source's type nor the file's name says that it holds ids.
 std::unique_ptr<TokenArray> open_bare_ids(const DataFile& file, const config::Source& settings) {
   Path path = file.name;
   if (settings.has_type()) return open_headerless(file, id_type(settings.type()));
@@ -69,7 +69,7 @@ OpenFile open_by_format(const DataFile& file, const config::Source& settings,
   const RowFields fields = fields_of(settings, run);
   std::unique_ptr<TokenArray> ids = open_declared_ids(file);
   if (!ids) {
-    refuse_if_packed(file, settings, run.model().tokenizer(), fields.examples);
+    refuse_if_container(file, settings, run.model().tokenizer(), fields.examples);
     ids = open_bare_ids(file, settings);
   }
   if (ids) {

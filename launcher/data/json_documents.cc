@@ -41,8 +41,11 @@ class JsonDocuments final : public TokenSource {
         std::copy_n(tokens.begin() + part.begin, part.size(), ids.begin() + done);
       };
       const auto kept = long_ones_.find(places_[document]);
-      kept == long_ones_.end() ? copy_from(rows_.row_at(places_[document]).tokens)
-                               : copy_from(kept->second);
+      if (kept == long_ones_.end()) {
+        copy_from(rows_.row_at(places_[document]).tokens);
+      } else {
+        copy_from(kept->second);
+      }
     });
   }
 

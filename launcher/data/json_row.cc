@@ -22,7 +22,7 @@ bool has_filled(const Json& object, const std::string& key) {
   return value != nullptr && !is_blank(*value);
 }
 
-// The key that lists the row's files of a kind. The other key is common in rows that merely say
+// The key that lists the row's files of a kind. `other_list` is common in rows that merely say
 // where they came from, so it counts only where files are expected.
 const char* list_key(const Json& object, const RowFields& fields, size_t kind) {
   const MediaNames& names = kMediaNames[kind];
@@ -63,9 +63,9 @@ bool is_index(const Json& value) {
 
 int32_t token_of_id(const Json& id, const std::string& key, const RowFields& fields) {
   for (size_t kind = 0; fields.examples && kind < kMediaNames.size(); ++kind) {
-    const int32_t stand_in = fields.media_tokens[kind];
+    const int32_t placeholder_id = fields.media_tokens[kind];
     if (id.is_string() ? id.get_ref<const std::string&>() == kMediaNames[kind].placeholder
-                       : stand_in >= 0 && id == stand_in) {
+                       : placeholder_id >= 0 && id == placeholder_id) {
       return kMediaNames[kind].mark;
     }
   }
@@ -91,7 +91,8 @@ std::vector<std::string> listed_files(const Json& object, const char* key) {
   const Json* list = value_of(object, key);
   if (list == nullptr) return {};
   std::vector<std::string> names;
-  const auto add = [&](const Json& entry) {
+  for (const Json& entry :
+       list->is_array() ? std::span(list->get_ref<const Json::array_t&>()) : std::span(list, 1)) {
     // The datasets library stores a file as its path, its bytes, or both.
     if (has_filled(entry, "bytes")) {
       refuse('"', key, "\" holds a file's bytes. Save the files, and name them");
@@ -100,12 +101,7 @@ std::vector<std::string> listed_files(const Json& object, const char* key) {
     if (!name.is_string()) refuse('"', key, "\" holds ", described(name), ", not a file's name");
     names.push_back(name.get<std::string>());
     if (names.back().find('\0') != std::string::npos) refuse('"', key, "\" has a zero byte");
-  };
-  if (!list->is_array()) {
-    add(*list);
-    return names;
   }
-  for (const Json& name : *list) add(name);
   return names;
 }
 
@@ -155,10 +151,10 @@ void read_head_targets(const Json& object, const RowFields& fields, JsonRow& row
 
 void read_media(const Json& object, const RowFields& fields, JsonRow& row) {
   const std::array keys{list_key(object, fields, 0), list_key(object, fields, 1)};
-  const std::array givers{quoted_key(keys[0]), quoted_key(keys[1])};
+  const std::array list_names{quoted_key(keys[0]), quoted_key(keys[1])};
   row.media =
       files_for_marks(row.tokens, {listed_files(object, keys[0]), listed_files(object, keys[1])},
-                      {givers[0].c_str(), givers[1].c_str()});
+                      {list_names[0].c_str(), list_names[1].c_str()});
 }
 
 void refuse_media(const Json& object, const RowFields& fields) {
@@ -205,12 +201,12 @@ std::vector<int32_t> tokens_of(const Json& value, const std::string& key, const 
 
 std::vector<MediaFile> files_for_marks(std::span<const int32_t> tokens,
                                        const std::array<std::vector<std::string>, 2>& names,
-                                       const std::array<const char*, 2>& givers) {
+                                       const std::array<const char*, 2>& list_names) {
   for (size_t kind = 0; kind < names.size(); ++kind) {
     const int64_t count = std::ranges::count(tokens, kMediaNames[kind].mark);
     if (count == std::ssize(names[kind])) continue;
     refuse("the number of ", kMediaNames[kind].placeholder, " placeholders is ", count, ", but ",
-           givers[kind], " names ", names[kind].size());
+           list_names[kind], " names ", names[kind].size());
   }
   std::vector<MediaFile> files;
   std::array<size_t, 2> taken{};

@@ -9,7 +9,7 @@
 
 namespace moiety {
 
-// How rows speak of a modality.
+// A modality's keys and placeholder in a row.
 struct MediaNames {
   Modality modality;
   const char* list;
@@ -25,11 +25,10 @@ inline bool is_mark(int32_t token) { return token < 0; }
 
 struct RowFields {
   std::string text = "text";
-  std::string prompt = "prompt";  // empty if prompts are ignored
-  // Whether rows may have media, and the next two say which further keys count.
-  bool examples = false;
-  bool label = false;
-  bool action = false;
+  std::string prompt = "prompt";                // empty if prompts are ignored
+  bool examples = false;                        // whether rows may have media
+  bool label = false;                           // whether the key "label" is read
+  bool action = false;                          // and "action"
   std::array<int32_t, 2> media_tokens{-1, -1};  // ids that stand for the placeholders
   std::array<bool, 2> takes{};                  // whether the model takes images, and audio
 };
@@ -65,10 +64,10 @@ const nlohmann::json* value_of(const nlohmann::json& object, const std::string& 
 std::vector<int32_t> tokens_of(const nlohmann::json& value, const std::string& key,
                                const RowFields& fields);
 
-// The files in the order of the marks. `names` has those of each modality, and `givers` what gave
-// them, for the error if there are more or fewer.
+// The files in the order of the marks. `names` has the images and then the clips. If a count is
+// wrong, the error calls its list by `list_names`.
 std::vector<MediaFile> files_for_marks(std::span<const int32_t> tokens,
                                        const std::array<std::vector<std::string>, 2>& names,
-                                       const std::array<const char*, 2>& givers);
+                                       const std::array<const char*, 2>& list_names);
 
 }  // namespace moiety

@@ -5,7 +5,7 @@
 
 namespace moiety {
 
-// By its start.
+// Judges by the file's start.
 bool looks_like_json_rows(std::string_view bytes);
 
 // A file with a JSON object on each line, or one array of them. Unless they are examples, all its

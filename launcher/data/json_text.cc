@@ -15,13 +15,13 @@ namespace {
 
 using Json = nlohmann::json;
 
-// The parser takes none of these. So each is rewritten as a string of kFlawMark and its name, and
-// after parsing as a binary value, which no JSON text can give.
+// Values that Python writes and the parser refuses. Each is rewritten as a string of kFlawMark and
+// its name, and after parsing as a binary value, which no JSON text can give.
 constexpr std::array<std::string_view, 4> kFlaws{"NaN", "Infinity", "a string that is not UTF-8",
                                                  "a string with half of a surrogate pair"};
 constexpr std::string_view kFlawMark = "\uffff";
 
-// Of the string that starts `rest`, with its quotes.
+// The size of the string that starts `rest`, with its quotes.
 size_t json_string_size(std::string_view rest) {
   for (size_t quote = rest.find('"', 1); quote != std::string_view::npos;
        quote = rest.find('"', quote + 1)) {
@@ -98,7 +98,7 @@ Json parse_with_flaws(std::string_view text) {
 }  // namespace
 
 Json parse_json(std::string_view text) {
-  // The parser would take it for the end.
+  // The parser would take a zero byte for the end.
   if (text.find('\0') != std::string_view::npos) refuse("it has a zero byte");
   Json value = Json::parse(text, nullptr, false);
   if (!value.is_discarded()) return value;

@@ -7,7 +7,7 @@
 
 namespace moiety {
 
-// Such a value is neither a number nor a string in the result, so it does harm only if it is used.
+// Such a value parses as neither a number nor a string, so it is an error only if it is used.
 // Errors call the text "it".
 nlohmann::json parse_json(std::string_view text);
 

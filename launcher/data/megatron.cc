@@ -1,5 +1,9 @@
 #include "launcher/data/token_array.h"
 
+#include <algorithm>
+#include <map>
+#include <ranges>
+
 #include "runtime/base/error.h"
 
 namespace moiety {
@@ -54,15 +58,12 @@ class MegatronIndex {
   }
 
   std::vector<int64_t> document_starts(Range offsets) const {
-    // The arrays are unaligned, so no iterator points into them.
-    Range search{0, documents_};
-    while (search.size() > 0) {
-      const int64_t middle = search.begin + search.size() / 2;
-      search = start_of_document(middle) < offsets.begin ? Range{middle + 1, search.end}
-                                                         : Range{search.begin, middle};
-    }
+    // The search is over numbers, since no iterator may point into the unaligned arrays.
+    const int64_t first = *std::ranges::partition_point(
+        std::views::iota(int64_t{0}, documents_),
+        [&](int64_t document) { return start_of_document(document) < offsets.begin; });
     std::vector<int64_t> starts;
-    for (int64_t document = search.begin; document < documents_; ++document) {
+    for (int64_t document = first; document < documents_; ++document) {
       const int64_t start = start_of_document(document);
       if (start >= offsets.end) break;
       if (start < (starts.empty() ? offsets.begin : starts.back())) damaged("document", document);
@@ -76,22 +77,10 @@ class MegatronIndex {
   static constexpr int64_t kOffsetsChecked = 16;
 
   IdType type_of(int code) const {
-    switch (code) {
-      case 1:
-        return {1, false};
-      case 2:
-        return {1, true};
-      case 3:
-        return {2, true};
-      case 4:
-        return {4, true};
-      case 5:
-        return {8, true};
-      case 8:
-        return {2, false};
-      default:
-        refuse(file_.name, " has type code ", code, ", but token ids must be integers");
-    }
+    const std::map<int, IdType> types{{1, {1, false}}, {2, {1, true}}, {3, {2, true}},
+                                      {4, {4, true}},  {5, {8, true}}, {8, {2, false}}};
+    if (types.contains(code)) return types.at(code);
+    refuse(file_.name, " has type code ", code, ", but token ids must be integers");
   }
 
   [[noreturn]] void damaged(const char* entry, int64_t number) const {
@@ -102,7 +91,7 @@ class MegatronIndex {
     return file_.value_at<int64_t>(kHeaderBytes + 12 * sequences_ + 8 * document);
   }
 
-  // In tokens, as are the next two.
+  // This and the next two are offsets in tokens.
   int64_t start_of(int64_t sequence) const {
     const auto offset = file_.value_at<int64_t>(kHeaderBytes + 4 * sequences_ + 8 * sequence);
     if (offset < 0 || offset > INT64_MAX / 2 || offset % type_.width != 0) {

@@ -1,10 +1,10 @@
 #include "launcher/data/sample_source.h"
 
 #include "launcher/data/formats.h"
-#include "launcher/data/packing.h"
 #include "launcher/data/patterns.h"
 #include "launcher/data/source_kinds.h"
 #include "launcher/data/text.h"
+#include "launcher/data/unreadable.h"
 #include "runtime/base/error.h"
 #include "runtime/io/file.h"
 

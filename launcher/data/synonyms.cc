@@ -15,7 +15,7 @@ namespace moiety {
 namespace {
 
 constexpr size_t kLongestTerm = 200;
-constexpr size_t kLargestSet = 200;
+constexpr size_t kLargestGroup = 200;
 
 // One character for each token, in lower case. What is not a byte becomes 0.
 std::string folded_text(std::span<const int32_t> tokens) {
@@ -75,11 +75,11 @@ Synonyms::Synonyms(config::Augment::Text settings, std::string_view list)
       terms.emplace_back(absl::StripAsciiWhitespace(cell));
     }
     const auto too_long = [](const std::string& term) { return term.size() > kLongestTerm; };
-    if (terms.size() == 1 || terms.size() > kLargestSet || std::ranges::any_of(terms, too_long)) {
-      refuse(settings_.synonyms(), ", line ", number, ": a line needs 2 to ", kLargestSet,
+    if (terms.size() == 1 || terms.size() > kLargestGroup || std::ranges::any_of(terms, too_long)) {
+      refuse(settings_.synonyms(), ", line ", number, ": a line needs 2 to ", kLargestGroup,
              " synonyms, with commas between them, of at most ", kLongestTerm, " bytes each");
     }
-    add_set(terms);
+    add_group(terms);
   }
   if (is_on() && synonyms_.empty()) refuse(settings_.synonyms(), " has no synonyms to use");
 }
@@ -98,7 +98,7 @@ bool Synonyms::has_protected_word(const std::string& term) const {
   return false;
 }
 
-void Synonyms::add_set(const std::vector<std::string>& terms) {
+void Synonyms::add_group(const std::vector<std::string>& terms) {
   std::vector<std::string> usable;
   for (const std::string& term : terms) {
     if (!has_protected_word(term)) usable.push_back(term);

@@ -18,11 +18,11 @@ class Synonyms {
     return settings.replace() > 0 || settings.insert() > 0;
   }
 
-  // `list` has a set of synonyms on each line.
+  // `list` has a group of synonyms on each line.
   Synonyms(config::Augment::Text settings, std::string_view list);
 
   bool is_on() const { return is_on(settings_); }
-  // Of what the list means. It does not see line ends or spacing.
+  // A hash of the list's terms, which line ends and spacing do not change.
   uint64_t hash() const { return hash_; }
 
   // Tokens that are not bytes stay. A change is left out if the text would grow beyond `room`.
@@ -36,7 +36,7 @@ class Synonyms {
     const std::vector<std::string>* synonyms = nullptr;
   };
 
-  void add_set(const std::vector<std::string>& terms);
+  void add_group(const std::vector<std::string>& terms);
   bool has_protected_word(const std::string& term) const;
   std::vector<Term> terms_in(std::span<const int32_t> tokens) const;
 

@@ -27,13 +27,11 @@ uint32_t crc_with(uint32_t crc, std::string_view bytes) {
   return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
 }
 
-// Null also if the file has been replaced since, by other means than the tool.
+// Empty if there is no record, or if something other than moiety-tokenize has replaced the data.
 std::optional<TokenRecord> record_of(const fs::path& data) {
   constexpr size_t kStartBytes = 1U << 16U;
   const fs::path path = data.parent_path() / concat('.', data.filename().string(), ".tokenizer");
-  if (std::error_code unreadable; !fs::exists(path, unreadable) || !fs::exists(data, unreadable)) {
-    return std::nullopt;
-  }
+  if (!is_there(path) || !is_there(data)) return std::nullopt;
   const nlohmann::json record = optional_settings(path);
   const MappedFile file(data);
   try {
@@ -42,12 +40,13 @@ std::optional<TokenRecord> record_of(const fs::path& data) {
       return std::nullopt;
     }
     const nlohmann::json& end = record.at("end_token");
-    return TokenRecord{data,
-                       record.at("tokenizer"),
-                       record.at("pieces"),
-                       record.at("pieces_crc32"),
-                       record.at("added"),
-                       end.is_null() ? std::nullopt : std::optional(end.get<int32_t>())};
+    return TokenRecord{
+        .data = data,
+        .tokenizer = record.at("tokenizer"),
+        .pieces = record.at("pieces"),
+        .pieces_crc32 = record.at("pieces_crc32"),
+        .added = record.at("added"),
+        .end_token = end.is_null() ? std::nullopt : std::optional(end.get<int32_t>())};
   } catch (const nlohmann::json::exception& error) {
     refuse(path.string(), " is damaged (", error.what(), "). Tokenize again, or remove it");
   }

@@ -43,7 +43,7 @@ class TokenWindows final : public SampleSource {
   int64_t samples() const override { return (layout_.size() - 1) / length_; }
   bool is_text() const override { return files_.front()->is_text(); }
 
-  // Hashes evenly spaced stretches, from the first token to the last. They cover a small source.
+  // Hashes evenly spaced ranges, from the first token to the last. They cover a small source.
   std::string fingerprint() const override {
     std::vector<int64_t> ids(smaller(layout_.size(), kProbeTokens));
     const int64_t last = layout_.size() - std::ssize(ids);

@@ -1,7 +1,6 @@
 #include "launcher/doctor/examination.h"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
 
 #include "absl/strings/str_format.h"
@@ -13,6 +12,7 @@
 #include "launcher/job/resources.h"
 #include "launcher/memory/paths.h"
 #include "launcher/plan/probes.h"
+#include "runtime/base/stopwatch.h"
 
 namespace moiety {
 namespace {
@@ -58,11 +58,10 @@ Record examine_rank(Communicator& link, const config::Run& run, DType precision)
   std::vector<std::string> wrong;
   world.together("testing the kernels", [&] {
     // First, while the libraries are as cold as they are when training starts.
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch stopwatch;
     const std::vector<std::string> at_start =
         wrong_answers(device, {precision}, Coverage::kStartUp);
-    own["start_up_test_s"] =
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    own["start_up_test_s"] = stopwatch.seconds();
     wrong = wrong_answers(device, {DType::kF32, DType::kBF16}, Coverage::kEverything);
     if (wrong.empty()) wrong = at_start;
   });
@@ -82,7 +81,7 @@ std::string name_of_rank(const Record& row) {
   return concat("rank ", row.at("rank"), " on ", row.at("host").get<std::string>());
 }
 
-// Rank 0's, and those of any rank that differs.
+// Rank 0's paths, and those of any rank that differs.
 std::string paths_of_ranks(const Record& ranks) {
   std::string text;
   for (const Record& row : ranks) {

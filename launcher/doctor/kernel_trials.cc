@@ -50,13 +50,11 @@ class Trial {
   Parameter& weight(const char* name, const Shape& shape) {
     const bool is_vector = shape.size() == 1;
     const float deviation = is_vector ? 1 : 1 / std::sqrt(static_cast<float>(shape.back()));
-    return weights_.emplace_back(
-        Parameter{{name, shape},
-                  weights_.size(),
-                  nullptr,
-                  false,
-                  {values(name, shape, is_vector ? DType::kF32 : precision_, deviation),
-                   values(concat(name, "'s gradient"), shape, DType::kF32)}});
+    Parameter& weight = weights_.emplace_back(Parameter{{name, shape}});
+    weight.index = weights_.size() - 1;
+    weight.working = {.value = values(name, shape, is_vector ? DType::kF32 : precision_, deviation),
+                      .grad = values(concat(name, "'s gradient"), shape, DType::kF32)};
+    return weight;
   }
 
   // int32 [rows, top_k], from pick(row, column).

@@ -34,7 +34,7 @@ std::vector<Answer> host_answers(const TrialSizes& sizes, Coverage coverage) {
 
 std::optional<std::string> first_difference(const Answer& given, const Answer& known,
                                             DType precision) {
-  // Of the largest value. bf16 keeps 8 bits, and a trial rounds a few times in a row.
+  // Relative to the largest value. bf16 keeps 8 bits, and a trial rounds a few times in a row.
   const float tolerance = precision == DType::kBF16 ? 0x1p-5F : 1e-4F;
   float largest = 0;
   for (const float value : known.values) largest = std::fmax(largest, std::abs(value));

@@ -1,11 +1,11 @@
 #include "launcher/doctor/links.h"
 
 #include <algorithm>
-#include <chrono>
 #include <set>
 
 #include "launcher/doctor/table.h"
 #include "runtime/base/random.h"
+#include "runtime/base/stopwatch.h"
 
 namespace moiety {
 namespace {
@@ -41,13 +41,12 @@ double exchange_seconds(Communicator& link, const std::vector<int>& peers, int64
   std::vector<double> seconds;
   for (int round = 0; round <= kRounds; ++round) {
     link.world().minimum(0, messages.name);
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch stopwatch;
     EventPtr done;
     for (int64_t i = 0; i < in_a_row; ++i) done = link.start(messages);
     link.wait(done);
     link.synchronize();
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    if (round > 0) seconds.push_back(taken.count() / static_cast<double>(in_a_row));
+    if (round > 0) seconds.push_back(stopwatch.seconds() / static_cast<double>(in_a_row));
   }
   return median_of(seconds);
 }

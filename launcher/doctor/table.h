@@ -21,7 +21,7 @@ struct Column {
 // A value that a row lacks is a dash, and a column that all lack is left out.
 std::string table_of(const Record& rows, const std::vector<Column>& columns);
 
-// Of an even count, the greater of the middle two. There must be a value.
+// For an even count, the greater of the middle two. `values` must not be empty.
 double median_of(std::vector<double> values);
 
 inline const char* precision_name(DType dtype) { return dtype == DType::kBF16 ? "bf16" : "fp32"; }

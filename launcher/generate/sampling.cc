@@ -9,7 +9,6 @@
 #include "runtime/base/error.h"
 
 namespace moiety {
-
 namespace {
 
 // Tokens from the heaviest down, and of equals the lower first. Sorting a large vocabulary would

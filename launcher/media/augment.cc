@@ -9,7 +9,7 @@
 namespace moiety {
 namespace {
 
-// Its sides are at most as 4 to 3.
+// A random crop, with an aspect ratio between 3:4 and 4:3.
 Region random_region(double side, double least_area, Rng& rng) {
   const double area = rng.between(least_area, 1);
   const double aspect = std::exp(rng.within(std::min(std::log(4.0 / 3), -std::log(area))));
@@ -92,16 +92,17 @@ void delay_clip(Spectrogram& clip, int64_t delay) {
   clip.sounding += delay;
 }
 
-// At most half of `count` are in it.
-Range random_stretch(int64_t count, int64_t longest, Rng& rng) {
+// Within 0..count, and at most half of it.
+Range random_range(int64_t count, int64_t longest, Rng& rng) {
   const int64_t length = rng.up_to(smaller(longest, count / 2));
   const int64_t first = rng.up_to(count - length);
   return {first, first + length};
 }
 
+// SpecAugment's masks: one range of frames and one of bins.
 void mask_clip(Spectrogram& clip, const config::Augment::Audio& settings, Rng& rng) {
-  const Range frames = random_stretch(clip.sounding, settings.mask_frames(), rng);
-  const Range bins = random_stretch(clip.frames.width(), settings.mask_bins(), rng);
+  const Range frames = random_range(clip.sounding, settings.mask_frames(), rng);
+  const Range bins = random_range(clip.frames.width(), settings.mask_bins(), rng);
   const float mean = clip.frames.mean();
   for (int64_t frame = 0; frame < clip.sounding; ++frame) {
     const auto row = clip.frames.row(frame);

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <system_error>
 
@@ -12,11 +11,9 @@ namespace moiety {
 
 // Without O_NONBLOCK, a pipe would wait for its writer.
 DiskFile::DiskFile(std::string path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (descriptor_ < 0) report_errno();
+    : path_(std::move(path)), file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (file_.number() < 0) report_errno();
 }
-
-DiskFile::~DiskFile() { close(descriptor_); }
 
 void DiskFile::report_errno() const {
   const int error = errno;
@@ -30,7 +27,7 @@ void DiskFile::report_errno() const {
 
 int64_t DiskFile::size() const {
   struct stat status{};
-  if (fstat(descriptor_, &status) != 0) report_errno();
+  if (fstat(file_.number(), &status) != 0) report_errno();
   if (!S_ISREG(status.st_mode)) refuse("cannot read ", path_, ": it is not a regular file");
   return status.st_size;
 }
@@ -39,7 +36,7 @@ std::string DiskFile::read() const {
   std::string bytes(size(), '\0');
   for (int64_t done = 0; done < std::ssize(bytes);) {
     const int64_t count =
-        TEMP_FAILURE_RETRY(pread(descriptor_, &bytes[done], bytes.size() - done, done));
+        TEMP_FAILURE_RETRY(pread(file_.number(), &bytes[done], bytes.size() - done, done));
     if (count < 0) report_errno();
     if (count == 0) fail(path_, " changed while it was being read");
     done += count;

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#include "runtime/io/descriptor.h"
+
 namespace moiety {
 
 // An open media file. One that is missing or forbidden is refused, and so its row may be skipped.
@@ -10,9 +12,6 @@ namespace moiety {
 class DiskFile {
  public:
   explicit DiskFile(std::string path);
-  ~DiskFile();
-  DiskFile(const DiskFile&) = delete;
-  DiskFile& operator=(const DiskFile&) = delete;
 
   int64_t size() const;
   // A copy, since a mapped file that shrank would kill the process.
@@ -22,7 +21,7 @@ class DiskFile {
   [[noreturn]] void report_errno() const;
 
   std::string path_;
-  int descriptor_;
+  Descriptor file_;
 };
 
 }  // namespace moiety

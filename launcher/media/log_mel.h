@@ -7,7 +7,7 @@ namespace moiety {
 
 struct Spectrogram {
   Plane frames;      // a row of bins for each frame whose window reaches the sound
-  int64_t sounding;  // the first of those, whose middles do
+  int64_t sounding;  // how many of the first frames have their middle within the sound
   float silence;     // the value in all later frames
 
   // [count, bins]

@@ -39,10 +39,10 @@ class Mp3Decoder final : public SoundDecoder {
  private:
   void check(int status) const {
     if (status == MPG123_OK) return;
-    refuse("it is a damaged MP3 file: ", status == MPG123_NEED_MORE ? "it has no whole frame"
-                                         : status == MPG123_NEW_FORMAT
-                                             ? "its rate or channels change"
-                                             : mpg123_strerror(handle_.get()));
+    const char* cause = mpg123_strerror(handle_.get());
+    if (status == MPG123_NEED_MORE) cause = "it has no whole frame";
+    if (status == MPG123_NEW_FORMAT) cause = "its rate or channels change";
+    refuse("it is a damaged MP3 file: ", cause);
   }
 
   std::unique_ptr<mpg123_handle, decltype(&mpg123_delete)> handle_{mpg123_new(nullptr, nullptr),

@@ -55,7 +55,8 @@ Plane upright_plane(const Raster& raster, int channel) {
   return plane;
 }
 
-// It rounds as transformers does, which scales the whole image and then cuts.
+// The part of the image that the model sees. It rounds as transformers does, which scales the whole
+// image and then crops.
 Region kept_region(const Plane& plane, const config::Image& format, int64_t side) {
   const int64_t uncut = std::lround(static_cast<double>(side) / format.central_share());
   const bool stretches = format.resize() == config::Image::STRETCH;

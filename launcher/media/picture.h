@@ -15,7 +15,7 @@ inline constexpr std::array kLuma{0.299F, 0.587F, 0.114F};
 
 // Upright, on white, in the model's channels, and stretched or cropped to a square of this side.
 Picture fit_picture(const Raster& raster, const config::Image& format, int64_t side);
-// That part of it at the model's size.
+// A region of the picture, at the model's size.
 Picture crop_picture(const Picture& picture, const Region& region, const config::Image& format);
 // [size, size, channels]
 std::vector<float> normalized_pixels(const Picture& picture, const config::Image& format);

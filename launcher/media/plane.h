@@ -15,7 +15,7 @@ struct Region {
 
 enum class Filter : uint8_t { kBilinear, kBicubic, kLanczos, kNearest };
 
-// One channel of an image, or a spectrogram. It starts at 0.
+// One channel of an image, or a spectrogram. Its values start at 0.
 class Plane {
  public:
   Plane(int64_t width, int64_t height)

@@ -70,7 +70,11 @@ Raster decode_pnm(std::string_view file, const RasterLimits& limits) {
   limits.check(raster.width, raster.height);
   if (raster.maximum < 1 || raster.maximum > 65535) refuse_pnm("its maximum is not 1 to 65535");
   const int64_t count = raster.width * raster.height * raster.channels;
-  kind < '5' ? read_decimal_samples(rest, count, raster) : read_binary_samples(rest, count, raster);
+  if (kind < '5') {
+    read_decimal_samples(rest, count, raster);
+  } else {
+    read_binary_samples(rest, count, raster);
+  }
   return raster;
 }
 

@@ -21,9 +21,6 @@ class MediaReader {
 
   // The item's rows count from 0. With a key, it is augmented.
   MediaItem read(const MediaFile& file, std::optional<uint64_t> key = std::nullopt) const;
-  MediaItem read_file(Modality modality, const std::string& path) const {
-    return read({modality, path});
-  }
   // Refuses a file that is missing, empty or too large, without reading it.
   void check_present(const MediaFile& file) const;
   void with_bytes(const MediaFile& file, const std::function<void(std::string_view)>& use) const;

@@ -9,7 +9,7 @@ class Rng {
  public:
   explicit Rng(uint64_t key) : key_(key) {}
 
-  double fraction() { return random_fraction(key_, throws_++); }
+  double fraction() { return random_fraction(key_, draws_++); }
   double between(double low, double high) { return low + (high - low) * fraction(); }
   double within(double reach) { return between(-reach, reach); }
   // From 0 to `most`, both included.
@@ -19,7 +19,7 @@ class Rng {
 
  private:
   uint64_t key_;
-  uint64_t throws_ = 0;
+  uint64_t draws_ = 0;
 };
 
 }  // namespace moiety

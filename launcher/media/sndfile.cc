@@ -42,7 +42,7 @@ void check_wav_is_whole(std::string_view file) {
   }
 }
 
-// It would also stop, without a word, at a page that is cut short or that begins another stream.
+// libsndfile would stop silently at a page that is cut short or that begins another stream.
 void check_ogg_is_whole(std::string_view rest) {
   constexpr size_t kHeader = 27;  // its last byte counts the lengths that follow
   constexpr uint8_t kLastPage = 4;

@@ -23,7 +23,7 @@ std::string little_endian(auto number) {
   return {reinterpret_cast<const char*>(&number), sizeof number};
 }
 
-// With the masked CRC-32C that readers expect. Debian 12's Abseil and zlib have no CRC-32C.
+// Appends the masked CRC-32C that readers expect. Debian 12's Abseil and zlib have no CRC-32C.
 std::string with_event_sum(const std::string& bytes) {
   uint32_t sum = ~0U;
   for (const char byte : bytes) {
@@ -40,7 +40,7 @@ std::string event_record(tensorboard::Event event, int64_t step) {
   return with_event_sum(little_endian(uint64_t{bytes.size()})) + with_event_sum(bytes);
 }
 
-// Those of the whole records up to `last_step`.
+// The size of the whole records up to `last_step`.
 int64_t kept_event_bytes(std::string_view file, int64_t last_step) {
   std::string_view rest = file;
   while (rest.size() >= kEventHeaderBytes + kEventSumBytes) {

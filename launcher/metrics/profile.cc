@@ -8,10 +8,6 @@
 
 namespace moiety {
 
-Profiler::Profiler(const config::Profile& settings, int64_t last_step, const World& world,
-                   Device& device)
-    : settings_(settings), last_step_(last_step), world_(world), device_(device) {}
-
 void Profiler::begin_step(int64_t step) {
   if (settings_.steps() == 0) return;
   if (!recorded_) {

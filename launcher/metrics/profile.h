@@ -12,7 +12,8 @@ namespace moiety {
 // Does what `profile { ... }` asks for, and nothing without it. All ranks make each call.
 class Profiler {
  public:
-  Profiler(const config::Profile& settings, int64_t last_step, const World& world, Device& device);
+  Profiler(const config::Profile& settings, int64_t last_step, const World& world, Device& device)
+      : settings_(settings), last_step_(last_step), world_(world), device_(device) {}
 
   void begin_step(int64_t step);
   // Adds the counters to the report, and returns whether that was the last step to record.

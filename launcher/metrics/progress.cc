@@ -55,14 +55,12 @@ void Progress::say(const std::string& line) {
 
 void Progress::show(const StepReport& report) {
   if (!speaks_) return;
-  const Clock::time_point now = Clock::now();
   const bool lasting = report.validation_loss || report.step == last_step_;
-  const std::chrono::duration<double> pause(live_ ? 0.1 : 10);
-  if (steps_seen_++ > 0 && !lasting && now - shown_ < pause) return;
-  shown_ = now;
+  const double pause_s = live_ ? 0.1 : 10;
+  if (steps_seen_++ > 0 && !lasting && since_shown_.seconds() < pause_s) return;
+  since_shown_ = {};
 
-  const double per_step =
-      std::chrono::duration<double>(now - start_).count() / static_cast<double>(steps_seen_);
+  const double per_step = since_start_.seconds() / static_cast<double>(steps_seen_);
   const double left = std::ceil(per_step * static_cast<double>(last_step_ - report.step));
   std::string line = absl::StrFormat("step %d/%d  loss %.4f  %.0f tokens/s", report.step,
                                      last_step_, report.loss, report.tokens_per_s());

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <chrono>
-
 #include "launcher/metrics/step_report.h"
+#include "runtime/base/stopwatch.h"
 
 namespace moiety {
 
@@ -20,15 +19,13 @@ class Progress {
   void say(const std::string& line);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   int64_t last_step_;
   bool speaks_;
   bool live_;
   bool line_open_ = false;
   int64_t steps_seen_ = 0;
-  Clock::time_point start_ = Clock::now();
-  Clock::time_point shown_;
+  Stopwatch since_start_;
+  Stopwatch since_shown_;
 };
 
 }  // namespace moiety

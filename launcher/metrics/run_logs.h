@@ -12,7 +12,7 @@ class RunLogs {
   // Drops what follows `last_step`. It is 0 unless the job resumes.
   RunLogs(const RunFolder& folder, const config::Run& run, int64_t last_step);
 
-  // The last step that the metrics had before that.
+  // The last step that the metrics had when they were opened.
   int64_t last_step_found() const { return metrics_.last_step_found(); }
 
   // Each is a line of JSON. `diagnostics` may be empty.

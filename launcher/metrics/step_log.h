@@ -12,7 +12,7 @@ class StepLog {
   // Drops whatever follows the line of `last_step`: steps to be taken again, and half a line.
   StepLog(const std::filesystem::path& path, int64_t last_step);
 
-  // The last step that the file had before that, or 0.
+  // The last step that the file had when it was opened, or 0.
   int64_t last_step_found() const { return last_step_found_; }
 
   void append(const std::string& line) { file_.append(line); }

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kLongestLogLine = 256 << 20;
 
-// -1 if it has none.
+// The line's step, or -1.
 int64_t step_in(std::string_view line) {
   constexpr std::string_view kKey = "\"step\"";
   const size_t key = line.find(kKey);

@@ -46,12 +46,11 @@ PageData digest_run(const std::filesystem::path& source, StepRange steps) {
     std::ifstream(folder / "status") >> std::setw(32) >> status;
   }
   PageData notes = PageData::array();
-  PageData page{
-      {"folder", std::filesystem::absolute(folder).lexically_normal().string()},
-      {"status", status},
-      {"settings", settings_of_run(run, notes)},
-      {"metrics", digest_log(run.metrics(), steps, digest_metrics, notes)},
-      {"diagnostics", digest_log(folder / "diagnostics.jsonl", steps, digest_diagnostics, notes)}};
+  PageData page{{"folder", std::filesystem::absolute(folder).lexically_normal().string()},
+                {"status", status},
+                {"settings", settings_of_run(run, notes)},
+                {"metrics", digest_log(run.metrics(), steps, digest_metrics, notes)},
+                {"diagnostics", digest_log(run.diagnostics(), steps, digest_diagnostics, notes)}};
   if (page["metrics"]["lastStep"] < 0) {
     notes.push_back(concat(run.metrics().string(), " has no steps to show"));
   }

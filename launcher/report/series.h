@@ -14,8 +14,8 @@ using PageData = nlohmann::ordered_json;
 // To six digits, which keeps the page small.
 double rounded_for_page(double value);
 
-// Named figures over the steps. A long one keeps the mean and the extremes of each stretch, so that
-// no spike is lost.
+// Named figures over the steps. A long series keeps the mean and the extremes of each bucket of
+// steps, so that no spike is lost.
 class SeriesSet {
  public:
   // Values that are not finite are gaps.
@@ -26,14 +26,14 @@ class SeriesSet {
   PageData to_page() const;
 
  private:
-  struct Stretch {
+  struct Bucket {
     double count, step_sum, sum, low, high;
 
-    void merge(const Stretch& next);
+    void merge(const Bucket& next);
   };
   struct Series {
     std::string name;
-    Thinned<Stretch> stretches;
+    Thinned<Bucket> buckets;
     double last, least;
     int64_t least_step;
   };

@@ -4,11 +4,12 @@
 
 #include "absl/strings/numbers.h"
 #include "launcher/stop/stop_signals.h"
+#include "runtime/base/stopwatch.h"
 
 namespace moiety {
 namespace {
 
-const std::chrono::steady_clock::time_point job_start = std::chrono::steady_clock::now();
+const Stopwatch since_job_start;
 
 }  // namespace
 
@@ -27,9 +28,7 @@ StopPolicy::StopPolicy(const config::Run& run, const World& world) : run_(run), 
   if (end_s > -1) slurm_end_s_ = end_s;
 }
 
-double StopPolicy::now_s() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - job_start).count();
-}
+double StopPolicy::now_s() { return since_job_start.seconds(); }
 
 StopReason StopPolicy::after_step(const Saver& saver) {
   const double previous_s = std::exchange(step_ended_s_, now_s());

@@ -1,12 +1,9 @@
 // When to save, and when to stop before the last step.
 #pragma once
 
-#include <chrono>
 #include <optional>
 
 #include "launcher/checkpoint/saver.h"
-#include "launcher/config/config.pb.h"
-#include "parallel/comm/world.h"
 
 namespace moiety {
 
@@ -20,9 +17,9 @@ class StopPolicy {
  public:
   StopPolicy(const config::Run& run, const World& world);
 
-  // The most urgent of all ranks' urges. All ranks call this together, once for each step.
+  // The most urgent of all ranks' reasons. All ranks call this together, once for each step.
   StopReason after_step(const Saver& saver);
-  // Not for an interim checkpoint.
+  // Restarts the clock of `checkpoint.every_s`. An interim checkpoint does not.
   void saved() { saved_s_ = now_s(); }
 
  private:

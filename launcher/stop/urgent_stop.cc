@@ -10,7 +10,7 @@ namespace {
 constexpr std::chrono::milliseconds kLookEvery{5};
 
 // Out of the watchdog's sight, since a rank that no signal has reached joins only as the job ends.
-void take_least_unwatched(std::span<int64_t> values, MPI_Comm ranks) {
+void all_reduce_min_unwatched(std::span<int64_t> values, MPI_Comm ranks) {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T, MPI_MIN,
                  ranks, &request);
@@ -19,9 +19,10 @@ void take_least_unwatched(std::span<int64_t> values, MPI_Comm ranks) {
 
 }  // namespace
 
-UrgentStop::UrgentStop(const World& world, std::function<bool()> urged, std::function<void()> save)
+UrgentStop::UrgentStop(const World& world, std::function<bool()> is_urgent,
+                       std::function<void()> save)
     : ranks_(world.duplicate().handle()),
-      urged_(std::move(urged)),
+      is_urgent_(std::move(is_urgent)),
       save_(std::move(save)),
       thread_([this] { watch(); }) {}
 
@@ -67,16 +68,17 @@ bool UrgentStop::close_work() {
 }
 
 void UrgentStop::watch() {
-  // This vote may be long, so it holds nothing up. It lets the next follow at once on all ranks.
+  // The first all-reduce waits for every rank to be signalled or closing, and holds up no work.
+  // The vote after it does hold up work, but is then over at once.
   for (std::array<int64_t, 1> stays{1}; true;) {
     {
       std::unique_lock lock(mutex_);
       do {
         changed_.wait_for(lock, kLookEvery, [&] { return closing_; });
-      } while (!closing_ && !urged_());
+      } while (!closing_ && !is_urgent_());
       stays[0] = closing_ ? 0 : 1;
     }
-    take_least_unwatched(stays, ranks_);
+    all_reduce_min_unwatched(stays, ranks_);
     if (stays[0] == 0) return;
     if (wins_vote()) break;
   }
@@ -97,9 +99,10 @@ bool UrgentStop::wins_vote() {
   std::unique_lock lock(mutex_);
   phase_ = Phase::kVoting;
   const int64_t own = working_ ? works_ : 0;
+  // The minimum of a negated value gives its maximum.
   std::array votes{own, -own, -exits_};
   lock.unlock();
-  take_least_unwatched(votes, ranks_);
+  all_reduce_min_unwatched(votes, ranks_);
   lock.lock();
   const bool won = votes[0] > 0 && votes[0] == -votes[1];
   if (won) agreed_exit_ = 1 - votes[2];

@@ -14,12 +14,10 @@ namespace moiety {
 // thread can write one beside them.
 class UrgentStop {
  public:
-  // If all ranks are `urged`, `save` runs on a thread of each, once, and the ranks are then all
-  // inside the same call of `interrupts`. All ranks construct and destroy this together.
-  UrgentStop(const World& world, std::function<bool()> urged, std::function<void()> save);
+  // If `is_urgent` holds on all ranks, `save` runs on a thread of each, once, and the ranks are
+  // then all inside the same call of `interrupts`. All ranks construct and destroy this together.
+  UrgentStop(const World& world, std::function<bool()> is_urgent, std::function<void()> save);
   ~UrgentStop();
-  UrgentStop(const UrgentStop&) = delete;
-  UrgentStop& operator=(const UrgentStop&) = delete;
 
   // Runs `work`, which must leave alone all that `save` uses. Returns whether `save` ran meanwhile,
   // and throws what that threw.
@@ -37,7 +35,7 @@ class UrgentStop {
   bool close_work();
 
   MPI_Comm ranks_;
-  std::function<bool()> urged_;
+  std::function<bool()> is_urgent_;
   std::function<void()> save_;
 
   std::mutex mutex_;

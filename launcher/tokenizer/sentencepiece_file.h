@@ -5,7 +5,7 @@
 
 namespace moiety {
 
-// The contents of one for a BPE tokenizer in SentencePiece's style, or for text as bytes.
+// The contents of that file for a BPE tokenizer in SentencePiece's style, or for text as bytes.
 std::string sentencepiece_file(const Vocabulary& vocabulary);
 std::string sentencepiece_file_of_bytes();
 

@@ -11,29 +11,21 @@
 
 #include "absl/strings/ascii.h"
 #include "runtime/base/error.h"
+#include "runtime/io/descriptor.h"
 
 namespace moiety {
 namespace {
 
 // A child's standard stream. Unlike a pipe, it never fills.
-class MemoryFile {
- public:
-  MemoryFile() : descriptor_(memfd_create("moiety", MFD_CLOEXEC)) {
-    if (descriptor_ < 0) fail("cannot make a file in memory for moiety-tokenize");
-  }
-  ~MemoryFile() { close(descriptor_); }
-  MemoryFile(const MemoryFile&) = delete;
-  MemoryFile& operator=(const MemoryFile&) = delete;
+Descriptor memory_file() {
+  const int number = memfd_create("moiety", MFD_CLOEXEC);
+  if (number < 0) fail("cannot make a file in memory for moiety-tokenize");
+  return Descriptor(number);
+}
 
-  int descriptor() const { return descriptor_; }
-  void write(const std::string& text) const { std::ofstream(path()) << text; }
-  std::string read() const { return concat(std::ifstream(path()).rdbuf()); }
-
- private:
-  std::string path() const { return concat("/proc/self/fd/", descriptor_); }
-
-  int descriptor_;
-};
+std::string contents_of(const Descriptor& file) {
+  return concat(std::ifstream(file.path()).rdbuf());
+}
 
 std::string tool_path() {
   const auto programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
@@ -45,11 +37,11 @@ std::string tool_path() {
 }
 
 // Returns the wait status.
-int run_tool(const std::string& tokenizer, const std::array<MemoryFile, 3>& streams) {
+int run_tool(const std::string& tokenizer, const std::array<Descriptor, 3>& streams) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   for (int stream = 0; stream < 3; ++stream) {
-    posix_spawn_file_actions_adddup2(&actions, streams[stream].descriptor(), stream);
+    posix_spawn_file_actions_adddup2(&actions, streams[stream].number(), stream);
   }
   std::array<std::string, 3> words{tool_path(), "--query", "--tokenizer=" + tokenizer};
   std::array<char*, 4> argv{words[0].data(), words[1].data(), words[2].data(), nullptr};
@@ -63,21 +55,21 @@ int run_tool(const std::string& tokenizer, const std::array<MemoryFile, 3>& stre
            "generate --prompt-ids does without it");
   }
   int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
+  TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
   return status;
 }
 
 }  // namespace
 
 nlohmann::json ask_tokenize_tool(const std::string& tokenizer, const nlohmann::json& request) {
-  const std::array<MemoryFile, 3> streams;
+  const std::array<Descriptor, 3> streams{memory_file(), memory_file(), memory_file()};
   const auto& [input, output, errors] = streams;
-  input.write(request.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  std::ofstream(input.path()) << request.dump(-1, ' ', false,
+                                              nlohmann::json::error_handler_t::replace);
   const int status = run_tool(tokenizer, streams);
-  const std::string complaint(absl::StripAsciiWhitespace(errors.read()));
+  const std::string complaint(absl::StripAsciiWhitespace(contents_of(errors)));
   if (WIFEXITED(status) && WEXITSTATUS(status) == 2) refuse(complaint);
-  nlohmann::json reply = nlohmann::json::parse(output.read(), nullptr, false);
+  nlohmann::json reply = nlohmann::json::parse(contents_of(output), nullptr, false);
   if (status != 0 || !reply.is_object()) fail("moiety-tokenize failed: ", complaint);
   return reply;
 }

@@ -22,7 +22,7 @@ void update_settings(const fs::path& path, const json& changes) {
   if (after != before) write_atomically(path, after.dump(2) + "\n");
 }
 
-// The first that passes the test, of one of tokenizer.json's steps or a sequence of them; or null.
+// The first step that passes the test, or null. `part` is a step of tokenizer.json, or a sequence.
 json find_step(const json& part, bool (*test)(const json&)) {
   if (!part.is_object()) return {};
   for (const char* key : {"processors", "normalizers", "pretokenizers"}) {
@@ -33,7 +33,7 @@ json find_step(const json& part, bool (*test)(const json&)) {
   return test(part) ? part : json();
 }
 
-// Empty if the step puts none before a text.
+// The token that the step puts before a text, or "".
 std::string start_token_of(const json& step) {
   for (const char* place : {"/single/0/SpecialToken/id", "/cls/0"}) {
     if (const json::json_pointer path(place); step.contains(path)) return token_text(step[path]);

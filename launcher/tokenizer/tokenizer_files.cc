@@ -19,10 +19,10 @@ constexpr std::array kTokenizerFiles{"tokenizer.json",     "tokenizer_config.jso
 // Byte-level tokenizers spell a printable Latin-1 byte as itself, and the others from U+0100 up.
 nlohmann::json byte_vocabulary() {
   nlohmann::json vocabulary;
-  unsigned next_stand_in = 0x100;
+  unsigned next_substitute = 0x100;
   for (unsigned byte = 0; byte < 256; ++byte) {
     const bool printable = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
-    const unsigned code = printable ? byte : next_stand_in++;
+    const unsigned code = printable ? byte : next_substitute++;
     const std::string letter = code < 0x80 ? std::string(1, static_cast<char>(code))
                                            : std::string{static_cast<char>(0xc0U | code >> 6U),
                                                          static_cast<char>(0x80U | (code & 0x3fU))};

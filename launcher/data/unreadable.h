@@ -15,7 +15,7 @@ std::string tokenize_command(const config::Source& settings, const std::string& 
                                         const std::string& tokenizer, bool keeps_rows);
 
 // Refuses a compressed file, an archive other than tar, or a table, and says what to run.
-void refuse_if_packed(const DataFile& file, const config::Source& settings,
-                      const std::string& tokenizer, bool keeps_rows);
+void refuse_if_container(const DataFile& file, const config::Source& settings,
+                         const std::string& tokenizer, bool keeps_rows);
 
 }  // namespace moiety

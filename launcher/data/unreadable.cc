@@ -1,4 +1,4 @@
-#include "launcher/data/packing.h"
+#include "launcher/data/unreadable.h"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 namespace moiety {
 namespace {
 
-struct Packing {
+struct Container {
   const char* name;
   const char* unpacker;  // null for a table
   bool tokenizer_reads;
@@ -24,7 +24,7 @@ bool is_arrow_stream(const DataFile& file) {
   return size % 8 == 0 && root % 4 == 0 && root > 0 && root < size && root <= 64;
 }
 
-std::optional<Packing> packing_of(const DataFile& file) {
+std::optional<Container> container_of(const DataFile& file) {
   using std::operator""sv;
   const auto has = [&](std::string_view magic, size_t place = 0) {
     return file.bytes.substr(std::min(place, file.bytes.size())).starts_with(magic);
@@ -74,14 +74,14 @@ void refuse_for_tokenizing(const std::string& fact, const config::Source& settin
          " it first: ", tokenize_command(settings, tokenizer, keeps_rows));
 }
 
-void refuse_if_packed(const DataFile& file, const config::Source& settings,
-                      const std::string& tokenizer, bool keeps_rows) {
-  const std::optional<Packing> packing = packing_of(file);
-  if (!packing) return;
-  const std::string fact = concat(file.name, " is ", packing->name, " file");
+void refuse_if_container(const DataFile& file, const config::Source& settings,
+                         const std::string& tokenizer, bool keeps_rows) {
+  const std::optional<Container> container = container_of(file);
+  if (!container) return;
+  const std::string fact = concat(file.name, " is ", container->name, " file");
   // A model without a tokenizer reads bytes, so it needs the text itself.
-  if (packing->unpacker != nullptr && (tokenizer.empty() || !packing->tokenizer_reads)) {
-    refuse(fact, ", which training does not read. Unpack it first: ", packing->unpacker, " ",
+  if (container->unpacker != nullptr && (tokenizer.empty() || !container->tokenizer_reads)) {
+    refuse(fact, ", which training does not read. Unpack it first: ", container->unpacker, " ",
            shell_operand(file.name));
   }
   refuse_for_tokenizing(fact, settings, tokenizer, keeps_rows);
