@@ -1,5 +1,6 @@
 #include "launcher/checkpoint/saver.h"
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "launcher/checkpoint/hold.h"
 
@@ -13,6 +14,11 @@ double seconds_for(const std::function<void()>& action) {
 }
 
 }  // namespace
+
+std::string Saver::Saved::summary() const {
+  return absl::StrFormat("saved %s (%.1f MiB, written in %.3f s; training stood still for %.3f s)",
+                         folder.string(), static_cast<double>(bytes) / (1 << 20), write_s, stall_s);
+}
 
 Saver::Saver(const checkpoint::Manifest& job, OwnFolder& folder, const ShardedOptimizer& optimizer,
              std::function<void(const Saved&)> on_saved)

@@ -21,6 +21,8 @@ class Saver {
     int64_t bytes = 0;
     double stall_s = 0;  // for which this rank's training stood still
     double write_s = 0;  // that this rank took to write and sync
+
+    std::string summary() const;
   };
   enum class Occasion : uint8_t {
     kBesideTraining,

@@ -21,7 +21,7 @@ std::map<std::string, double> validation_figures(const StepReport& report) {
   return figures;
 }
 
-// What follows a slash is a source's name.
+// Whether the key ends in `quantity`, less any slash and source's name.
 bool measures(const std::string& key, const char* quantity) {
   return absl::EndsWith(key.substr(0, key.find('/')), quantity);
 }
@@ -95,10 +95,8 @@ void EarlyStopping::save(checkpoint::RecipeState& state) const {
 }
 
 void EarlyStopping::restore(const checkpoint::RecipeState& state) {
-  watched_.clear();
-  for (const checkpoint::RecipeState::Watched& figure : state.watched()) {
-    if (watches(figure.key())) watched_.push_back(figure);
-  }
+  watched_.assign(state.watched().begin(), state.watched().end());
+  std::erase_if(watched_, [&](const auto& figure) { return !watches(figure.key()); });
 }
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-#include "launcher/train/starting_point.h"
+#include "launcher/train/training_loop.h"
 
 #include <iostream>
 
@@ -51,7 +51,7 @@ class Starter {
   }
 
  private:
-  // Hosts may see a shared folder at different moments.
+  // The leader's list, on all ranks: hosts may see a shared folder at different moments.
   std::vector<std::string> leaders_list(const std::function<std::vector<Path>()>& list) const {
     std::string joined;
     world_.together("looking for checkpoints", [&] {
@@ -78,8 +78,7 @@ class Starter {
       damages.push_back(damage);
     }
     if (damages.size() == newest_first.size()) {
-      throw AgreedFailure(concat(folder_.path().string(),
-                                 " has no sound checkpoint, and was left "
+      throw AgreedFailure(concat(folder_.path().string(), " has no sound checkpoint, and was left ",
                                  "as it is. Put one back, or choose another output:\n  ",
                                  absl::StrJoin(damages, "\n  ")),
                           2);
@@ -115,11 +114,9 @@ class Starter {
     const std::string changes =
         architecture_differences(stored_, state_) + data_differences(stored_, state_);
     if (!changes.empty()) {
-      refuse("cannot resume from ", folder.string(),
-             ": the architecture or the training data "
-             "has changed. Undo that, or choose another output (checkpoint.branch_from can take "
-             "the weights to new data):",
-             changes);
+      refuse("cannot resume from ", folder.string(), ": the architecture or the training data ",
+             "has changed. Undo that, or choose another output (checkpoint.branch_from can take ",
+             "the weights to new data):", changes);
     }
     load(folder, true);
   }
@@ -143,8 +140,7 @@ class Starter {
       if (with_optimizer && run_.train().steps() <= stored_.step()) {
         refuse(folder.string(), " is at step ", stored_.step(), ", but train.steps is ",
                run_.train().steps(),
-               ". Raise it, or set checkpoint.branch_optimizer=false to "
-               "count from 1");
+               ". Raise it, or set checkpoint.branch_optimizer=false to count from 1");
       }
       load(folder, with_optimizer);
     });
@@ -154,8 +150,10 @@ class Starter {
     }
     take_over_progress();
     const bool same_data = data_differences(stored_, state_).empty();
-    if (!same_data) state_.set_samples(0);
-    if (!same_data) state_.clear_skips();
+    if (!same_data) {
+      state_.set_samples(0);
+      state_.clear_skips();
+    }
     tell("branching after step ", state_.step(), " from ", folder.string(),
          same_data ? "" : ", at the start of the new data");
   }

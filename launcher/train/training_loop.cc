@@ -1,8 +1,6 @@
 #include "launcher/train/training_loop.h"
 
-#include "absl/strings/str_format.h"
 #include "launcher/checkpoint/run_lock.h"
-#include "launcher/checkpoint/saver.h"
 #include "launcher/config/recipe.h"
 #include "launcher/data/feed.h"
 #include "launcher/data/skip_counts.h"
@@ -11,21 +9,14 @@
 #include "launcher/metrics/profile.h"
 #include "launcher/metrics/progress.h"
 #include "launcher/metrics/run_logs.h"
-#include "launcher/stop/stop_policy.h"
 #include "launcher/stop/stop_signals.h"
 #include "launcher/stop/urgent_stop.h"
 #include "launcher/tokenizer/tokenizer_files.h"
+#include "launcher/train/checkpointer.h"
 #include "launcher/train/early_stopping.h"
-#include "launcher/train/starting_point.h"
 
 namespace moiety {
 namespace {
-
-std::string summary_of(const Saver::Saved& saved) {
-  return absl::StrFormat("saved %s (%.1f MiB, written in %.3f s; training stood still for %.3f s)",
-                         saved.folder.string(), static_cast<double>(saved.bytes) / (1 << 20),
-                         saved.write_s, saved.stall_s);
-}
 
 void refuse_if_idle(const StepReport& report, int64_t step) {
   if (report.has_targets && report.grad_norm != 0) return;
@@ -56,8 +47,11 @@ class TrainingLoop {
         progress_(run_.train().steps(), world_.leads()),
         profiler_(run_.profile(), run_.train().steps(), world_, model.store.device()),
         saver_(state_, folder_, trainer_.optimizer(),
-               [this](const Saver::Saved& saved) { progress_.say(summary_of(saved)); }),
-        urgent_stop_(world_, stop_is_urgent, [this] { stop_at_once(); }) {
+               [this](const Saver::Saved& saved) { progress_.say(saved.summary()); }),
+        checkpointer_(saver_, state_, [this] { return snapshot(); }),
+        // This runs on another thread, while the main one computes.
+        urgent_stop_(world_, stop_is_urgent,
+                     [this] { end(StopReason::kSignal, Occasion::kUrgent); }) {
     early_stopping_.restore(state_.recipe());
     model.store.device().compute().synchronize();
   }
@@ -77,9 +71,10 @@ class TrainingLoop {
     try {
       take_steps();
       saver_.finish();
-      check_folder();
+      checkpointer_.check_folder();
     } catch (const AgreedFailure& failure) {
-      throw AgreedFailure(failure.what() + save_after_failure(), failure.exit_status());
+      throw AgreedFailure(failure.what() + checkpointer_.save_after_failure(),
+                          failure.exit_status());
     }
     if (const auto best = saver_.best(); best && is_finished()) {
       progress_.say(concat("the best checkpoint by validation is ", best->checkpoint.string()));
@@ -100,8 +95,6 @@ class TrainingLoop {
   bool is_due(int64_t every, int64_t step) const {
     return step == run_.train().steps() || (every > 0 && step % every == 0);
   }
-  // Weights are saved, and a save is published, once they have given a finite gradient.
-  bool is_sound() const { return state_.skipped_in_a_row() == 0; }
 
   // Only an evaluation shows which figures there are, and a misspelt one should not wait for it.
   void check_watched_figures() {
@@ -128,76 +121,36 @@ class TrainingLoop {
     saver_.set_status("running");
   }
 
-  // At least one unless the stop is urgent, so that even a job that is always cut short gets on.
+  // Takes at least one, unless the stop is urgent, so that a job that is always cut short gets on.
   void take_steps() {
     StopPolicy policy(run_, world_);
-    if (state_.has_unlogged()) {
+    if (state_.has_unlogged()) {  // the last job saved a step that it had not evaluated or logged
       StepReport report;
       report.step = state_.step();
       if (!evaluate_and_log(report)) return;
       saver_.amend(snapshot());
       if (is_finished()) return saver_.set_status("finished");
     }
-    if (run_.checkpoint().every() > 0) saver_.prepare();
-    if (const auto best = saver_.best()) best_score_ = best->score;
+    checkpointer_.prepare();
     for (StepReport report; take_step(report) && evaluate_and_log(report);) {
       progress_.show(report);
-      is_sound() ? saver_.poll() : report_skipped_step();
+      if (state_.skipped_in_a_row() == 0) {
+        saver_.poll();  // a save is published once its weights have given a finite gradient
+      } else {
+        report_skipped_step();
+      }
       const StopReason reason = policy.after_step(saver_);
       if (is_finished() || stops(reason)) return end(reason, Occasion::kLast);
-      save_if_due(reason, policy);
+      checkpointer_.save_if_due(reason, policy);
     }
   }
 
-  void save_if_due(StopReason reason, StopPolicy& policy) {
-    save_due_ = save_due_ || reason == StopReason::kSave ||
-                is_due(run_.checkpoint().every(), state_.step());
-    const bool is_best =
-        run_.checkpoint().keep_best() && state_.has_score() && state_.score() < best_score_;
-    if (!is_sound() || !(save_due_ || is_best || reason == StopReason::kInterimSave)) return;
-    if (is_best) best_score_ = state_.score();
-    checkpoint::Manifest manifest = snapshot();
-    manifest.set_interim(!save_due_);
-    saver_.start(std::move(manifest), Occasion::kBesideTraining);
-    if (std::exchange(save_due_, false)) policy.saved();
-    check_folder();
-  }
-
-  // On another thread, while this one computes.
-  void stop_at_once() { end(StopReason::kSignal, Occasion::kUrgent); }
-
   void end(StopReason reason, Occasion occasion) {
-    if (!is_sound()) abandon_suspect_save();
-    saver_.start(snapshot(), occasion);
-    saver_.finish_publishing();
+    checkpointer_.save_last(occasion);
     saver_.set_status(is_finished() ? "finished" : "stopped");
     if (is_finished()) return;
     progress_.say(concat("stopped after step ", state_.step(), ", since ", cause_of_stop(reason),
                          ". The same command goes on from there"));
-  }
-
-  void check_folder() {
-    if (!saver_.lost_folder()) return;
-    throw AgreedFailure(concat(run_.output(), " was removed or replaced while the job ran"), 1);
-  }
-
-  // Returns what to add to the failure's message. A second failure would only hide the first.
-  std::string save_after_failure() {
-    try {
-      if (!is_sound()) abandon_suspect_save();
-      saver_.finish();
-    } catch (const AgreedFailure&) {  // NOLINT(bugprone-empty-catch): the next save takes its place
-    }
-    if (state_.skipped_in_a_row() >= run_.train().max_skipped_steps()) return "";
-    try {
-      saver_.start(snapshot(), Occasion::kLast);
-      saver_.finish();
-      if (saver_.saved_step() == first_step_) return "";
-      return concat(". Step ", state_.step(), " is saved in ",
-                    saver_.locate().checkpoint(state_.step()).string());
-    } catch (const AgreedFailure&) {
-      return "";
-    }
   }
 
   checkpoint::Manifest snapshot() {
@@ -219,17 +172,17 @@ class TrainingLoop {
                          name.empty() ? "" : ": ", name));
   }
 
-  // `start` moves past the time that diagnostics take.
-  StepReport compute_gradients(int64_t step, std::chrono::steady_clock::time_point& start) {
+  // Also gives the time that diagnostics took, which is no part of the step's.
+  StepReport compute_gradients(int64_t step, double& diagnosis_s) {
     std::vector<Batch> batches;
     world_.together("reading training data", [&] { batches = feed_.batches_of(step); });
     skips_ = count_training_skips(*inputs_.training, world_, feed_.skips(), state_.skips());
     std::optional<Diagnosis> diagnosis;
     if (const int64_t every = run_.diagnostics().every();
         every > 0 && (step == 1 || is_due(every, step))) {
-      const auto paused = std::chrono::steady_clock::now();
+      const Stopwatch stopwatch;
       diagnosis.emplace(run_, model_, trainer_, step, batches);
-      start += std::chrono::steady_clock::now() - paused;
+      diagnosis_s = stopwatch.seconds();
     }
     StepReport report =
         trainer_.compute_gradients(trainer_.losses(), batches, [&] { urgent_stop_.pass_exit(); });
@@ -241,11 +194,13 @@ class TrainingLoop {
   bool take_step(StepReport& report) {
     const int64_t step = state_.step() + 1;
     begin_step(step);
-    auto start = std::chrono::steady_clock::now();
-    if (urgent_stop_.interrupts([&] { report = compute_gradients(step, start); })) return false;
+    const Stopwatch stopwatch;
+    double diagnosis_s = 0;
+    if (urgent_stop_.interrupts([&] { report = compute_gradients(step, diagnosis_s); }))
+      return false;
     if (!run_.train().allow_idle_steps()) refuse_if_idle(report, step);
     const bool applied = trainer_.apply_gradients(step, report);
-    report.step_s = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    report.step_s = stopwatch.seconds() - diagnosis_s;
     const bool ends_profile = profiler_.end_step(report);
     add_skip_figures(*inputs_.training, skips_.samples(), "rows", report.extras);
     *state_.mutable_skips() = skips_;
@@ -293,8 +248,6 @@ class TrainingLoop {
         1);
   }
 
-  void abandon_suspect_save() { saver_.abandon(state_.step() - state_.skipped_in_a_row()); }
-
   const TrainingInputs& inputs_;
   const config::Run& run_;
   const World& world_;
@@ -304,15 +257,13 @@ class TrainingLoop {
   Trainer trainer_;
   StartingPoint start_;
   checkpoint::Manifest& state_;
-  int64_t first_step_ = state_.step();
   Feed feed_;
   checkpoint::Skips skips_;  // with those of the step under way
   EarlyStopping early_stopping_;
   Progress progress_;
   Profiler profiler_;
   Saver saver_;
-  bool save_due_ = false;  // and waiting for a sound step
-  double best_score_ = std::numeric_limits<double>::infinity();
+  Checkpointer checkpointer_;
   std::optional<RunLogs> logs_;  // on the leading rank
   std::string diagnostics_;      // of the step under way
   UrgentStop urgent_stop_;       // last, since its thread uses the others
