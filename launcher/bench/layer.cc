@@ -84,6 +84,7 @@ Record time_layer(const config::Run& run, const Backend& backend, const LayerSha
     }
     return median_of(each);
   };
+  // Forward: a multiply and an add for each weight of the gate, up and down projections.
   const double flops = 6.0 * shape.tokens * shape.top_k * shape.width * shape.expert_width;
   return {{"tokens", shape.tokens},
           {"width", shape.width},

@@ -1,7 +1,6 @@
 // What a checkpoint's files hold, and reading them. Whatever is read is checked first.
 #pragma once
 
-#include <array>
 #include <filesystem>
 
 #include "launcher/checkpoint/manifest_file.h"

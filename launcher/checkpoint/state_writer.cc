@@ -71,7 +71,8 @@ class StateWriter::PartFile {
   std::vector<float> piece_;
 };
 
-// Anew for each save, since a training stage changes which parameters have optimizer state.
+// The layout is made anew for each save, since a training stage changes which parameters have
+// optimizer state.
 void StateWriter::lay_out() {
   for (size_t part = 0; part < parts_.size(); ++part) {
     Layout& layout = layouts_[part];

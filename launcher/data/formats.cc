@@ -1,11 +1,8 @@
 #include "launcher/data/formats.h"
 
 #include "absl/strings/ascii.h"
-#include "launcher/data/data_file.h"
-#include "launcher/data/json_rows.h"
 #include "launcher/data/oversampler.h"
 #include "launcher/data/patterns.h"
-#include "launcher/data/row_file.h"
 #include "launcher/data/tar_members.h"
 #include "launcher/data/text.h"
 #include "launcher/data/token_array.h"

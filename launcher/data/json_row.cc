@@ -6,7 +6,6 @@
 
 #include "launcher/data/json_text.h"
 #include "launcher/data/token_source.h"
-#include "runtime/base/error.h"
 
 namespace moiety {
 namespace {

@@ -53,7 +53,7 @@ class FileFault : public InputError {
 
 // Any refusal but a FileFault means that the row is malformed.
 JsonRow parse_row(const nlohmann::json& object, const RowFields& fields);
-// Whether it has a key that a plain document lacks. A key that holds null still shows which kind
+// Whether a row has a key that a plain document lacks. A key that holds null still shows which kind
 // of table the row is from.
 bool is_example(const nlohmann::json& object, const RowFields& fields);
 // Null if the key is absent, or holds null as tables write an empty cell.

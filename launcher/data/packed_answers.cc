@@ -23,7 +23,7 @@ class PackedAnswers final : public SampleSource {
     }
     if (rows_.empty())
       refuse("no row of ", settings.path(), " fits data.sequence_length=", length_);
-    // Files are often sorted by their answers, and a sample should not be.
+    // Files are often sorted by their answers, so neighbours should not share a sample.
     if (run.data().shuffle()) shuffle_rows(run.seed());
     pack();
   }

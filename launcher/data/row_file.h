@@ -20,12 +20,12 @@ class RowFile {
 
   const DataFile& file() const { return file_; }
   const std::string& name() const { return file_.name; }
-  // All rows are like the first good one in this.
+  // Whether the rows hold strings, and not ids. The first good row decides.
   bool is_text() const { return is_text_; }
 
   // Empty documents are left out. So are malformed rows, up to 1% of the file's or one.
   void each_row(Findings& findings, const Visit& visit) const;
-  // Its media are ready to be read, within `file().reading`.
+  // The row's media may point into the file, so read them within `file().reading`.
   JsonRow row_at(int64_t place) const;
   // "FILE, line N" or the like. It may be slow, so it is for errors.
   std::string row_name(int64_t place) const;

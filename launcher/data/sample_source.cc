@@ -5,7 +5,6 @@
 #include "launcher/data/source_kinds.h"
 #include "launcher/data/text.h"
 #include "launcher/data/unreadable.h"
-#include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
 namespace moiety {

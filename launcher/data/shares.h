@@ -8,7 +8,7 @@
 namespace moiety {
 
 // This rank's micro-batches of some samples. Every rank gets as many, some perhaps empty, since all
-// must join each exchange.
+// must join each all-to-all.
 inline std::vector<Range> micro_batches_of(Range samples, const World& world, int64_t micro_batch) {
   const int64_t count = divide_up(divide_up(samples.size(), world.size()), micro_batch);
   std::vector<Range> parts(count);

@@ -10,7 +10,7 @@ namespace {
 // Early in a pass the share is reckoned on this many rows, so that chance does not stop a job.
 constexpr int64_t kFewestRowsJudged = 10'000;
 
-// In the order of their numbers.
+// In the order of the samples' numbers.
 std::vector<Skip> skips_of_all_ranks(const World& world, const std::vector<Skip>& own) {
   std::string text;
   for (const Skip& skip : own) text += concat(skip.number, ' ', skip.cause, '\0');

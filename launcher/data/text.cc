@@ -1,6 +1,5 @@
 #include "launcher/data/text.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "runtime/base/error.h"

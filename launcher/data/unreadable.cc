@@ -1,7 +1,6 @@
 #include "launcher/data/unreadable.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/str_replace.h"
 #include "runtime/base/error.h"

@@ -16,7 +16,7 @@ struct GenerationOptions {
 };
 
 // Continues all prompts as one batch. All ranks call this together; the leading one holds the
-// sequences and gets the result, and the others serve their experts.
+// sequences and gets the result, and the others only run their experts.
 std::vector<Tokens> generate(LocalModel& model, const std::vector<Batch>& prompts,
                              const GenerationOptions& options);
 

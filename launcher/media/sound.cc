@@ -2,7 +2,6 @@
 
 #include <soxr.h>
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
 

@@ -22,7 +22,7 @@ class UrgentStop {
   // Runs `work`, which must leave alone all that `save` uses. Returns whether `save` ran meanwhile,
   // and throws what that threw.
   bool interrupts(const std::function<void()>& work);
-  // For `work`, at points that all ranks pass and at which no exchange is under way. After an
+  // For `work`, at points that all ranks pass and at which no collective is under way. After an
   // interruption, all ranks leave `work` at the same one.
   void pass_exit();
 
@@ -41,7 +41,7 @@ class UrgentStop {
   std::mutex mutex_;
   std::condition_variable changed_;
   Phase phase_ = Phase::kWatching;
-  int64_t works_ = 0;  // begun so far
+  int64_t works_ = 0;  // calls of `interrupts` so far
   bool working_ = false;
   int64_t exits_ = 0;        // passed so far
   int64_t agreed_exit_ = 0;  // the first that no rank had passed at the vote

@@ -7,7 +7,7 @@
 
 namespace moiety {
 
-// Copies those of them that `from` has. `to` is made if there are any.
+// Copies whichever of these files `from` has. `to` is made if there are any.
 void copy_tokenizer_files(const std::filesystem::path& from, const std::filesystem::path& to);
 
 // Where a run keeps its copy, so that it outlives the folder that it started from.

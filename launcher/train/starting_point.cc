@@ -21,15 +21,13 @@ class Starter {
     *state_.mutable_run() = run_;
     state_.set_byte_tokens(inputs.training->has_text());
     world.together("reading training data", [&] {
-      for (const std::string& line : inputs.training->fingerprints()) {
-        state_.add_data_fingerprints(line);
-      }
-      for (size_t source = 0; source < inputs.training->names().size(); ++source) {
+      const std::vector<std::string> training = inputs.training->fingerprints();
+      state_.mutable_data_fingerprints()->Assign(training.begin(), training.end());
+      for (size_t source = 0; source < training.size(); ++source) {
         state_.add_document_fingerprints(inputs.training->source(source).document_fingerprint());
       }
-      for (const std::string& line : inputs.validation->fingerprints()) {
-        state_.add_validation_fingerprints(line);
-      }
+      const std::vector<std::string> validation = inputs.validation->fingerprints();
+      state_.mutable_validation_fingerprints()->Assign(validation.begin(), validation.end());
     });
   }
 

@@ -49,7 +49,7 @@ class TrainingLoop {
         saver_(state_, folder_, trainer_.optimizer(),
                [this](const Saver::Saved& saved) { progress_.say(saved.summary()); }),
         checkpointer_(saver_, state_, [this] { return snapshot(); }),
-        // This runs on another thread, while the main one computes.
+        // An urgent stop saves on another thread, while the main one computes.
         urgent_stop_(world_, stop_is_urgent,
                      [this] { end(StopReason::kSignal, Occasion::kUrgent); }) {
     early_stopping_.restore(state_.recipe());
@@ -196,8 +196,8 @@ class TrainingLoop {
     begin_step(step);
     const Stopwatch stopwatch;
     double diagnosis_s = 0;
-    if (urgent_stop_.interrupts([&] { report = compute_gradients(step, diagnosis_s); }))
-      return false;
+    const auto compute = [&] { report = compute_gradients(step, diagnosis_s); };
+    if (urgent_stop_.interrupts(compute)) return false;
     if (!run_.train().allow_idle_steps()) refuse_if_idle(report, step);
     const bool applied = trainer_.apply_gradients(step, report);
     report.step_s = stopwatch.seconds() - diagnosis_s;
