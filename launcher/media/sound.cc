@@ -2,11 +2,9 @@
 
 #include <soxr.h>
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "launcher/media/sound_decoder.h"
 #include "runtime/base/error.h"
 #include "runtime/base/portable.h"
 

@@ -3,7 +3,6 @@
 #include "launcher/tokenizer/sentencepiece_file.h"
 #include "launcher/tokenizer/tokenize_tool.h"
 #include "launcher/tokenizer/tokenizer_files.h"
-#include "model/hf/export_choice.h"
 #include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
@@ -23,7 +22,7 @@ void update_settings(const fs::path& path, const json& changes) {
   if (after != before) write_atomically(path, after.dump(2) + "\n");
 }
 
-// The first that passes the test, of one of tokenizer.json's steps or a sequence of them; or null.
+// The first step that passes the test, or null. `part` is a step of tokenizer.json, or a sequence.
 json find_step(const json& part, bool (*test)(const json&)) {
   if (!part.is_object()) return {};
   for (const char* key : {"processors", "normalizers", "pretokenizers"}) {
@@ -34,7 +33,7 @@ json find_step(const json& part, bool (*test)(const json&)) {
   return test(part) ? part : json();
 }
 
-// Empty if the step puts none before a text.
+// The token that the step puts before a text, or "".
 std::string start_token_of(const json& step) {
   for (const char* place : {"/single/0/SpecialToken/id", "/cls/0"}) {
     if (const json::json_pointer path(place); step.contains(path)) return token_text(step[path]);
@@ -112,7 +111,7 @@ class TokenizerExport {
       changes_["add_bos_token"] = !start.empty();
     }
     if (!has_pieces || fs::exists(folder_ / "tokenizer.model")) return;
-    if (!converts_with(family_, TokenizerKind::kSentencePiece)) {
+    if (!family_.converts_with(TokenizerKind::kSentencePiece)) {
       if (is_bytes)
         notes_.push_back(concat("llama.cpp converts no ", family_.name, " that reads bytes"));
       return;

@@ -1,4 +1,4 @@
-#include "launcher/train/starting_point.h"
+#include "launcher/train/training_loop.h"
 
 #include <iostream>
 
@@ -21,15 +21,13 @@ class Starter {
     *state_.mutable_run() = run_;
     state_.set_byte_tokens(inputs.training->has_text());
     world.together("reading training data", [&] {
-      for (const std::string& line : inputs.training->fingerprints()) {
-        state_.add_data_fingerprints(line);
-      }
-      for (size_t source = 0; source < inputs.training->names().size(); ++source) {
+      const std::vector<std::string> training = inputs.training->fingerprints();
+      state_.mutable_data_fingerprints()->Assign(training.begin(), training.end());
+      for (size_t source = 0; source < training.size(); ++source) {
         state_.add_document_fingerprints(inputs.training->source(source).document_fingerprint());
       }
-      for (const std::string& line : inputs.validation->fingerprints()) {
-        state_.add_validation_fingerprints(line);
-      }
+      const std::vector<std::string> validation = inputs.validation->fingerprints();
+      state_.mutable_validation_fingerprints()->Assign(validation.begin(), validation.end());
     });
   }
 
@@ -51,7 +49,7 @@ class Starter {
   }
 
  private:
-  // Hosts may see a shared folder at different moments.
+  // The leader's list, on all ranks: hosts may see a shared folder at different moments.
   std::vector<std::string> leaders_list(const std::function<std::vector<Path>()>& list) const {
     std::string joined;
     world_.together("looking for checkpoints", [&] {
@@ -78,8 +76,7 @@ class Starter {
       damages.push_back(damage);
     }
     if (damages.size() == newest_first.size()) {
-      throw AgreedFailure(concat(folder_.path().string(),
-                                 " has no sound checkpoint, and was left "
+      throw AgreedFailure(concat(folder_.path().string(), " has no sound checkpoint, and was left ",
                                  "as it is. Put one back, or choose another output:\n  ",
                                  absl::StrJoin(damages, "\n  ")),
                           2);
@@ -115,11 +112,9 @@ class Starter {
     const std::string changes =
         architecture_differences(stored_, state_) + data_differences(stored_, state_);
     if (!changes.empty()) {
-      refuse("cannot resume from ", folder.string(),
-             ": the architecture or the training data "
-             "has changed. Undo that, or choose another output (checkpoint.branch_from can take "
-             "the weights to new data):",
-             changes);
+      refuse("cannot resume from ", folder.string(), ": the architecture or the training data ",
+             "has changed. Undo that, or choose another output (checkpoint.branch_from can take ",
+             "the weights to new data):", changes);
     }
     load(folder, true);
   }
@@ -143,8 +138,7 @@ class Starter {
       if (with_optimizer && run_.train().steps() <= stored_.step()) {
         refuse(folder.string(), " is at step ", stored_.step(), ", but train.steps is ",
                run_.train().steps(),
-               ". Raise it, or set checkpoint.branch_optimizer=false to "
-               "count from 1");
+               ". Raise it, or set checkpoint.branch_optimizer=false to count from 1");
       }
       load(folder, with_optimizer);
     });
@@ -154,8 +148,10 @@ class Starter {
     }
     take_over_progress();
     const bool same_data = data_differences(stored_, state_).empty();
-    if (!same_data) state_.set_samples(0);
-    if (!same_data) state_.clear_skips();
+    if (!same_data) {
+      state_.set_samples(0);
+      state_.clear_skips();
+    }
     tell("branching after step ", state_.step(), " from ", folder.string(),
          same_data ? "" : ", at the start of the new data");
   }
