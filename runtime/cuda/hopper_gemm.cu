@@ -10,6 +10,7 @@
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 // clang-format on
 
+#include "runtime/cuda/adding_epilogue.h"
 #include "runtime/cuda/check.h"
 
 namespace moiety::cuda {
@@ -21,25 +22,34 @@ using cutlass::layout::RowMajor;
 
 using Sizes = cute::Shape<int, int, int>;
 using Tile = cute::Shape<cute::_128, cute::_256, cute::_64>;
-using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
+
+// What becomes of a product. Both ways to add give the same bits.
+enum class Output : uint8_t { kStored, kLoadedAndAdded, kAddedInL2 };
+
+// Adding in L2 frees shared memory for a fourth stage, but moves half as many bytes a second. On an
+// H100 it gains 10% with 2,048 rows for each expert, and loses 8% with 1,024.
+constexpr int64_t kFewestRowsToAddInL2 = 1536;
 
 template <class T>
 constexpr int kPer16Bytes = 16 / sizeof(T);
 
 // A transposed row-major matrix is a column-major one with the same stride. A layout's pointer
-// type means that each group has its own stride. An fp32 result is added to; a bf16 one is not
-// read.
-template <class LayoutA, class LayoutB, class Result>
+// type means that each group has its own stride.
+template <class LayoutA, class LayoutB, Output kOutput>
 struct Grouped {
-  static constexpr bool kAccumulates = std::is_same_v<Result, float>;
-  using Source = std::conditional_t<kAccumulates, float, void>;
+  using Result = std::conditional_t<kOutput == Output::kStored, Bf16, float>;
+  using Source = std::conditional_t<kOutput == Output::kLoadedAndAdded, float, void>;
+  // A cluster of two would pad each expert's rows to 256.
+  using Cluster = cute::Shape<cute::Int<kOutput == Output::kStored ? 1 : 2>, cute::_1, cute::_1>;
 
-  using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
+  using Storing = typename cutlass::epilogue::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
       cutlass::epilogue::collective::EpilogueTileAuto, float, float, Source, RowMajor*,
       kPer16Bytes<Result>, Result, RowMajor*, kPer16Bytes<Result>,
       cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative,
       cutlass::epilogue::fusion::LinearCombination<Result, float, Result>>::CollectiveOp;
+  using Epilogue = std::conditional_t<kOutput == Output::kAddedInL2,
+                                      typename WithAddingStore<Storing>::Type, Storing>;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Bf16, LayoutA*, kPer16Bytes<Bf16>, Bf16,
       LayoutB*, kPer16Bytes<Bf16>, float, Tile, Cluster,
@@ -72,9 +82,10 @@ T** pointers_in(const GroupTable& table, GroupTable::Side side) {
   return static_cast<T**>(static_cast<void*>(table.pointers(side)));
 }
 
-template <class LayoutA, class LayoutB, class Result>
+template <class LayoutA, class LayoutB, Output kOutput>
 void run(const GroupTable& table, const HopperGemmPlace& place) {
-  using Types = Grouped<LayoutA, LayoutB, Result>;
+  using Types = Grouped<LayoutA, LayoutB, kOutput>;
+  constexpr bool kLoads = kOutput == Output::kLoadedAndAdded;
   using Kernel = typename Types::Kernel;
   typename Kernel::Arguments arguments{};
   arguments.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
@@ -85,12 +96,14 @@ void run(const GroupTable& table, const HopperGemmPlace& place) {
                         strides_in<typename Kernel::InternalStrideB>(table, GroupTable::kB)};
   auto& epilogue = arguments.epilogue;
   epilogue.thread.alpha = 1;
-  epilogue.thread.beta = Types::kAccumulates ? 1 : 0;
-  epilogue.ptr_D = pointers_in<Result>(table, GroupTable::kC);
+  epilogue.thread.beta = kLoads ? 1 : 0;
+  epilogue.ptr_D = pointers_in<typename Types::Result>(table, GroupTable::kC);
   epilogue.dD = strides_in<typename Kernel::InternalStrideD>(table, GroupTable::kC);
   epilogue.dC = strides_in<typename Kernel::InternalStrideC>(table, GroupTable::kC);
-  if constexpr (Types::kAccumulates)
-    epilogue.ptr_C = pointers_in<const float>(table, GroupTable::kC);
+  if constexpr (kLoads) epilogue.ptr_C = pointers_in<const float>(table, GroupTable::kC);
+  // Neighbouring tiles then share their weights, of which L2 may not hold a whole expert's.
+  if constexpr (kOutput == Output::kStored)
+    arguments.scheduler.raster_order = cutlass::gemm::kernel::detail::RasterOrderOptions::AlongM;
   arguments.hw_info.device_id = place.gpu;
   arguments.hw_info.sm_count = place.multiprocessors;
 
@@ -112,12 +125,14 @@ void launch_hopper_gemm(const Gemm& whole, const GroupTable& table, const Hopper
   require(whole.accumulate == of_weights && !(of_weights && whole.b.transposed) &&
               whole.c.matrix.dtype == (of_weights ? DType::kF32 : DType::kBF16),
           "grouped gemm: no kernel is built for this product");
-  if (of_weights) {
-    run<ColumnMajor, RowMajor, float>(table, place);
-  } else if (whole.b.transposed) {
-    run<RowMajor, ColumnMajor, Bf16>(table, place);
+  if (!of_weights && whole.b.transposed) {
+    run<RowMajor, ColumnMajor, Output::kStored>(table, place);
+  } else if (!of_weights) {
+    run<RowMajor, RowMajor, Output::kStored>(table, place);
+  } else if (whole.k >= table.groups * kFewestRowsToAddInL2) {
+    run<ColumnMajor, RowMajor, Output::kAddedInL2>(table, place);
   } else {
-    run<RowMajor, RowMajor, Bf16>(table, place);
+    run<ColumnMajor, RowMajor, Output::kLoadedAndAdded>(table, place);
   }
 }
 
