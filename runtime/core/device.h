@@ -27,7 +27,7 @@ inline constexpr Tiling kCpuTiling{
 inline constexpr Tiling kGpuTiling{.small_tasks = false,
                                    .expert_rows = 1 << 17,
                                    .attention_queries = 512,
-                                   .logits = 1 << 29,
+                                   .logits = 5 << 27,
                                    .tensor_cores = true};
 
 // Running totals of what makes a GPU wait for its host.

@@ -156,6 +156,10 @@ struct VectorTeam {
     for (int64_t index = 0; index < count; ++index) body(index);
   }
 
+  MOIETY_SHARED void split(int64_t count, int64_t /*width*/, const auto& body) const {
+    each_index(count, [&](int64_t index) { body(*this, index); });
+  }
+
   template <class T>
   MOIETY_SHARED void set(T* target, T value) const {
     *target = value;

@@ -11,17 +11,23 @@ inline constexpr int kWarpLanes = 32;
 inline constexpr int kMostLanes = 256;
 inline constexpr int kPackWidth = 8;  // one 16-byte access of bf16, or two of fp32
 
+// The log2 of the lanes, up to `most`, that give each lane one pack.
+MOIETY_SHARED int log_of_lanes(int64_t width, int most) {
+  int log = 0;
+  while (1 << log < most && kPackWidth << log < width) ++log;
+  return log;
+}
+
 // A team wider than a warp is a whole block, since it needs the block's barrier.
 struct BlockShape {
-  int lanes = 1;
-  int teams = 1;
-  int64_t blocks = 0;
+  int lanes;
+  int teams;
+  int64_t blocks;
 
-  explicit BlockShape(const Grid& grid) {
-    while (lanes < kMostLanes && int64_t{lanes} * kPackWidth < grid.width) lanes *= 2;
-    teams = lanes > kWarpLanes ? 1 : 4 * kWarpLanes / lanes;
-    blocks = divide_up(grid.rows, teams);
-  }
+  explicit BlockShape(const Grid& grid)
+      : lanes(1 << log_of_lanes(grid.width, kMostLanes)),
+        teams(lanes > kWarpLanes ? 1 : 4 * kWarpLanes / lanes),
+        blocks(divide_up(grid.rows, teams)) {}
 };
 
 template <int kCount>
@@ -182,6 +188,19 @@ struct LaneTeam {
 #pragma unroll 1  // most lanes go round once, and unrolling would first divide to find that out
 #endif
     for (int64_t index = wiring.lane; index < count; index += wiring.lanes) body(index);
+  }
+
+  MOIETY_SHARED void split(int64_t count, int64_t width, const auto& body) const {
+    const int log = log_of_lanes(width, wiring.lanes);
+    LaneTeam part = *this;
+    part.wiring.lanes = 1 << log;
+    part.wiring.lane = wiring.lane & (part.wiring.lanes - 1);
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int64_t index = wiring.lane >> log; index < count; index += wiring.lanes >> log) {
+      body(part, index);
+    }
   }
 
   template <class T>

@@ -6,6 +6,10 @@
 
 namespace moiety::kernels {
 
+// The logits among which CrossEntropy first looks for the largest.
+inline constexpr int64_t kColumnsForShift = 2048;
+inline constexpr float kLargestSum = 1e18F;  // far from both ends of fp32, as is its inverse
+
 // Writes each row's loss and, if asked, replaces its logits with their gradient times `scale`.
 // The share `smoothing` of the wanted distribution is spread over all columns.
 struct CrossEntropy {
@@ -27,15 +31,23 @@ struct CrossEntropy {
       expected = (1 - smoothing) * expected +
                  on_all * team.sum(width, [&](auto at) { return at.load(values); });
     }
-    const float top = team.max(width, [&](auto at) { return at.load(values); });
-    team.sync();
     // In fp32 the row can keep its exponentials, which saves computing them twice.
     constexpr bool kKeeps = std::is_same_v<decltype(values), float*>;
-    const float total = team.sum(width, [&](auto at) {
-      const auto term = exp(at.load(values) - top);
-      if (kKeeps && with_gradient) at.store(values, term);
-      return term;
-    });
+    float top = 0;
+    float total = 0;
+    const auto sum_below_top_of = [&](int64_t columns) {
+      top = team.max(columns, [&](auto at) { return at.load(values); });
+      team.sync();
+      total = team.sum(width, [&](auto at) {
+        const auto term = exp(at.load(values) - top);
+        if (kKeeps && with_gradient) at.store(values, term);
+        return term;
+      });
+    };
+    // Any logit serves as the shift unless the sum overflows, and a guess saves a pass over memory.
+    const bool guesses = !kKeeps && width > kColumnsForShift;
+    sum_below_top_of(guesses ? kColumnsForShift : width);
+    if (guesses && !(total < kLargestSum)) sum_below_top_of(width);
     team.set(losses + row, target == kNone ? 0.0F : weight * (top + logf(total) - expected));
     if (!with_gradient) return;
     const float factor = target == kNone ? 0.0F : scale * weight;

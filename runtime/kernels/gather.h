@@ -45,6 +45,32 @@ struct GatherRows {
   }
 };
 
+// Copies in[r] to each of the `top_k` places that position[r] lists, if that is in `block`, whose
+// rows `out` holds. GatherRows would give the same, and read each row `top_k` times.
+struct SpreadRows {
+  Matrix in, out;
+  const int32_t* position;
+  int32_t top_k;
+  Range block;
+  int64_t width;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const int32_t* places = position + row * top_k;
+    const auto wanted = [&](int32_t j) {
+      return places[j] >= block.begin && places[j] < block.end;
+    };
+    int32_t first = 0;
+    while (first < top_k && !wanted(first)) ++first;
+    if (first == top_k) return;
+    team.each(width, [&](auto at) {
+      const auto values = at.load(team.row(in, row));
+      for (int32_t j = first; j < top_k; ++j) {
+        if (wanted(j)) at.store(team.row(out, places[j] - block.begin), values);
+      }
+    });
+  }
+};
+
 // out[indices[r]] = in[r], unless that index is kNone. No index occurs twice.
 struct ScatterRows {
   Matrix in, out;

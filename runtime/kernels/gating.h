@@ -23,7 +23,8 @@ struct SwiGlu {
     const float scale = scales == nullptr ? 1.0F : scales[order[row]];
     team.each(width, [&](auto at) {
       const auto gate = at.load(x);
-      at.store(team.row(out, row), gate * sigmoid(gate) * at.load(x + width) * scale);
+      const auto value = at.load(x + width);  // nvcc would not move this load ahead of a division
+      at.store(team.row(out, row), gate * sigmoid(gate) * value * scale);
     });
   }
 };

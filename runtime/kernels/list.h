@@ -15,7 +15,7 @@ struct TypeList {
 using List = TypeList<
     struct Add, struct AddBias, struct CastFromFloat, struct CastToFloat, struct SplitFloats,
     struct SumSegments, struct SumBlocks, struct AddToTotals,
-    struct IndexGroups, struct GatherRows, struct ScatterRows, struct SumGathered,
+    struct IndexGroups, struct GatherRows, struct SpreadRows, struct ScatterRows, struct SumGathered,
     struct AddRowsByKey, struct DescribeGroups,
     struct RmsNorm, struct RmsNormBackward,
     struct NormAndRotate, struct NormAndRotateBackward,

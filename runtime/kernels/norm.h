@@ -17,9 +17,10 @@ template <class Team, class T>
 MOIETY_SHARED void rms_norm_gradient(const Team& team, int64_t width, const T* x, const T* dy,
                                      const T* carried, const float* weight, float epsilon, T* dx,
                                      float* dweight) {
-  const float scale = inverse_rms(team, width, x, epsilon);
+  // This sum comes first, so that a GPU waits for x and dy together.
   const float along_x =
       team.sum(width, [&](auto at) { return at.load(dy) * at.load(weight) * at.load(x); });
+  const float scale = inverse_rms(team, width, x, epsilon);
   const float pull = along_x * scale * scale / static_cast<float>(width);
   team.each(width, [&](auto at) {
     const auto scaled = at.load(dy) * scale;

@@ -10,7 +10,7 @@ struct HeadGroups {
   const int32_t* positions;
   Matrix table;         // for each position, a cosine for each pair and then the sines
   const float* weight;  // of the norm; may be null
-  int64_t groups, width, stride, head_size;
+  int64_t groups, width, stride, head_size, heads_in_group;
   Range rotated;  // within a head
   float epsilon;
 
@@ -20,8 +20,9 @@ struct HeadGroups {
                             const Factor& factor) const {
     const int64_t half = rotated.size() / 2;
     const float* cosines = table.fp32_row(positions[token]);
-    for (int64_t head = rotated.begin; head < width; head += head_size) {
-      team.each(half, [&](auto at) {
+    team.split(heads_in_group, half, [&](const auto& part, int64_t index) {
+      const int64_t head = rotated.begin + index * head_size;
+      part.each(half, [&](auto at) {
         const auto cosine = at.load(cosines);
         const auto sine = at.load(cosines + half) * direction;
         const auto first = at.load(x + head) * factor(at, head);
@@ -29,7 +30,7 @@ struct HeadGroups {
         at.store(y + head, first * cosine - second * sine);
         at.store(y + head + half, second * cosine + first * sine);
       });
-    }
+    });
   }
 };
 

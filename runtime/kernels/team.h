@@ -9,6 +9,8 @@
 //   team.sum(width, body)     the sum, or
 //   team.max(width, body)     the largest, of the packs that body returns; every lane gets it
 //   team.each_index(n, body)  calls body(i) once for each i
+//   team.split(n, width, body)  calls body(part, i) once for each i, where `part` is as much of
+//                             the team as `width` columns keep busy. It has only `each`
 //   team.set(pointer, value)  writes one value
 //   team.sync()               lets each lane read what the others wrote, and overwrite what they
 //                             read. Passes of the same width need none: a column keeps its lane

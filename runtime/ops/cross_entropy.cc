@@ -41,7 +41,10 @@ Tensor score_rows(Range rows, const Tensor& x, const Parameter& head, const Tens
 }  // namespace
 
 int64_t logit_rows_at_once(const Tiling& tiling, int64_t vocabulary) {
-  return larger(kFewestRows, tiling.logits / vocabulary / 128 * 128);
+  const int64_t rows = tiling.logits / vocabulary;
+  // A GPU's GEMMs run in waves of about 128 tiles, which multiples of 2,048 rows fill.
+  const int64_t unit = tiling.tensor_cores && rows >= 2048 ? 2048 : 128;
+  return larger(kFewestRows, rows / unit * unit);
 }
 
 void head_cross_entropy(Tape& tape, const Var& x, const Parameter& head, const Tensor& targets,

@@ -37,12 +37,15 @@ struct Layer {
   int64_t slots;
   bool one_launch;
   bool gemm_gathers;
+  bool spreads;
   void* group_table = nullptr;
   std::vector<Range> tasks;  // never split an expert, whose gradient then has one writer
   int64_t block_rows = 0;
   LinearMap up, down;
   Matrix x;
+  int64_t tokens;
   const int32_t* order;
+  const int32_t* position;
   int32_t top_k;
   const float* gates;
 
@@ -53,10 +56,13 @@ struct Layer {
         slots(weights.up->slots()),
         one_launch(has_grouped_gemm(weights)),
         gemm_gathers(input.device().tiling().small_tasks && input.dtype() == DType::kF32),
+        spreads(!input.device().tiling().small_tasks),
         up(map_of(*weights.up)),
         down(map_of(*weights.down)),
         x(input.matrix()),
+        tokens(input.rows()),
         order(rows.by_slot.order.data<int32_t>()),
+        position(rows.by_slot.position.data<int32_t>()),
         top_k(rows.by_slot.top_k()),
         gates(gate_values.data<float>()) {
     require(input.width() == up.inputs && input.rows() == rows.by_slot.position.rows() &&
@@ -107,8 +113,13 @@ struct Layer {
   // The block's rows of a matrix with one for each token. The CPU's fp32 GEMM reads them in place.
   Operand gathered(Executor& executor, Range block, Matrix from, Matrix scratch) const {
     if (gemm_gathers) return {from, false, 0, order + block.begin, top_k};
-    executor.launch({block.size(), width(), from.dtype},
-                    kernels::GatherRows{from, scratch, order + block.begin, top_k, width()});
+    if (spreads) {
+      executor.launch({tokens, width(), from.dtype},
+                      kernels::SpreadRows{from, scratch, position, top_k, block, width()});
+    } else {
+      executor.launch({block.size(), width(), from.dtype},
+                      kernels::GatherRows{from, scratch, order + block.begin, top_k, width()});
+    }
     return plain(scratch);
   }
 

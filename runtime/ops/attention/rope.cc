@@ -22,6 +22,7 @@ kernels::HeadGroups groups_of(const RopeHeads& set, const Rope& rope) {
           .width = width,
           .stride = heads.stride,
           .head_size = heads.size,
+          .heads_in_group = width / heads.size,
           .rotated = {set.first_rotated, set.first_rotated + rope.table.width()},
           .epsilon = rope.norm_epsilon};
 }

@@ -66,6 +66,27 @@ TEST_P(LargeLogits, TheLastRowLiesBeyondTwoToThe31) {
   EXPECT_EQ(wrong, 0);
 }
 
+// The kernel guesses its shift from the first columns, and these rows have their largest later.
+TEST_P(LargeLogits, ALateLogitFarAboveTheFirstOnesKeepsItsLoss) {
+  constexpr int32_t kWords = kernels::kColumnsForShift + 21;
+  constexpr int32_t kLate = kWords - 9;
+  for (const double late : {8.0, 40.0, 44.0, 87.0, 90.0, 3000.0}) {
+    SCOPED_TRACE(late);
+    reference::Row logits = reference::random_values(kWords, 1, 2);
+    logits[kLate] = late;
+    logits[kLate - 1] = late;
+    const Tensor row = upload(device(), logits, {1, kWords}, DType::kBF16);
+    const Tensor target = Tensor::from_host<int32_t>(device(), {kLate});
+    const Tensor loss(device(), DType::kF32, {1});
+    const double expected = reference::cross_entropy({download(row)}, {kLate});
+    device().compute().launch(row.grid(),
+                              kernels::CrossEntropy{row.matrix(), target.data<int32_t>(), nullptr,
+                                                    loss.data<float>(), kWords, 1, 0, true});
+    EXPECT_NEAR(download(loss)[0], expected, 1e-5 + late * 0x1p-23);
+    EXPECT_NEAR(download(row)[kLate], std::exp(-expected) - 1, 0x1p-8);
+  }
+}
+
 TEST(LargeHead, GivesTheLastRowsLossAndGradient_on_cuda) {
   const std::unique_ptr<Device> device = make_device("cuda");
   if (!device) GTEST_SKIP() << "this machine has no cuda";
