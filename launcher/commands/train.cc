@@ -66,8 +66,9 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
             << (model.store.precision() == DType::kBF16 ? "bf16" : "fp32") << " on "
             << counted(layout.ranks(), "rank") << (hosts > 1 ? concat(" on ", hosts, " hosts") : "")
             << " of " << model.store.device().description() << ", with "
-            << counted(layout.ep_groups(), "set") << " of " << counted(layout.experts(), "expert")
-            << " and micro-batches of " << model.micro_batch << "\n";
+            << counted(layout.experts(), "expert") << " in "
+            << counted(layout.ep_groups(), "expert-parallel group") << " and micro-batches of "
+            << model.micro_batch << "\n";
   const std::vector<Path> paths =
       paths_on(model.store.device(), inputs.run, model.store.precision(), model.micro_batch);
   std::cout << paths_as_text(paths) << "\n";

@@ -10,7 +10,8 @@ namespace moiety {
 namespace {
 
 constexpr const char* kUncheckedRates =
-    "The GPU's rates are assumptions that no run on a GPU has checked, and so are all times here.";
+    "Times are predictions. Only one H100's rates were checked; links and other GPUs are "
+    "assumptions.";
 
 int64_t group_size(const Prediction& prediction) {
   const ExpertLayout& layout = prediction.memory_plan.layout;

@@ -81,7 +81,7 @@ Features Connector::queried(Tape& tape, const Pass& pass, const Features& featur
     inner.context.spans.push_back({rows[index], features.items[index]});
     for (int32_t id = 0; id < count; ++id) ids.push_back(id);
   }
-  Schedule<Pass> schedule(tape, pass.experts, std::move(inner),
+  Schedule<Pass> schedule(tape, pass.experts, inner,
                           ops::embed(tape, Tensor::from_host(pass.device(), ids), *queries_));
   for (const Block& block : query_blocks_) schedule.run(block);
   return {query_norm_->forward(tape, pass, schedule.stream().read()), rows};

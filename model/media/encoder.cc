@@ -65,7 +65,7 @@ Features Encoder::forward(Tape& tape, const Pass& pass, const MediaItems& items)
   if (pass.dropout_seed && shape_.encoder().dropout() > 0)
     inner.dropout_keys = item_dropout_keys(pass, *pass.dropout_seed, items, features.items);
 
-  Schedule<Pass> schedule(tape, pass.experts, std::move(inner), std::exchange(features.values, {}));
+  Schedule<Pass> schedule(tape, pass.experts, inner, std::exchange(features.values, {}));
   for (const Block& block : blocks_) schedule.run(block);
   ResidualStream& hidden = schedule.stream();
   features.values =

@@ -50,9 +50,8 @@ class Schedule : public LayerRunner {
   Schedule(Tape& tape, const ExpertGroup& experts, std::vector<Pass> parts)
       : LayerRunner(tape, experts, parts.size()),
         parts_(std::make_shared<std::vector<Pass>>(std::move(parts))) {}
-  Schedule(Tape& tape, const ExpertGroup* outer, Pass pass, const Var& x)
-      : LayerRunner(tape, outer, x),
-        parts_(std::make_shared<std::vector<Pass>>(1, std::move(pass))) {}
+  Schedule(Tape& tape, const ExpertGroup* outer, const Pass& pass, const Var& x)
+      : LayerRunner(tape, outer, x), parts_(std::make_shared<std::vector<Pass>>(1, pass)) {}
 
   void begin(const auto& embedding) {
     enter(embedding.unit());

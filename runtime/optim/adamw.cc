@@ -1,6 +1,5 @@
 #include "runtime/optim/adamw.h"
 
-#include "runtime/kernels/update.h"
 #include "runtime/math/arithmetic.h"
 
 namespace moiety {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/kernels/update.h"
 #include "runtime/optim/optimizer.h"
 
 namespace moiety {

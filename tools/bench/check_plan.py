@@ -29,7 +29,7 @@ CASES = {
         "model.width=256 model.experts.count=16 model.experts.width=192 model.router.top_k=3 "
         "model.experts.shared_width=256",
     ),
-    "2 sets, accumulation, bf16": (
+    "2 groups, accumulation, bf16": (
         2,
         "model.width=256 model.experts.width=384 parallel.expert=1 train.micro_batch=2 "
         "precision=BF16",

@@ -116,7 +116,7 @@ RANKS = [
     ),
     Case("2 ranks, in pieces", against_one_rank, 2, "BF16", "memory.load_limit=1", quick=False),
     Case("3 ranks, on the host", against_one_rank, 3, "FP32", "parallel.expert=2", OFFLOADED),
-    Case("3 ranks, 2 sets, bf16", against_one_rank, 3, "BF16", "parallel.expert=2", DIVERSITY),
+    Case("3 ranks, 2 groups, bf16", against_one_rank, 3, "BF16", "parallel.expert=2", DIVERSITY),
     Case("2 ranks, media", against_one_rank, 2, "FP32", "", CONTRASTIVE),
 ]
 

@@ -44,7 +44,7 @@ def values_in(file: Path) -> "array[float]":
 
 
 def gap_between(before: Path, after: Path) -> tuple[float, str]:
-    """The largest difference, as a share of the figure or of a file's largest value, and its place."""
+    """The largest difference, as a share of the figure or a file's largest value, and where."""
     old, new = figures_in(before), figures_in(after)
     if old.keys() != new.keys():
         return 1, f"the keys {sorted(old.keys() ^ new.keys())[:3]}"
@@ -68,8 +68,10 @@ def record(program: Path, folder: Path, seed: int, precision: str, name: str) ->
         if not (run / "sample").exists():
             shutil.rmtree(run, ignore_errors=True)
             trial.train(f"{name}/{run.name}", layout)
-            command = [program, "generate", run, "--prompt", "red cat", "--max-tokens", "6"]
-            (run / "sample").write_bytes(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+            command = [str(program), "generate", str(run), "--prompt", "red cat"]
+            command += ["--max-tokens", "6"]
+            sample = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+            (run / "sample").write_bytes(sample)
         runs.append(run)
     return runs
 
