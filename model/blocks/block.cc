@@ -59,7 +59,12 @@ void Block::forward(Tape& tape, const Pass& pass, ResidualStream& hidden) const 
 
 Cost Block::cost(const Workload& work) const {
   Cost cost;
-  for (const Sublayer& sublayer : sublayers_) cost.then(sublayer.cost(work));
+  for (const Sublayer& sublayer : sublayers_) {
+    const Cost own = sublayer.cost(work);
+    // With no all-to-all to run under, deferred weight gradients outlast the sublayers before.
+    if (work.halves() > 1 && own.in_flight == 0) cost.scratch += own.saved;
+    cost.then(own);
+  }
   return cost.checkpointed(work, spec_.sublayers.front().norm.width);
 }
 

@@ -50,7 +50,7 @@ moiety_standin_test(standin_faults "" 80 ${tests} --gtest_filter=PlantedFaults.*
 moiety_standin_test(standin_ampere standin 80 ${tests} --gtest_filter=*_cuda*-Ops.*:${too_large})
 moiety_standin_test(standin_hopper standin 90 ${tests} --gtest_filter=*_cuda*-${too_large})
 moiety_standin_test(standin_commands standin 90 ${tests} --gtest_filter=StandInCommands.*)
-moiety_standin_test(standin_memory standin 90 ${tests} --gtest_filter=LargeExamples.*:RandomJobs.*/?:RandomJobs.*/??)
+moiety_standin_test(standin_memory standin 90 ${tests} --gtest_filter=LargeExamples.*:MemoryPlanOf*:RandomJobs.*/?:RandomJobs.*/??)
 moiety_standin_test(standin_gpu_check_ampere standin 80 ${gpu_check} --out gpu-check-ampere)
 moiety_standin_test(standin_gpu_check_hopper standin 90 ${gpu_check} --out gpu-check-hopper)
 set_tests_properties(standin_gpu_check_ampere standin_gpu_check_hopper standin_ampere PROPERTIES COST 4)

@@ -143,6 +143,16 @@ const std::vector<std::vector<const char*>> kFeatures{
         data.isolate_documents=false train.global_batch=24)"},
 };
 
+// Attention's workspace is the largest tensor here, and the MLP's are still there beside it.
+TEST(MemoryPlanOfDenseBlocks, CountsDeferredWeightGradients) {
+  const config::Run run = run_from("", R"(model.width=512 model.layers=2 model.attention.heads=16
+      model.attention.head_size=128 model.experts.count=8 model.experts.width=256
+      model.dense.layers=0 model.dense.width=4096 data.sequence_length=4096 train.global_batch=8
+      train.micro_batch=4 memory.recompute=BLOCKS)");
+  const DryCluster cluster{.ranks = 2};
+  expect_promise_kept(plan_for(run, cluster), run_dry(run, cluster));
+}
+
 using RandomJobs = testing::TestWithParam<int>;
 
 TEST_P(RandomJobs, NeedNoMoreThanTheyTookAtStartUp) {
