@@ -38,7 +38,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_known_faults_name_real_tests():
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/*/*test*.*") if path.is_file())
+    files = [*ROOT.glob("tests/**/*_test.cc"), *ROOT.glob("tests/python/test_*.py")]
+    sources = "".join(path.read_text() for path in files)
     tests = {".".join(each) for each in re.findall(r"^TEST\w*\((\w+),\s+(\w+)\)", sources, re.M)}
     tests |= set(re.findall(r"^def (test_\w+)", sources, re.M))
     named = {each for each in quoted_in("known-faults.md") if re.match(r"[A-Z]\w+\.|test_\w", each)}
