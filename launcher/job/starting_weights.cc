@@ -1,5 +1,7 @@
 #include "launcher/job/starting_weights.h"
 
+#include <optional>
+
 #include "launcher/hf/encoder_weights.h"
 #include "launcher/hf/pretrained.h"
 
