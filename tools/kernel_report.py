@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # The kernels that stream activations, weights or logits.
 HOT = {
-    *("Add", "Narrow", "Widen", "SumSegments", "SumBlocks", "AdamW", "CrossEntropy"),
+    *("Add", "CastFromFloat", "CastToFloat", "SumSegments", "SumBlocks", "AdamW", "CrossEntropy"),
     *("GatherRows", "SpreadRows", "ScatterRows", "SumGathered", "AddRowsByKey"),
     *("RmsNorm", "RmsNormBackward", "NormAndRotate", "NormAndRotateBackward"),
     *("SwiGlu", "SwiGluBackward", "MixOutputs", "MixOutputsBackward"),
