@@ -175,6 +175,16 @@ def test_own_code_that_is_needed_is_refused_with_a_way_out(tmp_path, name, famil
     assert our_ids(tmp_path) == their_ids(tmp_path)
 
 
+def test_a_file_for_each_version_of_transformers_is_refused_with_a_way_out(tmp_path):
+    write(tmp_path, PLAIN | {"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}, None)
+    (tmp_path / "tokenizer.4.0.0.json").write_text(SPECS[False])
+    chosen = their_ids(tmp_path)
+    with pytest.raises(InputError, match=r"tokenizer\.4\.0\.0\.json.*fast_tokenizer_files"):
+        Folder(tmp_path)
+    write(tmp_path, PLAIN, None, SPECS[False])
+    assert our_ids(tmp_path) == chosen
+
+
 def test_a_model_of_two_parts_has_the_class_of_its_encoder(tmp_path):
     parts = {"encoder": {"model_type": "qwen3"}, "decoder": {"model_type": "gpt2"}}
     write(tmp_path, {}, {"model_type": "encoder-decoder"} | parts)

@@ -54,6 +54,7 @@ class Folder:
             self.class_name = self.declarations.chosen_class()
             self._refuse_other_code()
             self._refuse_hub_name()
+            self._refuse_versioned_files()
             self.chosen = CLASSES[self.class_name] if self.class_name else None
             self.added: dict[str, Json] = {}
             self._next_id = len(self.pieces)
@@ -132,6 +133,14 @@ class Folder:
             f"transformers reads {self.path.parent} {how}. To use its tokenizer.json as it is, "
             f"{SET_PLAIN_CLASS} in its tokenizer_config.json{other_way_out}"
         )
+
+    def _refuse_versioned_files(self) -> None:
+        if listed := self._settings.get("fast_tokenizer_files"):
+            raise InputError(
+                f"transformers chooses among {listed} in {self.path.parent} by its own version, so "
+                "our ids could differ. Copy the one that you want to tokenizer.json, and remove "
+                '"fast_tokenizer_files" from the tokenizer_config.json there'
+            )
 
     def _refuse_other_code(self) -> None:
         if self.declarations.needs_own_code():
