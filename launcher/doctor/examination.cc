@@ -13,6 +13,7 @@
 #include "launcher/memory/paths.h"
 #include "launcher/plan/probes.h"
 #include "runtime/base/stopwatch.h"
+#include "runtime/cpu/device.h"
 
 namespace moiety {
 namespace {
@@ -53,6 +54,8 @@ Record examine_rank(Communicator& link, const config::Run& run, DType precision)
              {"memory_bytes", device.memory_bytes()}};
   if (const std::string uuid = gpu_uuid(device); !uuid.empty()) {
     own.update({{"gpu", uuid}, {"fast_paths", fast_paths(device)}});
+  } else if (const auto* host = dynamic_cast<const cpu::CpuDevice*>(&device)) {
+    own["fast_paths"] = concat("bf16 by ", name_of(host->bf16_method()));
   }
   own["libraries"] = library_versions();
   std::vector<std::string> wrong;

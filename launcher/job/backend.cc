@@ -1,7 +1,5 @@
 #include "launcher/job/backend.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <cmath>
 #include <iostream>
@@ -67,10 +65,6 @@ Availability find_gpus() { return {}; }
 
 Backend start_cpu(const World& world, const config::Run& run) {
   const config::Parallel& parallel = run.parallel();
-  // oneDNN's bf16 GEMM allocates buffers each time. By default, each large one would be mapped
-  // anew.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 256 << 20);
   const int share = thread_share(world);
   std::unique_ptr<cpu::CpuDevice> device;
   world.together("starting threads", [&] {

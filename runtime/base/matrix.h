@@ -30,10 +30,13 @@ struct Operand {
   Matrix matrix;
   bool transposed = false;
   int64_t batch_step = 0;  // elements from one matrix of a batch to the next
-  // If given, row r is row order[r] / top_k of the matrix. Only for fp32 on the CPU, and never for
-  // c.
+  // If given, row r is row order[r] / top_k of the matrix. Only on the CPU, and never for c.
   const int32_t* order = nullptr;
   int32_t top_k = 1;
+
+  MOIETY_SHARED int64_t stored_row(int64_t row) const {
+    return order == nullptr ? row : order[row] / top_k;
+  }
 };
 
 // c[m, n] = a[m, k] · b[k, n], summed in fp32. a and b share a type; c has that type or fp32.

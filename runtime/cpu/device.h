@@ -11,6 +11,7 @@ class CpuDevice : public Device {
   ~CpuDevice() override;
 
   std::string description() const override;
+  Bf16Method bf16_method() const { return options_.bf16; }
   int64_t memory_bytes() const override { return survey_host_memory().total; }
   int64_t free_bytes() const override { return survey_host_memory().available; }
   const Tiling& tiling() const override { return options_.tiling; }

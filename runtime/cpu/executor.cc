@@ -16,12 +16,15 @@ namespace {
 constexpr int64_t kSmallestShare = 4096;
 constexpr int64_t kCacheLine = 16;  // in floats
 
-// A bf16 result is summed in fp32, this much at a time.
+// A bf16 result of a long sum is summed in fp32, this much at a time.
 constexpr int64_t kWideRows = 768;
 constexpr int64_t kWideColumns = 512;
 
-// The part of a product that gives these rows and columns.
-Gemm block_of(const Gemm& product, Range rows, Range columns) {
+// Copies and padding would cost more than AMX gains.
+constexpr int64_t kTooThinForOneDnn = 16;
+
+// The part of a product that gives these rows and columns, from this part of its sum.
+Gemm block_of(const Gemm& product, Range rows, Range columns, Range depth) {
   const auto from = [](Operand operand, int64_t row, int64_t column) {
     if (operand.transposed) std::swap(row, column);
     if (operand.order != nullptr) operand.order += std::exchange(row, 0);
@@ -30,11 +33,11 @@ Gemm block_of(const Gemm& product, Range rows, Range columns) {
   };
   return {rows.size(),
           columns.size(),
-          product.k,
-          from(product.a, rows.begin, 0),
-          from(product.b, 0, columns.begin),
+          depth.size(),
+          from(product.a, rows.begin, depth.begin),
+          from(product.b, depth.begin, columns.begin),
           from(product.c, rows.begin, columns.begin),
-          product.accumulate,
+          product.accumulate || depth.begin > 0,
           product.batch};
 }
 
@@ -64,8 +67,8 @@ Matrix padded_matrix(std::vector<float>& buffer, int64_t rows, int64_t width) {
 
 }  // namespace
 
-OneThread::OneThread(const KernelTable& table, Sgemm sgemm)
-    : table_(table), sgemm_(sgemm), workspace_(gemm_workspace()) {}
+OneThread::OneThread(const Arithmetic& arithmetic)
+    : arithmetic_(arithmetic), workspace_(gemm_workspace()) {}
 
 void OneThread::fill_bytes(void* target, uint8_t value, int64_t bytes) {
   memset(target, value, bytes);
@@ -78,7 +81,8 @@ void OneThread::run_gemm(const Gemm& product) {
     for (Operand* operand : {&single.a, &single.b, &single.c}) {
       operand->matrix = operand->matrix.from(0, index * operand->batch_step);
     }
-    if (single.c.matrix.dtype == DType::kF32) {
+    if (single.c.matrix.dtype == DType::kF32 ||
+        (single.k <= unbroken_sum(arithmetic_.bf16) && arithmetic_.sgemm == nullptr)) {
       multiply(single);
     } else {
       multiply_and_narrow(single);
@@ -87,23 +91,28 @@ void OneThread::run_gemm(const Gemm& product) {
 }
 
 void OneThread::multiply(const Gemm& product) {
-  static const bool kNativeBf16 = has_bf16_instructions();
-  if (sgemm_ != nullptr) {
+  if (arithmetic_.sgemm != nullptr) {
     Gemm wide = product;
     wide.a = staged(product.a, product.m, product.k, a_);
     wide.b = staged(product.b, product.k, product.n, b_);
-    sgemm_(wide);
-  } else if (product.a.matrix.dtype == DType::kBF16 && kNativeBf16) {
-    onednn_gemm(product);
+    arithmetic_.sgemm(wide);
+  } else if (product.a.matrix.dtype == DType::kBF16 && arithmetic_.bf16 == Bf16Method::kOneDnn &&
+             smaller(product.m, smaller(product.n, product.k)) > kTooThinForOneDnn) {
+    each_stretch(product.n, kOneDnnBlock, [&](Range columns) {
+      each_stretch(product.m, kOneDnnBlock, [&](Range rows) {
+        each_stretch(product.k, kOneDnnBlock,
+                     [&](Range depth) { onednn_gemm(block_of(product, rows, columns, depth)); });
+      });
+    });
   } else {
-    table_.multiply(product, workspace_.get());
+    arithmetic_.table.multiply(product, arithmetic_.bf16, workspace_.get());
   }
 }
 
 void OneThread::multiply_and_narrow(const Gemm& product) {
   each_stretch(product.n, kWideColumns, [&](Range columns) {
     each_stretch(product.m, kWideRows, [&](Range rows) {
-      const Gemm block = block_of(product, rows, columns);
+      const Gemm block = block_of(product, rows, columns, {0, product.k});
       Gemm wide = block;
       wide.c = block.accumulate ? staged(block.c, block.m, block.n, c_)
                                 : plain(padded_matrix(c_, block.m, block.n));
@@ -129,8 +138,8 @@ Operand OneThread::staged(const Operand& operand, int64_t rows, int64_t columns,
   return {copy, operand.transposed};
 }
 
-AllThreads::AllThreads(const KernelTable& table, Sgemm sgemm, int threads) {
-  for (int thread = 0; thread < threads; ++thread) threads_.emplace_back(table, sgemm);
+AllThreads::AllThreads(const Arithmetic& arithmetic, int threads) {
+  for (int thread = 0; thread < threads; ++thread) threads_.emplace_back(arithmetic);
 }
 
 void AllThreads::split(int64_t work, int64_t most_parts, const auto& run) {
@@ -187,7 +196,7 @@ void AllThreads::run_gemm(const Gemm& product) {
           const Range rows = share(product.m, part / across, parts / across);
           const Range columns = share(product.n, part % across, across);
           if (rows.size() > 0 && columns.size() > 0) {
-            thread.run_gemm(block_of(product, rows, columns));
+            thread.run_gemm(block_of(product, rows, columns, {0, product.k}));
           }
         });
 }

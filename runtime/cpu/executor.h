@@ -12,16 +12,22 @@ namespace moiety::cpu {
 // put one in the place of the back end's own.
 using Sgemm = void (*)(const Gemm& product);
 
+struct Arithmetic {
+  const KernelTable& table;
+  Bf16Method bf16;
+  Sgemm sgemm;  // may be null
+};
+
 class OneThread final : public Executor {
  public:
-  OneThread(const KernelTable& table, Sgemm sgemm);
+  explicit OneThread(const Arithmetic& arithmetic);
 
   void fill_bytes(void* target, uint8_t value, int64_t bytes) override;
   void run_kernel(const Launch& launch) override { run_rows(launch, {0, launch.grid.rows}); }
   void run_gemm(const Gemm& product) override;
 
   void run_rows(const Launch& launch, Range rows) const {
-    table_.runners.at(launch.kernel)(launch, rows);
+    arithmetic_.table.runners.at(launch.kernel)(launch, rows);
   }
 
  private:
@@ -29,8 +35,7 @@ class OneThread final : public Executor {
   void multiply_and_narrow(const Gemm& product);
   Operand staged(const Operand& operand, int64_t rows, int64_t columns, std::vector<float>& buffer);
 
-  const KernelTable& table_;
-  Sgemm sgemm_;
+  Arithmetic arithmetic_;
   std::shared_ptr<float> workspace_;
   std::vector<float> a_, b_, c_;
 };
@@ -38,7 +43,7 @@ class OneThread final : public Executor {
 // Splits each call over the calling thread and OpenMP's.
 class AllThreads final : public Executor {
  public:
-  AllThreads(const KernelTable& table, Sgemm sgemm, int threads);
+  AllThreads(const Arithmetic& arithmetic, int threads);
 
   int size() const { return static_cast<int>(threads_.size()); }
   OneThread& thread(int index) { return threads_[index]; }

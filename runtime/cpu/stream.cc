@@ -55,7 +55,7 @@ void counting_sort(const KeySort& job) {
 }  // namespace
 
 CpuStream::CpuStream(const Options& options, int threads)
-    : all_threads_(*options.kernels, options.sgemm, threads),
+    : all_threads_({*options.kernels, options.bf16, options.sgemm}, threads),
       before_each_job_(options.before_each_job),
       thread_([this] { work(); }) {}
 

@@ -15,6 +15,7 @@ namespace moiety::cpu {
 struct Options {
   int threads = 1;
   const KernelTable* kernels = supported_kernel_tables().front();
+  Bf16Method bf16 = supported_bf16_methods(*kernels).front();
   Sgemm sgemm = nullptr;
   Tiling tiling = kCpuTiling;
   std::function<void()> before_each_job = nullptr;

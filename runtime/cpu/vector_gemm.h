@@ -1,4 +1,4 @@
-// One thread's GEMM, from fp32 or bf16 operands to an fp32 result.
+// One thread's GEMM, in each of the formats of gemm_formats.h.
 //
 // A block of b is packed to stay in the second-level cache. Six rows of a stay in the first, and
 // meet it panel by panel. What the next six need is fetched meanwhile, so operands that come from
@@ -10,9 +10,8 @@
 
 namespace moiety::cpu::HWY_NAMESPACE {
 
-inline constexpr int64_t kLineBytes = 64;
-inline constexpr int64_t kBlockDepth = 256;
-inline constexpr int64_t kBlockSize = kBlockDepth * 32 * kLanes;  // of b, in elements
+inline constexpr int64_t kBlockDepth = 256;                       // in steps
+inline constexpr int64_t kBlockSize = kBlockDepth * 32 * kLanes;  // of b, in words
 // A transposed a is packed this many rows at a time, which are whole cache lines of it.
 inline constexpr int64_t kStripRows = 8 * kTileRows;
 inline constexpr int64_t kStripTiles = kStripRows / kTileRows;
@@ -22,27 +21,32 @@ inline constexpr int64_t kOverreach = kPackedStep - kTileRows;  // what packing 
 inline constexpr int64_t kGap = 16;
 inline constexpr int64_t kPackedTile = kPackedStep * kBlockDepth + kGap;
 inline constexpr int64_t kMostPanels = 128;
-static_assert(kStripTiles * kPackedTile + kBlockSize + kMostPanels * kGap <= kGemmWorkspace);
+static_assert(kStripTiles * kPackedTile + kBlockSize + kMostPanels * (kPanelWidth + kGap) <=
+              kGemmWorkspace);
+static_assert(kMostPanels * kPanelWidth <= kMostColumns &&
+              kBlockDepth == unbroken_sum(Bf16Method::kWidened) &&
+              kBlockDepth * Pairs::kValues == unbroken_sum(Bf16Method::kNative));
 // With no more rows than this, packing a transposed b would cost more than it gains.
 inline constexpr int64_t kFewRows = 12;
 
-// The rows of an operand as they are stored, whether or not it is transposed.
-template <class T>
-struct StoredRows {
-  const Operand& operand;
-
-  MOIETY_SHARED const T* operator[](int64_t row) const {
-    const int64_t stored = operand.order == nullptr ? row : operand.order[row] / operand.top_k;
-    return static_cast<const T*>(operand.matrix.data) + stored * operand.matrix.stride;
+MOIETY_SHARED void write_sums(const float* sums, int64_t count, Matrix c, bool accumulate) {
+  const auto write = [&]<class Value>(Value* out) __attribute__((always_inline)) {
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      const Vector own = load_vector(sums + i);
+      store_vector(out + i, accumulate ? hn::Add(own, load_vector(out + i)) : own);
+    }
+    for (; i < count; ++i)
+      out[i] = from_float<Value>(sums[i] + (accumulate ? to_float(out[i]) : 0));
+  };
+  if (c.dtype == DType::kF32) {
+    write(c.fp32_row(0));
+  } else {
+    write(static_cast<BFloat16*>(c.data));
   }
-};
-
-template <class T>
-MOIETY_SHARED void prefetch(const T* start, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLineBytes / sizeof(T)) __builtin_prefetch(start + i, 0, 2);
 }
 
-template <class T, class B = T>
+template <class Format, class T, class B = T>
 class Multiplication {
  public:
   MOIETY_SHARED Multiplication(const Gemm& product, float* workspace)
@@ -57,11 +61,11 @@ class Multiplication {
       take_dot_products();
       return;
     }
-    const int64_t slabs = divide_up(product_.k, kBlockDepth);
+    const int64_t slabs = divide_up(product_.k, kBlockDepth * kValues);
     const int64_t panels = divide_up(product_.n, kPanelWidth);
-    const int64_t deepest = round_up(divide_up(product_.k, slabs), 16);
+    const int64_t deepest = round_up(divide_up(product_.k, slabs), 16 * kValues);
     const int64_t blocks =
-        divide_up(panels, smaller(kMostPanels, kBlockSize / kPanelWidth / deepest));
+        divide_up(panels, smaller(kMostPanels, kBlockSize / kPanelWidth / (deepest / kValues)));
     for (int64_t block = 0; block < blocks; ++block) {
       const Range own = Range{0, panels}.part(block, blocks);
       columns_ = {own.begin * kPanelWidth, smaller(own.end * kPanelWidth, product_.n)};
@@ -72,36 +76,46 @@ class Multiplication {
         } else {
           pack_block();
         }
+        if constexpr (Format::kScaled) scale_block();
         multiply_block();
       }
     }
   }
 
  private:
-  static constexpr bool kIsFp32 = std::is_same_v<T, float>;
+  static constexpr int64_t kValues = Format::kValues;
+  template <class Value>
+  using Along = typename Format::template Along<Value>;
+  template <class Value>
+  using Across = typename Format::template Across<Value>;
 
-  MOIETY_SHARED int64_t panel_size() const { return kPanelWidth * depth_.size() + kGap; }
+  MOIETY_SHARED int64_t steps() const { return divide_up(depth_.size(), kValues); }
+  MOIETY_SHARED int64_t panel_size() const {
+    return kPanelWidth * (steps() + Format::kScaled) + kGap;
+  }
 
   // One vector holds the last panel's columns, as it does all of a LoRA adapter's.
   MOIETY_SHARED bool has_thin_edge() const { return (columns_.size() - 1) % kPanelWidth < kLanes; }
 
   HWY_NOINLINE void pack_block() const {
-    constexpr int64_t kRowsAhead = 4;
-    const int64_t whole_panels = columns_.size() / kPanelWidth;
-    const int64_t rest = columns_.size() % kPanelWidth;
+    constexpr int64_t kStepsAhead = 4;
+    const int64_t whole = columns_.size() / kPanelWidth * kPanelWidth;
+    const int64_t rest = columns_.size() - whole;
     const int64_t distance = panel_size();
-    for (int64_t step = depth_.begin; step < depth_.end; ++step) {
-      const B* row = b_[step] + columns_.begin;
-      const B* later = b_[smaller(step + kRowsAhead, depth_.end - 1)] + columns_.begin;
-      float* out = block_ + (step - depth_.begin) * kPanelWidth;
-      for (int64_t panel = 0; panel < whole_panels; ++panel, row += kPanelWidth, out += distance) {
-        prefetch(later + panel * kPanelWidth, kPanelWidth);
+    for (int64_t step = 0, last = steps() - 1; step <= last; ++step) {
+      const Across<B> row(b_, depth_, step, columns_.begin);
+      const Across<B> later(b_, depth_, smaller(step + kStepsAhead, last), columns_.begin);
+      float* out = block_ + step * kPanelWidth;
+      for (int64_t column = 0; column < whole; column += kPanelWidth, out += distance) {
+        later.prefetch(column, kPanelWidth);
         for (int64_t i = 0; i < kPanelWidth; i += kLanes)
-          store_vector(out + i, load_vector(row + i));
+          store_vector(out + i, row.load(column + i, Floats{}));
       }
       if (rest == 0) continue;
-      for (int64_t i = 0; i < kPanelWidth; i += kLanes) store_vector(out + i, hn::Zero(Floats{}));
-      for (int64_t i = 0; i < rest; ++i) out[i] = to_float(row[i]);
+      for (int64_t i = 0; i < kPanelWidth; i += kLanes)
+        store_vector(out + i,
+                     i + kLanes <= rest ? row.load(whole + i, Floats{}) : hn::Zero(Floats{}));
+      for (int64_t i = rest - rest % kLanes; i < rest; ++i) out[i] = row.word(whole + i);
     }
   }
 
@@ -110,21 +124,30 @@ class Multiplication {
     const int64_t depth = depth_.size();
     const int64_t columns = round_up(columns_.size(), has_thin_edge() ? kLanes : kPanelWidth);
     for (int64_t column = 0; column < columns; column += 8) {
-      const B* rows[16];  // these 8, and the next
+      Along<B> rows[16];  // these 8, and the next
       for (int i = 0; i < 16; ++i) {
-        rows[i] = b_[smaller(columns_.begin + column + i, columns_.end - 1)] + depth_.begin;
+        rows[i] = {b_[smaller(columns_.begin + column + i, columns_.end - 1)] + depth_.begin};
       }
       float* out = block_ + column / kPanelWidth * panel_size() + column % kPanelWidth;
       int64_t step = 0;
-      for (; step + 16 <= depth; step += 16) {
-        for (int i = 8; i < 16; ++i) prefetch(rows[i] + step, 1);
+      for (; step + 16 <= depth / kValues; step += 16) {
+        for (int i = 8; i < 16; ++i) prefetch_lines(rows[i].row + step * kValues, 1);
         for (int64_t i = step; i < step + 16; i += 4) {
           transpose_8_by_4(rows, i, out + i * kPanelWidth);
         }
       }
-      for (; step < depth; ++step) {
-        for (int i = 0; i < 8; ++i) out[step * kPanelWidth + i] = to_float(rows[i][step]);
+      for (; step + 4 <= depth / kValues; step += 4)
+        transpose_8_by_4(rows, step, out + step * kPanelWidth);
+      for (; step * kValues < depth; ++step) {
+        for (int i = 0; i < 8; ++i) out[step * kPanelWidth + i] = rows[i].word(step, depth);
       }
+    }
+  }
+
+  HWY_NOINLINE void scale_block() const {
+    for (int64_t column = 0; column < columns_.size(); column += 2 * kLanes) {
+      float* words = block_ + column / kPanelWidth * panel_size() + column % kPanelWidth;
+      scale_columns(Floats{}, words, kLanes, steps(), kPanelWidth);
     }
   }
 
@@ -139,49 +162,60 @@ class Multiplication {
     const StoredRows<T> a{source};
     const int64_t width = product_.m;
     const Range depth = depth_;
-    float* out = strip_;
+    const int64_t count = steps();
+    int64_t tiles = kStripTiles;
     if (rows.begin + kStripRows + kOverreach <= width) {
-      for (int64_t step = depth.begin; step < depth.end; ++step, out += kPackedStep) {
-        const T* values = a[step] + rows.begin;
+      for (int64_t step = 0; step < count; ++step) {
+        const Across<T> values(a, depth, step, rows.begin);
+        float* out = strip_ + step * kPackedStep;
         for (int64_t tile = 0; tile < kStripTiles; ++tile) {
-          hn::Store(load_vector(values + tile * kTileRows, packed), packed,
-                    out + tile * kPackedTile);
+          hn::Store(values.load(tile * kTileRows, packed), packed, out + tile * kPackedTile);
         }
       }
-      return;
-    }
-    for (int64_t row = rows.begin; row < rows.end; out += kPackedTile) {
-      const int64_t count = tile_rows(rows.end - row);
-      const bool vector_fits = row + kPackedStep <= width;
-      for (int64_t step = 0; step < depth.size(); ++step) {
-        const T* values = a[depth.begin + step] + row;
-        float* place = out + step * kPackedStep;
-        if (vector_fits) {
-          hn::Store(load_vector(values, packed), packed, place);
-        } else {
+    } else {
+      tiles = 0;
+      for (int64_t row = rows.begin; row < rows.end; ++tiles) {
+        const int64_t own = tile_rows(rows.end - row);
+        const bool vector_fits = row + kPackedStep <= width;
+        for (int64_t step = 0; step < count; ++step) {
+          const Across<T> values(a, depth, step, row);
+          float* place = strip_ + tiles * kPackedTile + step * kPackedStep;
+          if (vector_fits) {
+            hn::Store(values.load(0, packed), packed, place);
+          } else {
 #pragma GCC unroll 6
-          for (int64_t i = 0; i < kTileRows; ++i)
-            place[i] = to_float(values[smaller(i, count - 1)]);
+            for (int64_t i = 0; i < kTileRows; ++i) place[i] = values.word(smaller(i, own - 1));
+          }
         }
+        row += own;
       }
-      row += count;
+    }
+    for (int64_t tile = 0; Format::kScaled && tile < tiles; tile += 2) {
+      scale_columns(packed, strip_ + tile * kPackedTile, kPackedTile, count, kPackedStep);
     }
   }
 
-  MOIETY_SHARED const float* fp32_row_of_a(int64_t row, int64_t place) const {
+  // A row of a as words, which are where it lies if they can be.
+  MOIETY_SHARED const float* words_of_a(int64_t row, int64_t place) const {
     const T* values = a_[row] + depth_.begin;
-    if constexpr (kIsFp32) {
-      return values;
-    } else {
-      float* wide = strip_ + place * kBlockDepth;
-      VectorTeam<T>{}.each(depth_.size(), [&](auto at) { at.store(wide, at.load(values)); });
-      return wide;
+    const auto* words = reinterpret_cast<const float*>(values);
+    float* copy = strip_ + place * (kBlockDepth + kGap);
+    if constexpr (sizeof(T) * kValues != sizeof(float)) {
+      VectorTeam<T>{}.each(depth_.size(), [&](auto at) { at.store(copy, at.load(values)); });
+      return copy;
     }
+    if (depth_.size() % kValues != 0 || reinterpret_cast<uintptr_t>(values) % sizeof(float) != 0) {
+      copy[steps() - 1] = 0;
+      words = static_cast<float*>(memcpy(copy, values, depth_.size() * sizeof(T)));
+    }
+    if constexpr (!Format::kScaled) return words;
+    scale_row(words, steps(), copy);
+    return copy;
   }
 
   // What a row of tiles fetches for later ones, a little with each panel.
   struct Errands {
-    const T* starts[kBlockDepth / kStripTiles];
+    const T* starts[kBlockDepth * kValues / kStripTiles];
     int64_t count = 0;
     int64_t length = 0;
   };
@@ -189,16 +223,15 @@ class Multiplication {
   HWY_NOINLINE void multiply_block() const {
     Tile tile{.a = {},
               .panel = nullptr,
-              .depth = depth_.size(),
-              .c = nullptr,
-              .c_stride = product_.c.matrix.stride,
+              .steps = steps(),
+              .c = product_.c.matrix,
               .accumulate = product_.accumulate || depth_.begin > 0};
     Errands errands;
     if (!product_.a.transposed) {
       errands.length = depth_.size();
       for (Range rows; rows.end < product_.m;) {
         rows = {rows.end, rows.end + tile_rows(product_.m - rows.end)};
-        for (int64_t i = 0; i < rows.size(); ++i) tile.a[i] = fp32_row_of_a(rows.begin + i, i);
+        for (int64_t i = 0; i < rows.size(); ++i) tile.a[i] = words_of_a(rows.begin + i, i);
         errands.count = smaller(kTileRows, product_.m - rows.end);
         for (int64_t i = 0; i < errands.count; ++i) {
           errands.starts[i] = a_[rows.end + i] + depth_.begin;
@@ -215,10 +248,10 @@ class Multiplication {
       for (Range rows{strip.begin, strip.begin}; rows.end < strip.end; ++index) {
         rows = {rows.end, rows.end + tile_rows(strip.end - rows.end)};
         tile.a[0] = strip_ + index * kPackedTile;
-        const Range steps = depth_.part(index, kStripTiles);
-        errands.count = errands.length > 0 ? steps.size() : 0;
+        const Range own = depth_.part(index, kStripTiles);
+        errands.count = errands.length > 0 ? own.size() : 0;
         for (int64_t i = 0; i < errands.count; ++i) {
-          errands.starts[i] = a_[steps.begin + i] + strip.end + kOverreach;
+          errands.starts[i] = a_[own.begin + i] + strip.end + kOverreach;
         }
         multiply_rows<true>(tile, rows, errands);
       }
@@ -228,16 +261,18 @@ class Multiplication {
   template <bool kPacked, int kVectors>
   MOIETY_SHARED static auto tile_of(int64_t rows) {
     constexpr void (*kTiles[])(const Tile&) = {
-        multiply_tile<1, kPacked, kVectors>, multiply_tile<2, kPacked, kVectors>,
-        multiply_tile<3, kPacked, kVectors>, multiply_tile<4, kPacked, kVectors>,
-        multiply_tile<5, kPacked, kVectors>, multiply_tile<6, kPacked, kVectors>};
+        multiply_tile<Format, 1, kPacked, kVectors>, multiply_tile<Format, 2, kPacked, kVectors>,
+        multiply_tile<Format, 3, kPacked, kVectors>, multiply_tile<Format, 4, kPacked, kVectors>,
+        multiply_tile<Format, 5, kPacked, kVectors>, multiply_tile<Format, 6, kPacked, kVectors>};
     return kTiles[rows - 1];
   }
 
   template <bool kPacked>
   MOIETY_SHARED void multiply_rows(Tile& tile, Range rows, const Errands& errands) const {
     const auto multiply = tile_of<kPacked, kTileVectors>(rows.size());
-    const int64_t stride = tile.c_stride;
+    const int64_t value_bytes = size_of(tile.c.dtype);
+    const int64_t row_bytes = tile.c.stride * value_bytes;
+    const int64_t panel_bytes = kPanelWidth * value_bytes;
     const int64_t whole_panels = columns_.size() / kPanelWidth;
     const int64_t rest = columns_.size() % kPanelWidth;
     const int64_t distance = panel_size();
@@ -245,22 +280,23 @@ class Multiplication {
 
     int64_t errand = 0;
     tile.panel = block_;
-    tile.c = product_.c.matrix.fp32_row(rows.begin) + columns_.begin;
+    tile.c = product_.c.matrix.from(rows.begin, columns_.begin);
     for (int64_t panel = 0; panel < whole_panels; ++panel) {
       for (const int64_t end = smaller(errand + errands_each, errands.count); errand < end;) {
-        prefetch(errands.starts[errand++], errands.length);
+        prefetch_lines(errands.starts[errand++], errands.length);
       }
-      const float* next =
-          tile.c +
-          (panel + 1 < whole_panels ? kPanelWidth : rows.size() * stride - panel * kPanelWidth);
+      auto* const c = static_cast<std::byte*>(tile.c.data);
+      const std::byte* next =
+          c +
+          (panel + 1 < whole_panels ? panel_bytes : rows.size() * row_bytes - panel * panel_bytes);
 #pragma GCC unroll 6
-      for (int i = 0; i < kTileRows; ++i) prefetch(next + i * stride, kPanelWidth);
+      for (int i = 0; i < kTileRows; ++i) prefetch_lines(next + i * row_bytes, panel_bytes);
       multiply(tile);
       tile.panel += distance;
-      tile.c += kPanelWidth;
+      tile.c.data = c + panel_bytes;
     }
     if (rest == 0) return;
-    while (errand < errands.count) prefetch(errands.starts[errand++], errands.length);
+    while (errand < errands.count) prefetch_lines(errands.starts[errand++], errands.length);
     multiply_edge(has_thin_edge() ? tile_of<kPacked, 1>(rows.size()) : multiply, tile, rows.size(),
                   rest);
   }
@@ -269,14 +305,11 @@ class Multiplication {
                                          int64_t rows, int64_t columns) {
     float sums[kTileRows][kPanelWidth];
     Tile whole = tile;
-    whole.c = sums[0];
-    whole.c_stride = kPanelWidth;
+    whole.c = {sums[0], kPanelWidth};
     whole.accumulate = false;
     multiply(whole);
-    for (int64_t row = 0; row < rows; ++row) {
-      float* out = tile.c + row * tile.c_stride;
-      for (int64_t i = 0; i < columns; ++i) out[i] = sums[row][i] + (tile.accumulate ? out[i] : 0);
-    }
+    for (int64_t row = 0; row < rows; ++row)
+      write_sums(sums[row], columns, tile.c.from(row), tile.accumulate);
   }
 
   HWY_NOINLINE void take_dot_products() const {
@@ -292,10 +325,8 @@ class Multiplication {
         float dots[kDotRows][kDotColumns];
         kTiles[rows - 1](a + top, b, product_.k, dots);
         for (int64_t row = 0; row < rows; ++row) {
-          float* out = product_.c.matrix.fp32_row(top + row) + first;
-          for (int64_t i = 0; i < smaller(kDotColumns, product_.n - first); ++i) {
-            out[i] = dots[row][i] + (product_.accumulate ? out[i] : 0);
-          }
+          write_sums(dots[row], smaller(kDotColumns, product_.n - first),
+                     product_.c.matrix.from(top + row, first), product_.accumulate);
         }
       }
     }
@@ -309,13 +340,18 @@ class Multiplication {
   Range columns_, depth_;  // of the block
 };
 
-inline void multiply(const Gemm& product, float* workspace) {
-  if (by_storage(product.a.matrix.dtype, false, true)) {
-    Multiplication<BFloat16>(product, workspace).run();
-  } else if (by_storage(product.b.matrix.dtype, false, true)) {
-    Multiplication<float, BFloat16>(product, workspace).run();
+inline void multiply(const Gemm& product, Bf16Method method, float* workspace) {
+  if (by_storage(product.b.matrix.dtype, true, false)) {
+    Multiplication<Fp32, float>(product, workspace).run();
+  } else if (by_storage(product.a.matrix.dtype, true, false)) {
+    Multiplication<Fp32, float, BFloat16>(product, workspace).run();
+  } else if (method == Bf16Method::kWidened) {
+    Multiplication<Fp32, BFloat16>(product, workspace).run();
+  } else if (method == Bf16Method::kInt16Vnni) {
+    Multiplication<Int16Pairs<true>, BFloat16>(product, workspace).run();
   } else {
-    Multiplication<float>(product, workspace).run();
+    using Rest = std::conditional_t<HWY_TARGET == HWY_AVX2, Int16Pairs<false>, Bf16Pairs>;
+    Multiplication<Rest, BFloat16>(product, workspace).run();
   }
 }
 

@@ -64,17 +64,22 @@ MOIETY_SHARED hn::Vec<Tag> load_vector(const BFloat16* from, Tag tag = {}) {
 
 MOIETY_SHARED void store_vector(float* to, Vector v) { hn::StoreU(v, Floats{}, to); }
 
-// Rounds as `narrow` does. Highway's own conversion truncates.
-MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
+// In the upper half of each word, as `from_float` rounds all but NaN. Highway's own truncates.
+MOIETY_SHARED auto rounded_to_bf16(Vector v) {
   const hn::RebindToUnsigned<Floats> words;
-  const hn::Rebind<uint16_t, Floats> halves;
   const auto bits = hn::BitCast(words, v);
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7fff)));
+  return hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7fff));
+}
+
+MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
+  const hn::RebindToUnsigned<Floats> words;
+  const hn::Repartition<uint16_t, Floats> halves;
+  const hn::Half<decltype(halves)> stored;
   const auto result =
-      hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(v)), hn::Set(words, 0x7fff), rounded);
-  hn::StoreU(hn::DemoteTo(halves, hn::BitCast(hn::RebindToSigned<Floats>{}, result)), halves,
-             &to->bits);
+      hn::BitCast(halves, hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(v)),
+                                         hn::Set(words, 0x7fff0000), rounded_to_bf16(v)));
+  hn::StoreU(hn::LowerHalf(stored, hn::ConcatOdd(halves, result, result)), stored, &to->bits);
 }
 
 // Whether single lanes of this type can be left out of a load or a store.

@@ -1,7 +1,7 @@
 // The inner loops of the CPU's GEMM. vector_gemm.h puts them together.
 #pragma once
 
-#include "runtime/cpu/vector_team.h"
+#include "runtime/cpu/gemm_formats.h"
 
 namespace moiety::cpu::HWY_NAMESPACE {
 
@@ -12,52 +12,94 @@ inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 // A step of a packed a has the tile's values side by side, and room for a whole vector of 8.
 inline constexpr int64_t kPackedStep = 8;
 
+// In a scaled format, the units of a and of the panel are one more step of each.
 struct Tile {
   const float* a[kTileRows];  // each row, or only a[0] if it is packed
-  const float* panel;         // [depth, kPanelWidth]
-  int64_t depth;
-  float* c;
-  int64_t c_stride;
+  const float* panel;         // [steps, kPanelWidth]
+  int64_t steps;
+  Matrix c;
   bool accumulate;
 };
 
 // The compiler keeps an array in registers only if each loop over it is unrolled early.
 #define MOIETY_UNROLLED _Pragma("GCC unroll 6")
 
+// A NaN that comes of bf16 values ends in zeros, so rounding keeps it one without a test.
+template <class T, int kVectors>
+MOIETY_SHARED void store_results(T* out, const Vector (&results)[kVectors]) {
+  if constexpr (std::is_same_v<T, float> || kVectors == 1) {
+    MOIETY_UNROLLED for (int v = 0; v < kVectors; ++v) store_vector(out + v * kLanes, results[v]);
+  } else {
+    const hn::Repartition<uint16_t, Floats> halves;
+    MOIETY_UNROLLED for (int v = 0; v < kVectors; v += 2) {
+      hn::StoreU(hn::ConcatOdd(halves, hn::BitCast(halves, rounded_to_bf16(results[v + 1])),
+                               hn::BitCast(halves, rounded_to_bf16(results[v]))),
+                 halves, &out[v * kLanes].bits);
+    }
+  }
+}
+
 // With fewer vectors, it takes only the panel's first columns.
-template <int kRows, bool kPacked, int kVectors>
+template <class Format, int kRows, bool kPacked, int kVectors>
 HWY_NOINLINE void multiply_tile(const Tile& tile) {
-  Vector sums[kRows][kVectors];
+  hn::Vec<typename Format::Sums> sums[kRows][kVectors];
   const float* a[kRows];
   MOIETY_UNROLLED for (int row = 0; row < kRows; ++row) {
     a[row] = kPacked ? tile.a[0] + row : tile.a[row];
-    MOIETY_UNROLLED for (Vector& sum : sums[row]) sum = hn::Zero(Floats{});
+    MOIETY_UNROLLED for (auto& sum : sums[row]) sum = hn::Zero(typename Format::Sums{});
   }
+  const auto of_a = [&](int row, int64_t step) __attribute__((always_inline)) {
+    float word = 0;
+    memcpy(&word, a[row] + (kPacked ? step * kPackedStep : step), sizeof word);
+    return hn::Set(Floats{}, word);
+  };
+  const auto of_panel = [&](int v, int64_t step) __attribute__((always_inline)) {
+    return hn::Load(Floats{}, tile.panel + step * kPanelWidth + v * kLanes);
+  };
   const auto add_step = [&](int64_t step) __attribute__((always_inline)) {
     Vector values[kVectors];
-    MOIETY_UNROLLED for (int v = 0; v < kVectors; ++v) {
-      values[v] = hn::Load(Floats{}, tile.panel + step * kPanelWidth + v * kLanes);
-    }
+    MOIETY_UNROLLED for (int v = 0; v < kVectors; ++v) values[v] = of_panel(v, step);
     MOIETY_UNROLLED for (int row = 0; row < kRows; ++row) {
-      const Vector factor = hn::Set(Floats{}, a[row][kPacked ? step * kPackedStep : step]);
+      const Vector factor = of_a(row, step);
       MOIETY_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        sums[row][v] = hn::MulAdd(factor, values[v], sums[row][v]);
+        sums[row][v] = Format::add_products(factor, values[v], sums[row][v]);
       }
     }
   };
+  const int64_t steps = tile.steps;
   int64_t step = 0;
-  for (; step + 4 <= tile.depth; step += 4) {
+  for (; step + 4 <= steps; step += 4) {
     MOIETY_UNROLLED for (int64_t next = 0; next < 4; ++next) add_step(step + next);
   }
-  for (; step < tile.depth; ++step) add_step(step);
-  float* const c = tile.c;
-  const int64_t stride = tile.c_stride;
-  const bool accumulate = tile.accumulate;
+  for (; step < steps; ++step) add_step(step);
+
+  Vector results[kRows][kVectors];
   MOIETY_UNROLLED for (int row = 0; row < kRows; ++row) {
     MOIETY_UNROLLED for (int v = 0; v < kVectors; ++v) {
-      float* out = c + row * stride + v * kLanes;
-      store_vector(out, accumulate ? hn::Add(sums[row][v], load_vector(out)) : sums[row][v]);
+      if constexpr (Format::kScaled) {
+        const Vector sum = hn::ConvertTo(Floats{}, sums[row][v]);
+        results[row][v] = hn::Mul(hn::Mul(sum, of_panel(v, steps)), of_a(row, steps));
+      } else {
+        results[row][v] = sums[row][v];
+      }
     }
+  }
+  const auto write = [&, stride = tile.c.stride,
+                      accumulate = tile.accumulate](auto* c) __attribute__((always_inline)) {
+    MOIETY_UNROLLED for (int row = 0; row < kRows; ++row) {
+      auto* out = c + row * stride;
+      if (accumulate) {
+        MOIETY_UNROLLED for (int v = 0; v < kVectors; ++v) {
+          results[row][v] = hn::Add(results[row][v], load_vector(out + v * kLanes));
+        }
+      }
+      store_results(out, results[row]);
+    }
+  };
+  if (tile.c.dtype == DType::kF32) {
+    write(static_cast<float*>(tile.c.data));
+  } else {
+    write(static_cast<BFloat16*>(tile.c.data));
   }
 }
 
@@ -92,15 +134,14 @@ HWY_NOINLINE void dot_tile(const T* const* a, const B* const* b, int64_t depth,
 
 #undef MOIETY_UNROLLED
 
-// Writes columns `first` to `first + 3` of 8 rows as 4 rows of 8, kPanelWidth apart.
-template <class T>
-MOIETY_SHARED void transpose_8_by_4(const T* const* rows, int64_t first, float* out) {
+// Writes steps `first` to `first + 3` of 8 rows as 4 rows of 8, kPanelWidth apart.
+template <class Along>
+MOIETY_SHARED void transpose_8_by_4(const Along* rows, int64_t first, float* out) {
   const hn::FixedTag<float, 4> four;
   const hn::FixedTag<float, 8> eight;
   const hn::Repartition<double, decltype(eight)> pairs;
   const auto with_partner = [&](int row) __attribute__((always_inline)) {
-    return hn::Combine(eight, load_vector(rows[row + 4] + first, four),
-                       load_vector(rows[row] + first, four));
+    return hn::Combine(eight, rows[row + 4].load(first, four), rows[row].load(first, four));
   };
   const auto write = [&](auto top, auto bottom, float* to) __attribute__((always_inline)) {
     const auto a = hn::BitCast(pairs, top);

@@ -55,7 +55,7 @@ struct Layer {
         device_starts(rows.by_slot.starts.data<int32_t>()),
         slots(weights.up->slots()),
         one_launch(has_grouped_gemm(weights)),
-        gemm_gathers(input.device().tiling().small_tasks && input.dtype() == DType::kF32),
+        gemm_gathers(input.device().tiling().small_tasks),
         spreads(!input.device().tiling().small_tasks),
         up(*weights.up, in_backward),
         down(*weights.down, in_backward),
@@ -157,7 +157,7 @@ struct Layer {
     return {device_starts, slots, block.begin, order, top_k, with_gates ? gates : nullptr};
   }
 
-  // The block's rows of a matrix with one for each token. The CPU's fp32 GEMM reads them in place.
+  // The block's rows of a matrix with one for each token. The CPU's GEMM reads them in place.
   Operand gathered(Executor& executor, Range block, Matrix from, Matrix scratch) const {
     if (gemm_gathers) return {from, false, 0, order + block.begin, top_k};
     if (spreads) {

@@ -1,5 +1,8 @@
 // The CPU's own GEMM and exp, at sizes and values that the ops' cases do not reach.
+#include <gmock/gmock.h>
+#include <array>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "runtime/cpu/onednn.h"
@@ -51,7 +54,7 @@ struct WholeProduct {
         accumulate((form & 4U) != 0),
         a(device, random, {m, k}, dtype, (form & 1U) != 0, (form & 8U) != 0),
         b(device, random, {k, n}, dtype, (form & 2U) != 0, (form & 8U) != 0),
-        c(device, random, {m, n}, DType::kF32, false, false) {}
+        c(device, random, {m, n}, (form & 16U) != 0 ? dtype : DType::kF32, false, false) {}
 
   Gemm gemm() const {
     return {m, n, k, a.operand(), b.operand(), plain(c.tensor.matrix()), accumulate};
@@ -65,6 +68,8 @@ struct WholeProduct {
         if (column + 1 < n && m * n * k > 50'000 && (row + column) % 7 != 0) continue;
         double sum = accumulate || column >= n ? c.at(row, column) : 0;
         for (int64_t i = 0; i < k && column < n; ++i) sum += a.at(row, i) * b.at(i, column);
+        if (c.tensor.dtype() == DType::kBF16)
+          sum = to_float(from_float<BFloat16>(static_cast<float>(sum)));
         if (result[row * c.stride + column] == sum) continue;
         return testing::AssertionFailure()
                << m << " x " << n << " x " << k << " is wrong at " << row << ", " << column;
@@ -78,7 +83,7 @@ using CpuArithmetic = OnDevice;
 INSTANTIATE_TEST_SUITE_P(, CpuArithmetic, testing::Values("avx2", "avx512"),
                          [](const auto& each) { return "on_" + each.param; });
 
-TEST_P(CpuArithmetic, GemmIsExactAcrossEveryEdgeOfItsBlocks) {
+void expect_exact_across_edges(Device& device, DType dtype) {
   std::mt19937 random(1);
   for (const Shape& sizes : std::vector<Shape>{{1, 1, 1},
                                                {2, 70, 19},
@@ -86,14 +91,136 @@ TEST_P(CpuArithmetic, GemmIsExactAcrossEveryEdgeOfItsBlocks) {
                                                {11, 9, 40},
                                                {13, 1100, 260},
                                                {50, 17, 16},
-                                               {105, 66, 530},
+                                               {32, 64, 96},
+                                               {105, 66, 531},
+                                               {17, 18, 1601},
                                                {15, 8300, 3}}) {
-    for (unsigned form = 0; form < 16; form += element_count(sizes) > 1'000'000 ? 5 : 1) {
-      for (const DType dtype : {DType::kF32, DType::kBF16}) {
-        if (dtype == DType::kBF16 && form >= 8) continue;  // only fp32 is gathered
-        const WholeProduct product(device(), random, sizes, dtype, form);
-        device().compute().gemm(product.gemm());
-        ASSERT_TRUE(product.is_right()) << "in form " << form;
+    const unsigned forms = dtype == DType::kBF16 ? 32 : 16;
+    for (unsigned form = 0; form < forms; form += element_count(sizes) > 300'000 ? 5 : 1) {
+      const WholeProduct product(device, random, sizes, dtype, form);
+      device.compute().gemm(product.gemm());
+      ASSERT_TRUE(product.is_right()) << "in form " << form;
+    }
+  }
+}
+
+TEST_P(CpuArithmetic, GemmIsExactAcrossEveryEdgeOfItsBlocks) {
+  expect_exact_across_edges(device(), DType::kF32);
+}
+
+// Each way in which this processor can multiply bf16.
+class Bf16Gemm
+    : public testing::TestWithParam<std::pair<const cpu::KernelTable*, cpu::Bf16Method>> {
+ protected:
+  static constexpr int64_t kSide = 20;
+
+  static auto all() {
+    std::vector<ParamType> methods;
+    for (const cpu::KernelTable* table : cpu::supported_kernel_tables()) {
+      for (const cpu::Bf16Method method : cpu::supported_bf16_methods(*table))
+        methods.emplace_back(table, method);
+    }
+    return methods;
+  }
+
+  // a · bᵀ, from rows that each run along the sum, and from their transposes.
+  std::array<std::vector<double>, 2> products(const std::vector<double>& a,
+                                              const std::vector<double>& b) {
+    const int64_t depth = std::ssize(a) / kSide;
+    std::array<std::vector<double>, 2> results;
+    for (const bool turned : {false, true}) {
+      const auto stored = [&](const std::vector<double>& values) {
+        std::vector<double> other(values.size());
+        for (int64_t i = 0; i < std::ssize(values); ++i)
+          other[i % depth * kSide + i / depth] = values[i];
+        return upload(device_, turned ? other : values,
+                      turned ? Shape{depth, kSide} : Shape{kSide, depth}, DType::kBF16);
+      };
+      const Tensor left = stored(a), right = stored(b);
+      const Tensor c(device_, DType::kF32, {kSide, kSide});
+      device_.compute().gemm({kSide,
+                              kSide,
+                              depth,
+                              {left.matrix(), turned},
+                              {right.matrix(), !turned},
+                              plain(c.matrix())});
+      results.at(turned ? 1 : 0) = download(c);
+    }
+    return results;
+  }
+
+  cpu::CpuDevice device_{{.kernels = GetParam().first, .bf16 = GetParam().second}};
+
+ public:
+  static auto methods() { return testing::ValuesIn(all()); }
+};
+INSTANTIATE_TEST_SUITE_P(, Bf16Gemm, Bf16Gemm::methods(), [](const auto& each) {
+  return concat(each.param.first == &cpu::kAvx2Kernels ? "avx2_" : "avx512_",
+                static_cast<int>(each.param.second));
+});
+
+TEST_P(Bf16Gemm, IsExactForWholeNumbersAcrossEveryEdge) {
+  expect_exact_across_edges(device_, DType::kBF16);
+}
+
+// Rounding an operand to bf16 already costs 1e-3.
+TEST_P(Bf16Gemm, IsCloseWhateverTheRowsSizesAndOutliers) {
+  constexpr int64_t kDepth = 1001;
+  std::mt19937 random(1);
+  const auto draw = [&] {
+    std::vector<double> values(kSide * kDepth);
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const double size = std::pow(10, i / kDepth - 12) * (random() % 200 == 0 ? 30 : 1);
+      values[i] = to_float(
+          from_float<BFloat16>(static_cast<float>(size * std::normal_distribution<>()(random))));
+    }
+    return values;
+  };
+  const std::vector<double> a = draw(), b = draw();
+  for (const std::vector<double>& c : products(a, b)) {
+    double errors = 0, squares = 0;
+    for (int64_t i = 0; i < kSide * kSide; ++i) {
+      const auto left = a.begin() + i / kSide * kDepth;
+      const double exact =
+          std::inner_product(left, left + kDepth, b.begin() + i % kSide * kDepth, 0.0);
+      const double size = std::pow(10, i / kSide + i % kSide - 24);
+      errors += std::pow((c[i] - exact) / size, 2);
+      squares += std::pow(exact / size, 2);
+    }
+    EXPECT_LT(std::sqrt(errors / squares), 4e-4);
+  }
+}
+
+// A row times itself is the worst case, whether one value has its whole norm or all share it.
+TEST_P(Bf16Gemm, SumsNeverOverflow) {
+  constexpr int64_t kDepth = 1024;
+  for (const double value : {255.0, -255.0, 181.0, 128.0}) {
+    std::vector<double> rows(kSide * kDepth);
+    const auto count = [](int64_t row) { return smaller(kDepth, (row % 2 + 2) << (row / 2) >> 1); };
+    for (int64_t row = 0; row < kSide; ++row) std::fill_n(&rows[row * kDepth], count(row), value);
+    for (const std::vector<double>& c : products(rows, rows)) {
+      for (int64_t row = 0; row < kSide; ++row) {
+        const double exact = value * value * static_cast<double>(count(row));
+        ASSERT_NEAR(c[row * kSide + row], exact, 1e-4 * exact);
+      }
+    }
+  }
+}
+
+TEST_P(Bf16Gemm, ANonFiniteValueSpoilsItsOwnResultsAndNoOthers) {
+  constexpr int64_t kDepth = 41;
+  for (const double bad : {NAN, INFINITY, -INFINITY}) {
+    std::vector<double> a(kSide * kDepth, 1), b = a;
+    a[3 * kDepth + 40] = bad;
+    b[17 * kDepth + 7] = bad;
+    std::fill_n(&a[5 * kDepth], kDepth, 0);
+    for (const std::vector<double>& c : products(a, b)) {
+      for (int64_t i = 0; i < kSide * kSide; ++i) {
+        if (i / kSide == 3 || i % kSide == 17) {
+          ASSERT_FALSE(std::isfinite(c[i])) << i;
+        } else {
+          ASSERT_EQ(c[i], i / kSide == 5 ? 0 : kDepth) << i;
+        }
       }
     }
   }
@@ -114,24 +241,18 @@ TEST_P(CpuArithmetic, ExpIsAccurateOverItsWholeRange) {
   }
 }
 
-void check_onednn(DType dtype) {
+TEST(OneDnn, TakesItsCurrentKernelsForRaggedBlocks) {
+  const auto methods = cpu::supported_bf16_methods(*cpu::supported_kernel_tables().front());
+  if (std::ranges::count(methods, cpu::Bf16Method::kOneDnn) == 0)
+    GTEST_SKIP() << "this processor has no bf16 instructions";
   const std::unique_ptr<Device> device = make_device("avx2");
   std::mt19937 random(1);
-  for (const Shape& sizes : std::vector<Shape>{{1, 1, 1}, {1, 40, 9}, {33, 17, 70}}) {
-    for (unsigned form = 0; form < 8; ++form) {
-      const WholeProduct product(*device, random, sizes, dtype, form);
-      device->compute().synchronize();
-      cpu::onednn_gemm(product.gemm());
-      ASSERT_TRUE(product.is_right()) << "in form " << form;
-    }
+  for (unsigned form = 0; form < 32; ++form) {
+    if (form % 4 == 3) continue;  // no op transposes both operands
+    const WholeProduct product(*device, random, {77, 130, 99}, DType::kBF16, form);
+    EXPECT_THAT(cpu::onednn_kernel(product.gemm()), testing::StartsWith("brg"))
+        << "in form " << form;
   }
-}
-
-TEST(OneDnn, MultipliesFp32) { check_onednn(DType::kF32); }
-
-TEST(OneDnn, MultipliesBf16) {
-  if (!cpu::has_bf16_instructions()) GTEST_SKIP() << "this processor has no bf16 instructions";
-  check_onednn(DType::kBF16);
 }
 
 }  // namespace
