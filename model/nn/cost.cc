@@ -67,16 +67,8 @@ double attention_scratch(const Workload& work, const AttentionSite& site) {
     };
     return real(larger(bytes(false), bytes(work.with_backward)));
   }
-  // For each task at once: a block of scores and of weights, their gradients, and fp32 sums for the
-  // gradients of keys and values.
-  const Tiling& tiling = work.tiling;
-  const int64_t length = larger(site.queries, site.keys);
-  const int64_t tasks = tiling.small_tasks ? work.workers : heads.keys;
-  const int64_t height =
-      (tiling.small_tasks ? smaller(1 + length / 2048, 3) : 1) * tiling.attention_queries;
-  const double score = work.precision == DType::kF32 ? kWord : kWord + work.bytes(1);
-  return real(tasks) * (2 * score * real(smaller(length, height) * padded_width(length)) +
-                        kWord * real(length * (heads.size + heads.value_size)));
+  return real(ops::blocked_attention_scratch_bytes(heads, larger(site.queries, site.keys),
+                                                   work.precision, work.tiling, work.workers));
 }
 
 }  // namespace moiety

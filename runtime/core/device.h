@@ -15,6 +15,8 @@ struct Tiling {
   int64_t expert_rows;        // rows taken through an expert's GEMMs at once
   int64_t attention_queries;  // queries whose scores exist at once
   int64_t logits;             // elements of the output head that exist at once
+  // A block of queries meets its keys in runs that give about this many scores.
+  int64_t attention_scores = INT64_MAX;
   // Whether bf16 GEMMs are so much faster that several of them beat one in fp32.
   bool tensor_cores = false;
   // Whether one launch multiplies for all experts, with their sizes on the device. It takes bf16
@@ -22,8 +24,11 @@ struct Tiling {
   bool grouped_gemm = false;
 };
 
-inline constexpr Tiling kCpuTiling{
-    .small_tasks = true, .expert_rows = 768, .attention_queries = 64, .logits = 1 << 21};
+inline constexpr Tiling kCpuTiling{.small_tasks = true,
+                                   .expert_rows = 768,
+                                   .attention_queries = 64,
+                                   .logits = 1 << 21,
+                                   .attention_scores = 192 * 512};
 inline constexpr Tiling kGpuTiling{.small_tasks = false,
                                    .expert_rows = 1 << 17,
                                    .attention_queries = 512,

@@ -30,15 +30,22 @@ struct ScoreBlock {
 };
 
 // In fp32, `weights` may be the scores.
+//
+// If queries meet their keys a run at a time, `earlier` is their output so far, in fp32. The lse
+// then grows to cover this run too, and that output shrinks to its share.
 struct MaskedSoftmax {
   ScoreBlock block;
   Matrix weights;
+  Matrix earlier = {};
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     const auto score = block.masked(team, row);
     float* terms = block.scores.fp32_row(row);
-    const float top = team.max(block.keys, score);
-    const float total = team.sum(block.keys, [&](auto at) {
+    float* lse = block.lse + block.lse_index(row);
+    const float before = earlier.present() ? *lse : -kInfinity;
+    const float top = fmaxf(before, team.max(block.keys, score));
+    const float of_earlier = earlier.present() ? expf(before - top) : 0.0F;
+    const float total = of_earlier + team.sum(block.keys, [&](auto at) {
       const auto term = exp(score(at) - top);
       at.store(terms, term);
       return term;
@@ -46,31 +53,39 @@ struct MaskedSoftmax {
     const float share = 1.0F / total;
     auto* out = team.row(weights, row);
     team.each(block.keys, [&](auto at) { at.store(out, at.load(terms) * share); });
-    team.set(block.lse + block.lse_index(row), top + logf(total));
+    if (earlier.present()) {
+      float* sums = earlier.fp32_row(row);
+      team.each(earlier.stride,
+                [&](auto at) { at.store(sums, at.load(sums) * (of_earlier * share)); });
+      team.sync();
+    }
+    team.set(lse, top + logf(total));
   }
 };
 
-// dscores = weights · (dweights - weights · dweights) · scale. Rebuilds the weights first. In fp32,
-// `weights` may be the scores and `dscores` may be `dweights`.
+// dscores = weights · (dweights - out · dout) · scale, with the weights rebuilt. In fp32, `weights`
+// may be the scores and `dscores` may be `dweights`.
 struct MaskedSoftmaxBackward {
   ScoreBlock block;
   Matrix dweights;  // fp32
   Matrix weights, dscores;
+  Matrix out, dout;  // of the block's first head, with rows of `size` for each
+  int64_t size;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     const auto score = block.masked(team, row);
     const float lse = block.lse[block.lse_index(row)];
-    float* rebuilt = block.scores.fp32_row(row);
+    const int64_t query = row % block.queries;
+    const int64_t column = row / block.queries * block.head_step * size;
+    const float row_term =
+        dot(team, size, team.row(out, query) + column, team.row(dout, query) + column);
     const float* incoming = dweights.fp32_row(row);
-    const float row_term = team.sum(block.keys, [&](auto at) {
+    auto* rebuilt = team.row(weights, row);
+    auto* outgoing = team.row(dscores, row);
+    team.each(block.keys, [&, scale = block.scale](auto at) {
       const auto weight = exp(score(at) - lse);
+      at.store(outgoing, weight * (at.load(incoming) - row_term) * scale);
       at.store(rebuilt, weight);
-      return weight * at.load(incoming);
-    });
-    team.each(block.keys, [&](auto at) {
-      const auto weight = at.load(rebuilt);
-      at.store(team.row(dscores, row), weight * (at.load(incoming) - row_term) * block.scale);
-      at.store(team.row(weights, row), weight);
     });
   }
 };
@@ -117,10 +132,11 @@ struct ScoreBiasBackward {
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     float* dbiases = parts.fp32_row(row % block.queries) + kinds.entry(block, row);
     for (int64_t kind = 0; kind < kinds.count; ++kind) {
-      team.set(dbiases + kind, team.sum(block.keys, [&](auto at) {
+      const float total = team.sum(block.keys, [&](auto at) {
         return where_equal(at.load(kinds.of_keys), static_cast<float>(kind),
                            at.load(team.row(dscores, row)), 0.0F);
-      }) / block.scale);
+      });
+      team.each_index(1, [&](int64_t) { dbiases[kind] += total / block.scale; });
     }
   }
 };

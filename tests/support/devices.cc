@@ -47,10 +47,12 @@ class Poisoned : public Base {
 class GpuTiles final : public Poisoned<cpu::CpuDevice> {
  public:
   GpuTiles()
-      : Poisoned(cpu::Options{.tiling = {.small_tasks = false,
+      : Poisoned(cpu::Options{.bf16 = cpu::Bf16Method::kWidened,
+                              .tiling = {.small_tasks = false,
                                          .expert_rows = 24,
                                          .attention_queries = 16,
                                          .logits = 1,
+                                         .attention_scores = 1,
                                          .tensor_cores = true,
                                          .grouped_gemm = true}}) {}
   FusedAttention* fused_attention() override { return &attention_; }
@@ -70,6 +72,7 @@ cpu::Options cpu_options(const cpu::KernelTable* table) {
   tiling.expert_rows = 8;
   tiling.attention_queries = 16;
   tiling.logits = 1;
+  tiling.attention_scores = 1;
   return {.threads = kThreads, .kernels = table, .tiling = tiling};
 }
 

@@ -53,6 +53,10 @@ struct AttentionOptions {
 Var attention(Tape& tape, const Qkv& qkv, const std::vector<Span>& spans,
               const AttentionOptions& options = {});
 
+// What attention from GEMMs takes while it runs, if no span is longer than `length`.
+int64_t blocked_attention_scratch_bytes(const Heads& heads, int64_t length, DType precision,
+                                        const Tiling& tiling, int workers);
+
 // For generation. Copies each span's query rows of `x`, from `first_column` on, to the last of the
 // span's key rows in `cache`.
 void append_to_cache(const Tensor& cache, const Tensor& x, int64_t first_column,

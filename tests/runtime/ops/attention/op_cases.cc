@@ -197,6 +197,7 @@ std::vector<OpCase> attention_op_cases() {
       self_case("full_padded", {70, 5}, {2, 1, 8}, full),
       self_case("full_aligned", {128}, {1, 1, 8}, full),
       self_case("biased_window", {40, 9}, {4, 2, 4}, {.window = 11}, true),
+      self_case("runs_of_keys", {171}, {4, 1, 2, 3}, {.window = 120}, true, true),
       self_case("biased_aligned", {128}, {1, 1, 8}, {}, true),
       self_case("scaled", {20}, {2, 1, 8}, {.scale = 0.135F}),
       self_case("narrow_values", {18, 3}, {4, 2, 24, 16}),
