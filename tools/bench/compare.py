@@ -19,6 +19,7 @@ MOIETY = HERE.parent.parent / "build" / "moiety"
 WARM_STEPS = 2
 # These keep glibc from returning the peer's large buffers to the system after every op.
 PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+LIMITED_TO_AVX2 = os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,21 @@ class Workload:
         """For a peer's script."""
         sizes = [f"--batch={self.batch}", f"--length={self.length}", f"--steps={self.steps}"]
         return [str(self.config), str(self.tokens), f"--warm-steps={WARM_STEPS}", *sizes]
+
+
+@dataclass(frozen=True)
+class PeerSetting:
+    precision: str
+    experts: str
+
+    def __str__(self) -> str:
+        return f"{self.precision}, {self.experts}"
+
+    def arguments(self) -> list[str]:
+        return [f"--precision={self.precision}", f"--experts={self.experts}"]
+
+    def script(self) -> list[str]:
+        return [sys.executable, str(HERE / "peer.py"), *self.arguments()]
 
 
 @dataclass(frozen=True)
@@ -99,34 +115,42 @@ def time_script(work: Workload, script: Sequence[str]) -> Measurement:
     return Measurement(json.loads(output)["tokens_per_s"], peak)
 
 
+def peer_settings() -> list[PeerSetting]:
+    """Without bf16 instructions, PyTorch's bf16 is tens of times slower than its fp32."""
+    native = "avx512_bf16" in Path("/proc/cpuinfo").read_text() and not LIMITED_TO_AVX2
+    precisions = ["fp32", "bf16"] if native else ["fp32"]
+    return [PeerSetting(each, way) for each in precisions for way in ("grouped_mm", "eager")]
+
+
 def compare(work: Workload, rounds: int, lora_rank: int) -> None:
     adapters = [
         "model.hf_config=",
         f"model.pretrained={work.config.parent}",
         f"lora.rank={lora_rank}",
     ]
-    results: dict[str, list[Measurement]] = {}
+    ours: dict[str, list[Measurement]] = {"FP32": [], "BF16": []}
+    theirs: dict[PeerSetting, list[Measurement]] = {each: [] for each in peer_settings()}
     for _ in range(rounds):
-        results.setdefault("moiety", []).append(time_moiety(work, adapters if lora_rank else ()))
-        for experts in ("grouped_mm", "eager"):
-            peer = [
-                sys.executable,
-                str(HERE / "peer.py"),
-                f"--experts={experts}",
-                f"--lora-rank={lora_rank}",
-            ]
-            results.setdefault(f"transformers, {experts}", []).append(time_script(work, peer))
-    medians = {}
-    for name, measurements in results.items():
+        for precision, kept in ours.items():
+            settings = [f"precision={precision}", *(adapters if lora_rank else ())]
+            kept.append(time_moiety(work, settings))
+        for setting, kept in theirs.items():
+            kept.append(time_script(work, [*setting.script(), f"--lora-rank={lora_rank}"]))
+
+    def show(name: str, measurements: list[Measurement]) -> float:
         rates = [each.tokens_per_s for each in measurements]
-        medians[name] = statistics.median(rates)
         peak = max(each.peak_bytes for each in measurements) / 1e9
         print(
-            f"{work.config.stem:12} {name:26} {medians[name]:7.0f} tokens/s"
+            f"{work.config.stem:12} {name:32} {statistics.median(rates):7.0f} tokens/s"
             f" ({min(rates):.0f} to {max(rates):.0f}), {peak:.2f} GB"
         )
-    ours = medians.pop("moiety")
-    print(f"{work.config.stem:12} {ours / max(medians.values()):.2f} times the peer's best")
+        return statistics.median(rates)
+
+    fp32, bf16 = (show(f"moiety, {name}", kept) for name, kept in ours.items())
+    peers = {each: show(f"transformers, {each}", kept) for each, kept in theirs.items()}
+    in_fp32 = max(rate for each, rate in peers.items() if each.precision == "fp32")
+    print(f"{work.config.stem:12} FP32 is {fp32 / in_fp32:.2f} times the peer's best in fp32")
+    print(f"{work.config.stem:12} BF16 is {bf16 / max(peers.values()):.2f} times the peer's best")
 
 
 def main() -> None:

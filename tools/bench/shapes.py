@@ -3,7 +3,7 @@
 import json
 import statistics
 import subprocess
-import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,18 +13,21 @@ from typing import Any
 import numpy as np
 from compare import (
     HERE,
+    LIMITED_TO_AVX2,
     WARM_STEPS,
     Measurement,
+    PeerSetting,
     Workload,
     make_workload,
+    peer_settings,
     run,
     time_moiety,
     time_script,
 )
-from side_by_side import Row, as_peer, in_turn, ratio, summary
+from side_by_side import Row, as_peer, ratio, summary
 
-HEADER = ["Shape", "Batch", "moiety, tokens/s", "Peer, tokens/s", "Its experts", "Ratio"]
-HEADER += ["Share of peak", "GB, moiety / peer"]
+HEADER = ["Shape", "Batch", "moiety in BF16", "The peer's best", "Which is", "Ratio", "GB"]
+HEADER += ["Both in fp32", "Ratio", "Share of fp32's peak GFLOP/s"]
 EVERY_LOSS = tuple(f"loss.{x}=0.01" for x in ("importance", "diversity", "router_diversity", "z"))
 
 
@@ -95,7 +98,7 @@ def flops_per_token(work: Workload) -> float:
 
 def peak_meter(folder: Path) -> Callable[[], float]:
     program = folder / "peak"
-    compiler = ["g++", "-O2", "-march=native", "-fopenmp"]
+    compiler = ["g++", "-O2", f"-march={'haswell' if LIMITED_TO_AVX2 else 'native'}", "-fopenmp"]
     subprocess.run([*compiler, HERE / "peak.cc", "-o", program], check=True)
     return lambda: float(run([str(program)], {})[0]) * 1e9
 
@@ -107,38 +110,45 @@ def train_as_peer(arguments: list[str]) -> Measurement:
     return Measurement(peer.measure(options, options.batch)["tokens_per_s"], peer.peak_resident())
 
 
-def time_peer(work: Workload, experts: str, whole_process: bool) -> Measurement:
+def time_peer(work: Workload, setting: PeerSetting, whole_process: bool) -> Measurement:
     if whole_process:
-        return time_script(work, [sys.executable, str(HERE / "peer.py"), f"--experts={experts}"])
-    return as_peer(train_as_peer, [*work.arguments(), f"--experts={experts}"])
+        return time_script(work, setting.script())
+    return as_peer(train_as_peer, [*work.arguments(), *setting.arguments()])
 
 
 def compare_shape(shape: Shape, folder: Path, rounds: int, peak: Callable[[], float]) -> Row:
     work = workload_of(shape, folder)
     # A forked process leaves out some of PyTorch's own memory.
     whole_process = shape.name == shape.base
-    ours = [time_moiety(work, shape.settings)]
-    tries = {name: time_peer(work, name, whole_process) for name in ("grouped_mm", "eager")}
-    best = max(tries, key=lambda name: tries[name].tokens_per_s)
-    theirs = [tries[best]]
-    peaks = [peak()]
-    sides = [
-        partial(time_moiety, work, shape.settings),
-        partial(time_peer, work, best, whole_process),
-    ]
-    for _ in range(rounds - 1):
-        for kept, [result] in zip((ours, theirs), in_turn(sides, 1), strict=True):
-            kept.append(result)
+    results: dict[str | PeerSetting, list[Measurement]] = defaultdict(list)
+
+    def rates(side: str | PeerSetting) -> list[float]:
+        return [each.tokens_per_s for each in results[side]]
+
+    settings = peer_settings()
+    peaks = []
+    for _ in range(rounds):
+        for precision in ("FP32", "BF16"):
+            own = [*shape.settings, f"precision={precision}"]
+            results[precision].append(time_moiety(work, own))
+        for setting in settings:
+            results[setting].append(time_peer(work, setting, whole_process))
         peaks.append(peak())
-    rates, peer_rates = ([each.tokens_per_s for each in side] for side in (ours, theirs))
-    share = statistics.median(rates) * flops_per_token(work) / statistics.median(peaks)
-    memory = (max(each.peak_bytes for each in side) / 1e9 for side in (ours, theirs))
+        # Only the faster way to run experts, in each precision, goes on to further rounds.
+        settings.sort(key=lambda each: statistics.median(rates(each)))
+        settings = list({each.precision: each for each in settings}.values())
+    best = max(settings, key=lambda each: statistics.median(rates(each)))
+    in_fp32 = next(each for each in settings if each.precision == "fp32")
+    share = statistics.median(rates("FP32")) * flops_per_token(work) / statistics.median(peaks)
+    memory = (max(each.peak_bytes for each in results[side]) / 1e9 for side in ("BF16", best))
     return [
         *(shape.name, f"{shape.batch} × {shape.length}"),
-        *(summary(rates, ",.0f"), summary(peer_rates, ",.0f"), f"`{best}`"),
-        f"**{ratio(rates, peer_rates):.2f}**",
-        f"{share:.0%} of {statistics.median(peaks) / 1e9:.0f} GFLOP/s",
+        *(summary(rates("BF16"), ",.0f"), summary(rates(best), ",.0f"), str(best)),
+        f"**{ratio(rates('BF16'), rates(best)):.2f}**",
         "{:.2f} / {:.2f}".format(*memory),
+        f"{statistics.median(rates('FP32')):,.0f} / {statistics.median(rates(in_fp32)):,.0f}",
+        f"**{ratio(rates('FP32'), rates(in_fp32)):.2f}**",
+        f"{share:.0%} of {statistics.median(peaks) / 1e9:.0f}",
     ]
 
 

@@ -6,7 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from compare import HERE
+from compare import HERE, LIMITED_TO_AVX2
 from side_by_side import Row
 
 PAGE = HERE.parent.parent / "docs" / "performance.md"
@@ -20,7 +20,10 @@ def line_of(row: Row) -> str:
 
 def write_table(section: str, header: Row, names: list[str], measured: dict[str, str]) -> None:
     """A row that was not measured again stays as it is."""
-    before, opening, rest = PAGE.read_text().partition(f"<!-- {section} -->\n")
+    mark = f"<!-- {section}{', AVX2' if LIMITED_TO_AVX2 else ''} -->\n"
+    before, opening, rest = PAGE.read_text().partition(mark)
+    if not opening:
+        return
     table, closing, after = rest.partition("<!-- end -->")
     rows = {line.split(" | ")[0][2:]: line for line in table.splitlines()} | measured
     lines = [line_of(header), "|" + "---|" * len(header)]
