@@ -5,24 +5,14 @@ import json
 
 import pytest
 import torch
-from hf_support import (
-    BATCH,
-    LENGTH,
-    SAMPLES,
-    STEPS,
-    Workspace,
-    logits_of,
-    loss_of,
-    random_model,
-    rope,
-    yarn,
-)
+from hf_support import LENGTH, Workspace, logits_of, loss_of, random_model, rope, yarn
+from reference_steps import adamw, assert_close, take_steps
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
-# With a smaller one, AdamW turns the rounding error of a gradient near 0 into a visible step:
-# one of Mistral's is 2e-7 here, among others of 2e-2.
+# Larger than usual, since one of Mistral's gradients is 2e-7 here, among others of 2e-2.
 EPSILON = 1e-5
+train = functools.partial(take_steps, make_optimizer=functools.partial(adamw, epsilon=EPSILON))
 ONLY_LANGUAGE = ["model.pretrained=start", "loss.balance=0", f"optimizer.epsilon={EPSILON}"]
 LLAMA3 = rope(
     "llama3",
@@ -55,36 +45,11 @@ def save(model, folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def train(parameters, losses_of):
-    """`losses_of` gives a batch's metrics, among them the loss."""
-    decays = {weight: weight.ndim > 1 and "bias" not in name for name, weight in parameters}
-    groups = [
-        dict(params=[weight for weight in decays if decays[weight] == wanted], weight_decay=decay)
-        for wanted, decay in ((True, 0.1), (False, 0))
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)
-    metrics = []
-    for batch in SAMPLES.split(BATCH):
-        step = losses_of(batch)
-        optimizer.zero_grad()
-        step["loss"].backward()
-        step["grad_norm"] = torch.nn.utils.clip_grad_norm_(list(decays), 1)
-        optimizer.step()
-        metrics.append({name: value.item() for name, value in step.items()})
-    return metrics
-
-
-def largest_gaps(metrics, expected):
-    assert len(metrics) == len(expected) == STEPS
-    pairs = list(zip(metrics, expected, strict=True))
-    return {name: max(abs(ours[name] - step[name]) for ours, step in pairs) for name in expected[0]}
-
-
 @functools.cache
 def reference(name):
     family, settings = CASES[name]
     model = random_model(family, **settings)
-    metrics = train(model.named_parameters(), lambda batch: dict(loss=loss_of(model, batch)))
+    metrics = train(model, lambda batch: dict(loss=loss_of(model, batch)))
     return metrics, logits_of(model).detach()
 
 
@@ -96,12 +61,10 @@ def test_steps_and_exported_logits_agree(tmp_path, name, ranks):
     model = random_model(family, **settings)
     save(model, tmp_path / "start", model_type="kimi_k2" if name == "kimi_k2" else family)
     work = Workspace(tmp_path)
-    gaps = largest_gaps(work.train(*ONLY_LANGUAGE, ranks=ranks), expected)
+    assert_close(work.train(*ONLY_LANGUAGE, ranks=ranks), expected)
     exported = work.export()
     assert exported.config.model_type == family
-    gaps["logits"] = (logits_of(exported) - expected_logits).abs().max().item()
-    print(name, ranks, {key: f"{gap:.1e}" for key, gap in gaps.items()})
-    assert all(gap < 1e-4 for gap in gaps.values()), gaps
+    assert (logits_of(exported) - expected_logits).abs().max() < 1e-4
 
 
 def test_an_indexer_that_would_leave_keys_out_is_refused(tmp_path):
@@ -171,10 +134,7 @@ def test_multi_token_prediction_follows_transformers(tmp_path, family, depths, r
         return dict(loss=lm_loss + 0.3 * mtp_loss, lm_loss=lm_loss, mtp_loss=mtp_loss)
 
     metrics = Workspace(tmp_path).train(*ONLY_LANGUAGE, "loss.mtp=0.3", ranks=ranks)
-    expected = train([*model.named_parameters(), *ahead.layers.named_parameters()], losses_of)
-    gaps = largest_gaps(metrics, expected)
-    print(family, {key: f"{gap:.1e}" for key, gap in gaps.items()})
-    assert all(gap < 1e-4 for gap in gaps.values()), gaps
+    assert_close(metrics, train(torch.nn.ModuleList([model, ahead.layers]), losses_of))
 
 
 def test_a_branch_may_scale_rope_but_a_resume_may_not(tmp_path):

@@ -5,11 +5,10 @@ import itertools
 
 import pytest
 import torch
-from hf_support import BATCH, LENGTH, SAMPLES, STEPS, Workspace, logits_of, loss_of, random_model
+from hf_support import BATCH, LENGTH, Workspace, logits_of, loss_of, random_model
+from reference_steps import EPSILON, assert_close, take_steps
 
 WEIGHTS = dict(balance=0.02, importance=0.03, diversity=0.1, router_diversity=0.05, z=0.004)
-# With a smaller one, AdamW turns the rounding error of a gradient near 0 into a visible step.
-EPSILON = 1e-6
 
 
 def mean_squared_cosine(rows):
@@ -57,13 +56,8 @@ def train_reference(family, diversity):
         moe = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
         if hasattr(moe, "experts"):
             moe.register_forward_pre_hook(lambda block, x: layers.append((block, x[0])))
-    groups = [
-        dict(params=[p for p in model.parameters() if p.ndim > 1], weight_decay=0.1),
-        dict(params=[p for p in model.parameters() if p.ndim == 1], weight_decay=0),
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)
-    metrics = []
-    for batch in SAMPLES.split(BATCH):
+
+    def terms_of(batch):
         layers.clear()
         step = dict(lm_loss=loss_of(model, batch))
         step["loss"] = step["lm_loss"]
@@ -72,11 +66,9 @@ def train_reference(family, diversity):
             if weight != 0:
                 step[f"{name}_loss"] = torch.stack([layer[name] for layer in terms]).mean()
                 step["loss"] = step["loss"] + weight * step[f"{name}_loss"]
-        optimizer.zero_grad()
-        step["loss"].backward()
-        step["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        metrics.append({name: value.item() for name, value in step.items()})
+        return step
+
+    metrics = take_steps(model, terms_of)
     layers.clear()
     logits = logits_of(model).detach()
     # At a tie, rounding decides which expert a token gets, and either is right.
@@ -102,16 +94,8 @@ def test_steps_and_exported_logits_agree(tmp_path, family, ranks):
         *(f"loss.{name}={weight}" for name, weight in weights.items()),
         ranks=ranks,
     )
-    assert len(metrics) == len(expected) == STEPS
-    gaps = {
-        name: max(
-            abs(ours[name] - step[name]) for ours, step in zip(metrics, expected, strict=True)
-        )
-        for name in expected[0]
-    }
+    assert_close(metrics, expected)
     exported = work.export("--shard-gb", "4e-5")
     assert exported.config.model_type == family
     assert (~clear).sum() <= 2
-    gaps["logits"] = (logits_of(exported) - expected_logits)[clear].abs().max().item()
-    print(family, ranks, {name: f"{gap:.1e}" for name, gap in gaps.items()})
-    assert all(gap < 1e-4 for gap in gaps.values()), gaps
+    assert (logits_of(exported) - expected_logits)[clear].abs().max() < 1e-4

@@ -7,11 +7,12 @@ import peft
 import pytest
 import test_hf_published as published
 import torch
-from hf_support import BATCH, FAMILIES, SAMPLES, Workspace, load, logits_of, loss_of, random_model
+from hf_support import FAMILIES, SAMPLES, Workspace, load, logits_of, loss_of, random_model
+from reference_steps import BATCHES, EPSILON, assert_close, take_steps
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-STEPS, EPSILON = 3, 1e-6
+STEPS = 3
 TUNE = ["model.pretrained=start", f"train.steps={STEPS}", f"optimizer.epsilon={EPSILON}"]
 TUNE += ["loss.balance=0", "optimizer.weight_decay=0.1"]
 FRESH = [*TUNE, "lora.rank=3", "optimizer.learning_rate=0.02"]
@@ -44,23 +45,6 @@ def with_adapter(path, folder):
     return peft.PeftModel.from_pretrained(load(path / "start"), path / folder, is_trainable=True)
 
 
-def train_in_pytorch(model):
-    learning = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [
-        dict(params=[p for p in learning if p.ndim > 1], weight_decay=0.1),
-        dict(params=[p for p in learning if p.ndim == 1], weight_decay=0),
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)
-    figures = []
-    for batch in SAMPLES.split(BATCH)[:STEPS]:
-        optimizer.zero_grad()
-        loss = loss_of(model, batch)
-        loss.backward()
-        figures += [loss.item(), torch.nn.utils.clip_grad_norm_(learning, 1).item()]
-        optimizer.step()
-    return figures
-
-
 def figures_of(metrics):
     return [step[key] for step in metrics for key in ("loss", "grad_norm")]
 
@@ -72,10 +56,10 @@ def assert_same_logits(model, expected):
 
 
 def check_training_and_exports(path, model, *overrides, ranks=1):
-    expected = train_in_pytorch(model)
+    expected = take_steps(model, lambda batch: dict(loss=loss_of(model, batch)), BATCHES[:STEPS])
     work = Workspace(path)
     metrics = work.train(*TUNE, "lora.adapter=first", *overrides, ranks=ranks)
-    assert figures_of(metrics) == pytest.approx(expected, abs=1e-4)
+    assert_close(metrics, expected)
     assert metrics[-1]["validation_loss"] == pytest.approx(loss_of(model).item(), abs=1e-4)
     logits = logits_of(model).detach()
     assert (logits - logits_of(load(path / "start"))).abs().max() > 0.1

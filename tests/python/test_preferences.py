@@ -17,13 +17,12 @@ from hf_support import (
     logits_of,
     random_model,
 )
+from reference_steps import BATCHES, EPSILON, assert_close, take_steps
 from small_tokenizers import SPECS
 from test_lora import SHIFTING, adapted
 from torch.nn import functional
 
 STEPS, BETA, TEMPERATURE, WEIGHT = 4, 0.3, 2.0, 0.7
-# With a smaller one, AdamW turns the rounding error of a gradient near 0 into a visible step.
-EPSILON = 1e-6
 SETTINGS = ["model.pretrained=start", f"train.steps={STEPS}", f"optimizer.epsilon={EPSILON}"]
 SETTINGS += ["loss.balance=0", "train.micro_batch=2"]
 DISTILL = ["loss.distill.teacher=teacher", f"loss.distill.temperature={TEMPERATURE}"]
@@ -92,38 +91,15 @@ def distillation_terms(logits, taught, targets):
     return terms | dict(loss=terms["lm_loss"] + WEIGHT * terms["distill_loss"])
 
 
-def take_steps(model, terms_of_step):
-    learning = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [
-        dict(params=[weight for weight in learning if weight.ndim > 1], weight_decay=0.1),
-        dict(params=[weight for weight in learning if weight.ndim == 1], weight_decay=0),
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)
-    metrics = []
-    for step in range(STEPS):
-        terms = terms_of_step(step)
-        optimizer.zero_grad()
-        terms["loss"].backward()
-        terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(learning, 1)
-        optimizer.step()
-        metrics.append({name: value.item() for name, value in terms.items()})
-    return metrics
-
-
-def assert_close(metrics, expected):
-    gaps = {}
-    for ours, step in zip(metrics, expected, strict=True):
-        for name, value in step.items():
-            gaps[name] = max(gaps.get(name, 0), abs(ours[name] - value))
-    print({name: f"{gap:.1e}" for name, gap in gaps.items()})
-    assert all(gap < 1e-4 for gap in gaps.values()), gaps
+def batches_of(rows):
+    return [rows[step * BATCH :][:BATCH] for step in range(STEPS)]
 
 
 def check_dpo(path, model, ranks, *overrides):
     """Half of the steps are those of a resumed job, with pairs that the first did not score."""
     reference = copy.deepcopy(model)
     expected = take_steps(
-        model, lambda step: dpo_terms(model, reference, (PAIRS * 2)[step * BATCH :][:BATCH])
+        model, lambda pairs: dpo_terms(model, reference, pairs), batches_of(PAIRS * 2)
     )
     held_out = dpo_terms(model, reference, HELD_OUT)
     expected[-1] |= {f"validation_{name}": value.item() for name, value in held_out.items()}
@@ -197,7 +173,7 @@ def test_distillation_steps_agree(tmp_path, family, teachers, ranks):
         logits, taught = (logits_of(each, samples).flatten(0, 1) for each in (model, teacher))
         return distillation_terms(logits, taught, samples[:, 1:].flatten())
 
-    expected = take_steps(model, lambda step: terms_of(SAMPLES.split(BATCH)[step]))
+    expected = take_steps(model, terms_of, BATCHES[:STEPS])
     last = terms_of(SAMPLES)
     expected[-1]["validation_loss"] = last["lm_loss"].item()
     expected[-1]["validation_distill_loss"] = last["distill_loss"].item()
@@ -215,8 +191,7 @@ def test_distillation_on_answers_only(tmp_path):
     ]
     write_rows(tmp_path / "rows.jsonl", rows)
 
-    def terms_of_step(step):
-        batch = rows[step * BATCH :][:BATCH]
+    def terms_of(batch):
         logits, taught = (
             torch.cat([answer_logits(each, row["prompt"], row["text"]) for row in batch])
             for each in (model, teacher)
@@ -225,7 +200,7 @@ def test_distillation_on_answers_only(tmp_path):
         return distillation_terms(logits, taught, targets)
 
     metrics = Workspace(tmp_path).train(*SETTINGS, *DISTILL, "data.train.path=rows.jsonl", ranks=2)
-    assert_close(metrics, take_steps(model, terms_of_step))
+    assert_close(metrics, take_steps(model, terms_of, batches_of(rows)))
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(tmp_path):
