@@ -2,13 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "launcher/config/gpu_settings.h"
 #include "launcher/config/preferences.h"
-#include "launcher/memory/paths.h"
+#include "launcher/memory/pass_memory.h"
 #include "launcher/memory/teacher_memory.h"
 #include "model/config/media_shape.h"
 #include "parallel/sharding/buckets.h"
@@ -23,71 +19,12 @@ namespace {
 constexpr double kShareOfGaps = 0.25;
 constexpr double kLeastGaps = 32 << 20;
 
-GroupShape largest_group(const ExpertLayout& layout) {
-  GroupShape largest;
-  for (int index = 0; index < layout.ep_groups(); ++index) {
-    const Range group = layout.ep_group(index);
-    std::map<int, int64_t> ranks_by_host;
-    for (auto rank = static_cast<int>(group.begin); rank < group.end; ++rank)
-      ++ranks_by_host[layout.host_of(rank)];
-    const int64_t hosts = std::ssize(ranks_by_host);
-    largest.ranks = larger(largest.ranks, group.size());
-    largest.hosts = larger(largest.hosts, hosts);
-    if (hosts == 1 || hosts == group.size()) continue;
-    // The relays of the host with the fewest ranks have the most senders.
-    int64_t fewest = group.size();
-    for (const auto& [host, ranks] : ranks_by_host) fewest = smaller(fewest, ranks);
-    int64_t senders = 0;
-    for (const auto& [host, ranks] : ranks_by_host) senders += divide_up(ranks, fewest);
-    largest.senders = larger(largest.senders, senders);
-  }
-  return largest;
-}
-
-// Rows of JSONL or tar files attend separately. A plan reads no data, so it goes by their names.
-bool may_have_short_documents(const config::Run& run) {
-  const auto may_have_rows = [](const config::Source& source) {
-    const std::string path = absl::AsciiStrToLower(source.path());
-    return absl::StrContains(path, "json") || absl::StrContains(path, ".tar") ||
-           path.ends_with('*');
-  };
-  return run.data().isolate_documents() || takes_media(run.model()) ||
-         std::ranges::any_of(run.data().train(), may_have_rows) ||
-         std::ranges::any_of(run.data().validation(), may_have_rows);
-}
-
 // The most experts that a rank starts with in a layer. The first group is a small one.
 int64_t starting_experts(const ExpertLayout& layout) {
   return divide_up(layout.experts(), layout.ep_group(0).size());
 }
 
 }  // namespace
-
-Workload training_workload(const config::Run& run, const Resources& ranks, const Choices& choices,
-                           ItemCounts items) {
-  const auto is_fused = [&run, &ranks](const AttentionSite& site) {
-    return ranks.gpu_capability > 0 &&
-           attention_is_fused(run, ranks.precision, {ranks.gpu_capability}, site);
-  };
-  Tiling tiling = ranks.tiling;  // `plan` has no device to ask
-  tiling.grouped_gemm = ranks.gpu_capability > 0 &&
-                        fast_paths_of(run.gpu())
-                            .grouped_gemm_obstacle(ranks.gpu_capability, GpuKind{}.libraries)
-                            .empty();
-  return {.sequences = choices.micro_batch,
-          .length = run.data().sequence_length(),
-          .items = items,
-          .packed = may_have_short_documents(run),
-          .keeps_expert_outputs = run.model().router().top_k() > 1 && run.loss().diversity() != 0,
-          .precision = ranks.precision,
-          .tiling = tiling,
-          .workers = ranks.workers,
-          .is_fused = is_fused,
-          .repeatable = run.gpu().attention() == config::Gpu::REPEATABLE,
-          .options = choices.options,
-          .group = largest_group(choices.layout),
-          .items_in_sequence = items.sides};
-}
 
 // Bytes of the optimizer's state for the routed experts.
 struct MemoryModel::ExpertState {
@@ -137,14 +74,7 @@ void MemoryModel::count_in_slot(const Parameter& parameter) {
 }
 
 double MemoryModel::most_load(const ExpertLayout& layout) const {
-  if (purpose_.kind == Purpose::Kind::kGeneration) return 1;
-  const GroupShape group = largest_group(layout);
-  const double k = model_.router().top_k();
-  const double slots = layout.slots_of(layout.ranks() - 1);
-  const double in_small_group =
-      real(layout.ep_group(0).size()) * std::min<double>(k, layout.slots_of(0)) / k;
-  return std::max(
-      {1.0, real(group.ranks) * std::min(k, slots) / k, in_small_group, real(group.senders)});
+  return PassMemory(run_, ranks_, purpose_, outline_).most_load(layout);
 }
 
 // A rank owns at most one share of an expert for each expert-parallel group. Rebalancing may fill
@@ -223,81 +153,6 @@ double MemoryModel::between_passes(const Choices& choices, bool with_moves) cons
   return std::max(bytes, with_moves ? moved_ * slot_ * layout.slots_of(0) / layout.ep_groups() : 0);
 }
 
-// What any pass takes beyond the model's own cost.
-double MemoryModel::for_lora(const Choices& choices, double load) const {
-  if (!is_on(run_.lora())) return 0;
-  Workload work = training_workload(run_, ranks_, choices, purpose_.items);
-  work.load = load;
-  if (purpose_.kind == Purpose::Kind::kGeneration) {
-    work.sequences = purpose_.prompts * (is_latent(model_) ? heads_of(model_).queries : 1);
-    work.length = purpose_.prompt_length;
-  }
-  return lora_cost(outline_.parameters, model_, work, choices.layout.slots_of(0)).scratch;
-}
-
-// The cache, and the pass over the prompts. Their heads' answers may use the library's attention.
-double MemoryModel::generation(Workload pass) const {
-  pass.sequences = purpose_.prompts;
-  pass.length = purpose_.prompt_length;
-  pass.packed = true;
-  const double for_heads = outline_.decoder.cost(pass).peak();
-  pass.is_fused = Workload().is_fused;
-  const Cost cached = outline_.decoder.cost(pass);
-  // A position also has its modality, its scores and its angles, and each prompt its logits.
-  const Heads heads = heads_of(model_);
-  const double position =
-      real(purpose_.prompts) * (cached.cache + kWord) +
-      4 * kWord * real(larger(heads.keys, ranks_.workers) + heads.size) +
-      (is_latent(model_) ? 2 * kWord * real(heads.queries * ranks_.workers) : 0);
-  return std::max(for_heads, cached.peak()) + real(purpose_.cache_length) * position +
-         kWord * real(purpose_.prompts) * model_.vocabulary();
-}
-
-double MemoryModel::passes(const Choices& choices, double load, bool worst_routing) const {
-  const ExpertLayout& layout = choices.layout;
-  Workload training = training_workload(run_, ranks_, choices, purpose_.items);
-  training.load = load;
-  training.worst_routing = worst_routing;
-  // The other passes take a whole micro-batch at once, under the limit on rows that a half has.
-  Workload whole = training;
-  whole.options.halves = whole.keeps_expert_outputs = whole.with_backward = false;
-  if (purpose_.kind == Purpose::Kind::kGeneration) return generation(whole);
-  if (choices.options.halves && load < most_load(layout)) {
-    whole.load *= real(divide_up(choices.micro_batch, 2)) / real(choices.micro_batch);
-  }
-  double bytes = outline_.decoder.cost(whole).peak();
-  if (trains()) bytes = std::max(bytes, outline_.decoder.cost(training).peak());
-  if (trains() && run_.diagnostics().every() > 0) {
-    Workload probing = whole;
-    probing.keeps_expert_outputs = model_.router().top_k() > 1;
-    const double widened = kWord * whole.tokens() * model_.width();
-    bytes = std::max(bytes, outline_.decoder.cost(probing).peak() + widened);
-  }
-  if (model_.heads().contrastive_width() == 0) return bytes;
-  // The contrastive loss's passes. Every rank has all embeddings, and its own scores.
-  whole.with_backward = trains();
-  const double pairs = real(larger(run_.train().global_batch(), purpose_.validation_samples));
-  const double own = std::max(256.0, real(divide_up(run_.train().global_batch(), layout.ranks())));
-  return std::max(bytes, outline_.decoder.cost(whole).peak()) +
-         kWord * pairs * (4.0 * model_.heads().contrastive_width() + std::min(own, pairs));
-}
-
-// A rank holds its whole share of a step, and reads the next one meanwhile.
-double MemoryModel::samples(const ExpertLayout& layout) const {
-  if (!trains()) return 0;
-  // A token has an id, a target, a weight and a modality, in lists that grow by doubling.
-  constexpr double kTokenBytes = 2 * 13;
-  constexpr double kSampleBytes = 256;
-  double each =
-      kSampleBytes + kTokenBytes * real(purpose_.items.sides * run_.data().sequence_length());
-  for (const Modality modality : kMedia) {
-    const MediaShape shape(model_, modality);
-    if (shape.enabled())
-      each += kWord * real(shape.patches(shape.most_frames()) * shape.patch_width());
-  }
-  return 2 * each * real(divide_up(run_.train().global_batch(), layout.ranks()));
-}
-
 // All but what depends on the passes.
 MemoryUse MemoryModel::use_in_stage(const Choices& choices, const TrainableCounts& learning) const {
   const ExpertLayout& layout = choices.layout;
@@ -362,19 +217,17 @@ MemoryUse MemoryModel::use(const Choices& choices, double load_limit) const {
     use.*part = std::ranges::max(stages, {}, part).*part;
 
   const ExpertLayout& layout = choices.layout;
-  use.samples = samples(layout);
+  const PassMemory passes(run_, ranks_, purpose_, outline_);
+  use.samples = passes.samples(layout);
   const double even =
       layout.experts() == 0
           ? 1
           : real(starting_experts(layout) * layout.ep_group(0).size()) / layout.experts();
   const bool moves = run_.parallel().rebalance_every() > 0 && layout.ep_groups() < layout.ranks();
-  const auto at_load = [&](double load, bool worst_routing) {
-    return passes(choices, load, worst_routing) + for_lora(choices, load);
-  };
-  use.activations =
-      std::max(at_load(std::min(even, load_limit), false), between_passes(choices, false));
-  const double at_worst =
-      std::max({use.activations, at_load(load_limit, true), between_passes(choices, moves)});
+  use.activations = std::max(passes.peak(choices, std::min(even, load_limit), false),
+                             between_passes(choices, false));
+  const double at_worst = std::max(
+      {use.activations, passes.peak(choices, load_limit, true), between_passes(choices, moves)});
   use.uneven_load += at_worst - use.activations;
   if (teacher_) teacher_->add_to(use, choices);
   use.gaps = kLeastGaps + kShareOfGaps * (use.activations + use.uneven_load);

@@ -63,10 +63,6 @@ struct Choices {
   bool saves_in_background = false;
 };
 
-// A micro-batch of the run's training, with an even load.
-Workload training_workload(const config::Run& run, const Resources& ranks, const Choices& choices,
-                           ItemCounts items);
-
 // In bytes, on the fullest rank.
 struct MemoryUse {
   // On the device, with an even load.
@@ -111,12 +107,8 @@ class MemoryModel {
   ExpertState expert_state(const Choices& choices, const TrainableCounts& learning,
                            bool after_moves) const;
   MemoryUse use_in_stage(const Choices& choices, const TrainableCounts& learning) const;
-  double passes(const Choices& choices, double load, bool worst_routing) const;
   double between_passes(const Choices& choices, bool with_moves) const;
-  double for_lora(const Choices& choices, double load) const;
   double buffers(const Choices& choices, const TrainableCounts& learning) const;
-  double generation(Workload pass) const;
-  double samples(const ExpertLayout& layout) const;
   bool trains() const { return purpose_.trains(); }
 
   const config::Run& run_;

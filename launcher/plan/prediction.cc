@@ -4,6 +4,7 @@
 #include <set>
 
 #include "launcher/config/preferences.h"
+#include "launcher/memory/pass_memory.h"
 #include "launcher/memory/trainable.h"
 
 namespace moiety {
