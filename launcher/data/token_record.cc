@@ -67,14 +67,19 @@ std::vector<fs::path> files_if_any(const config::Source& source) {
   }
 }
 
+std::vector<TokenRecord> records_of(const config::Source& source) {
+  std::vector<TokenRecord> records;
+  for (const fs::path& file : files_if_any(source)) {
+    if (auto record = record_of(file)) records.push_back(std::move(*record));
+  }
+  return records;
+}
+
 std::vector<TokenRecord> records_of(
     const google::protobuf::RepeatedPtrField<config::Source>& sources) {
   std::vector<TokenRecord> records;
-  for (const config::Source& source : sources) {
-    for (const fs::path& file : files_if_any(source)) {
-      if (auto record = record_of(file)) records.push_back(std::move(*record));
-    }
-  }
+  for (const config::Source& source : sources)
+    std::ranges::move(records_of(source), std::back_inserter(records));
   return records;
 }
 
@@ -120,9 +125,7 @@ std::optional<std::string> origin_of_row(const std::string& file, int64_t row) {
 
 int64_t malformed_rows_before(const config::Source& source) {
   int64_t rows = 0;
-  google::protobuf::RepeatedPtrField<config::Source> alone;
-  *alone.Add() = source;
-  for (const TokenRecord& record : records_of(alone)) rows += record.malformed_rows;
+  for (const TokenRecord& record : records_of(source)) rows += record.malformed_rows;
   return rows;
 }
 

@@ -1,7 +1,8 @@
 #include "launcher/job/row_survey.h"
 
-#include "launcher/data/dataset.h"
 #include "launcher/data/formats.h"
+#include "launcher/data/source_kinds.h"
+#include "launcher/data/token_record.h"
 
 namespace moiety {
 
@@ -14,14 +15,15 @@ RowSurvey survey_rows(config::Run run, int32_t least_length, int32_t most_length
   const config::Data given = run.data();
   run.clear_data();
   run.mutable_data()->set_sequence_length(most_length);
+  const Preparation preparation(run, false, SourcePart());
   RowSurvey survey;
   int64_t length = least_length;
   for (const auto* sources : {&given.train(), &given.validation()}) {
+    check_token_records(*sources, run);
     for (const config::Source& source : *sources) {
       if (!holds_whole_rows(source, run)) continue;
-      google::protobuf::RepeatedPtrField<config::Source> alone;
-      *alone.Add() = source;
-      const SourceSize extent = Dataset(alone, run).extent();
+      Findings unreported;  // the dataset that is opened next finds the same
+      const SourceSize extent = open_source(source, run, preparation, unreported)->extent();
       if (extent.longest > length) length = divide_up(extent.longest, kRoundedTo) * kRoundedTo;
       if (sources != &given.train()) continue;
       survey.fewest_rows =
