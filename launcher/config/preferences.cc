@@ -11,10 +11,9 @@ namespace {
 
 void resolve_dpo(config::Run& run) {
   constexpr double kUsualBeta = 0.1;  // the paper's, and TRL's
-  const config::Loss& loss = *run.mutable_loss();
-  if (loss.has_dpo() && !loss.dpo().has_beta())
-    run.mutable_loss()->mutable_dpo()->set_beta(kUsualBeta);
   if (!uses_dpo(run)) return;
+  config::Loss& loss = *run.mutable_loss();
+  if (!loss.dpo().has_beta()) loss.mutable_dpo()->set_beta(kUsualBeta);
   if (!run.model().heads().language()) refuse("loss.dpo needs model.heads.language=true");
   for (const auto& [is_set, name] :
        {std::pair(!loss.distill().teacher().empty(), "loss.distill.teacher"),

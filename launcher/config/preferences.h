@@ -5,7 +5,10 @@
 
 namespace moiety {
 
-inline bool uses_dpo(const config::Run& run) { return run.loss().dpo().beta() > 0; }
+// An empty `dpo {}` turns it on.
+inline bool uses_dpo(const config::Run& run) {
+  return run.loss().has_dpo() && (!run.loss().dpo().has_beta() || run.loss().dpo().beta() > 0);
+}
 // False until a `Teacher` has been opened, which only `train` and `plan` do.
 inline bool has_teacher(const config::Run& run) {
   return run.loss().distill().has_teacher_settings();

@@ -20,7 +20,7 @@ std::optional<checkpoint::Manifest> earlier_manifest(const config::Run& run);
 // The same, but a branch has one only if it takes the optimizer.
 std::optional<checkpoint::Manifest> continued_manifest(const config::Run& run);
 
-// Sets an unset `checkpoint.branch_optimizer`. DPO must be resolved.
+// Sets an unset `checkpoint.branch_optimizer`, on which `continued_manifest` depends.
 void resolve_branch(config::Run& run, std::vector<std::string>& notices);
 
 }  // namespace moiety

@@ -46,11 +46,13 @@ void choose_fine_tuning_defaults(const config::Run& given, config::Run& run,
   const bool wants_balancing =
       asked.has_selection_bias() || (asked.has_bias_rate() && asked.bias_rate() > 0);
   if (!run.model().router().selection_bias() || wants_balancing) return;
-  // A run that has begun keeps what it began with.
-  if (const config::Run stored = run_in_output(run); stored.model().has_pretrained()) {
+  // A run that resumes, or branches with the optimizer, keeps what it had.
+  if (const auto earlier = continued_manifest(run);
+      earlier && earlier->run().model().has_pretrained()) {
+    const config::Run& own = earlier->run();
     if (!asked.has_bias_rate())
-      run.mutable_model()->mutable_router()->set_bias_rate(stored.model().router().bias_rate());
-    if (!run.loss().has_balance()) run.mutable_loss()->set_balance(stored.loss().balance());
+      run.mutable_model()->mutable_router()->set_bias_rate(own.model().router().bias_rate());
+    if (!run.loss().has_balance()) run.mutable_loss()->set_balance(own.loss().balance());
     return;
   }
   run.mutable_model()->mutable_router()->set_bias_rate(0);
@@ -71,11 +73,11 @@ std::vector<std::string> import_config(const fs::path& path, config::Run& run) {
   if (run.loss().mtp() == 0 && model.mtp().layers() == 0) model.clear_mtp();
 
   std::vector<std::string> notices;
+  if (!model.pretrained().empty()) choose_fine_tuning_defaults(given, run, notices);
   if (!run.loss().has_balance() && imported.balance) {
     run.mutable_loss()->set_balance(*imported.balance);
     notices.push_back(concat("loss.balance is ", *imported.balance, ": ", imported.balance_source));
   }
-  if (!model.pretrained().empty()) choose_fine_tuning_defaults(given, run, notices);
   return notices;
 }
 

@@ -120,7 +120,9 @@ config::Run read_config(const std::filesystem::path& path,
 }
 
 std::vector<std::string> resolve(config::Run& run) {
-  Notices notices = import_model(run);
+  Notices notices;
+  resolve_branch(run, notices);
+  for (std::string& notice : import_model(run)) notices.push_back(std::move(notice));
   check_limits(run);
   resolve_mtp(run);
   resolve_architecture(*run.mutable_model());
@@ -130,7 +132,6 @@ std::vector<std::string> resolve(config::Run& run) {
   resolve_lora(run, notices);
   check_router_learns(run, notices);
   resolve_preferences(run);
-  resolve_branch(run, notices);
   resolve_sources(*run.mutable_data()->mutable_train(), "data.train");
   resolve_sources(*run.mutable_data()->mutable_validation(), "data.validation");
   if (const std::string& list = run.data().augment().text().synonyms(); !list.empty()) {

@@ -152,6 +152,24 @@ def test_a_branch_keeps_its_sources_settings_and_counts_its_own_epochs(space):
     assert "learning_rate: 1e-06" in (space.path / "dpo/config.txtpb").read_text()
 
 
+def test_a_published_selection_bias_is_balanced_gently_unless_a_source_did_otherwise(space):
+    random_model("deepseek_v3", aux_loss_alpha=0.001).save_pretrained(space.path / "model")
+    write_rows(space, short_rows(2))
+    write_rows(space, [dict(prompt=[1], chosen=[2], rejected=[3])], "pairs.jsonl")
+
+    def balancing(*words):
+        shutil.rmtree(space.path / "run", ignore_errors=True)
+        space.run(*TRAIN, "train.steps=2", *words)
+        return [float(setting(space, name)) for name in ("bias_rate", "balance")]
+
+    own = ["model.router.bias_rate=0.02", "loss.balance=0.03"]
+    space.run(*TRAIN, "train.steps=1", *own, "output=source")
+    branch = "checkpoint.branch_from=source"
+    assert balancing(branch) == [0.02, 0.03]
+    assert balancing() == [0, 1e-4]
+    assert balancing(branch, "data.train.path=pairs.jsonl", "loss.dpo.beta=0.1") == [0, 1e-4]
+
+
 def test_a_copy_of_the_configuration_takes_more_epochs(space):
     save_model(space)
     write_rows(space, short_rows(2))
