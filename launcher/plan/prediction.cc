@@ -5,6 +5,7 @@
 
 #include "launcher/config/preferences.h"
 #include "launcher/memory/pass_memory.h"
+#include "launcher/memory/teacher_memory.h"
 #include "launcher/memory/trainable.h"
 
 namespace moiety {
@@ -36,7 +37,8 @@ class Predictor {
         replicated_(real(outline_.replicated_size())) {}
 
   Prediction predict() {
-    count_token_traffic();
+    // Dispatch and combine in each pass, and once more if recomputed.
+    result_.tokens = token_traffic(run_, peers_, recomputes_blocks() ? 6 : 4);
     const TrainableCounts most = most_trainable(run_, outline_);
     const double replicated = most.replicated.learning;
     const double experts = local_experts_ * most.share_of_experts();
@@ -46,6 +48,7 @@ class Predictor {
     const double owned = replicated / layout_.ranks() + experts / layout_.ep_groups();
     result_.compute_s = passes_s + owned * kUpdateBytes / (hardware_.memory_gb_per_s() * 1e9);
     add_communication(passes_s);
+    if (has_teacher(run_)) add_teacher_traffic();
     add_offloading(passes_s);
     return result_;
   }
@@ -66,22 +69,35 @@ class Predictor {
     return bytes * real(of_experts ? divide_up(layout_.experts(), peers_) : 1);
   }
 
-  void count_token_traffic() {
-    const double k = model_.router().top_k();
-    const bool unmixed = run_.loss().diversity() != 0 && k > 1;
-    const int64_t hosts = divide_up(peers_, per_host_);
-    const double to_ranks =
-        unmixed ? k : groups_reached(layout_.experts(), model_.router().top_k(), peers_);
-    const double to_hosts =
-        unmixed ? k : groups_reached(layout_.experts(), model_.router().top_k(), hosts);
-    // Dispatch and combine in each pass, and once more if recomputed. A row's gates, their gradient
-    // and its addresses take about 3k bytes in each of them.
-    const double bytes = tokens_ * layers_ * (recomputes_blocks() ? 6 : 4) *
-                         (stored_ * model_.width() + (unmixed ? 1 : 3 * k));
+  // In a group of so many ranks, with so many all-to-alls in each MoE layer.
+  Traffic token_traffic(const config::Run& run, int64_t peers, int exchanges) const {
+    const config::Model& model = run.model();
+    const int experts = model.experts().count();
+    const double k = model.router().top_k();
+    const bool unmixed = run.loss().diversity() != 0 && k > 1;
+    const int64_t hosts = divide_up(peers, per_host_);
+    const double to_ranks = unmixed ? k : groups_reached(experts, model.router().top_k(), peers);
+    const double to_hosts = unmixed ? k : groups_reached(experts, model.router().top_k(), hosts);
+    // A row's gates, their gradient and its addresses take about 3k bytes in each exchange.
+    const double bytes = tokens_ * moe_layer_count(model) * exchanges *
+                         (stored_ * model.width() + (unmixed ? 1 : 3 * k));
     // Unmixed rows are not relayed, so only those for this host use its links.
-    result_.tokens = {
-        bytes * to_ranks * (1 - real(hosts) / real(peers_)) / (unmixed ? real(hosts) : 1),
-        bytes * to_hosts * (1 - 1 / real(hosts))};
+    return {bytes * to_ranks * (1 - real(hosts) / real(peers)) / (unmixed ? real(hosts) : 1),
+            bytes * to_hosts * (1 - 1 / real(hosts))};
+  }
+
+  // A teacher goes forward on a whole micro-batch, so nothing hides its exchanges or their counts.
+  void add_teacher_traffic() {
+    const TeacherMemory teacher(run_, resources_);
+    const int64_t peers = teacher.choices_beside(result_).layout.ep_group(0).size();
+    if (peers == 1) return;
+    const Traffic traffic = token_traffic(teacher.run(), peers, 2);
+    result_.tokens.within_host += traffic.within_host;
+    result_.tokens.between_hosts += traffic.between_hosts;
+    const double waits = passes_ * moe_layer_count(teacher.run().model());
+    const double seconds = seconds_for(traffic) + waits * hardware_.latency_us() / 1e6;
+    result_.communication_s += seconds;
+    result_.exposed_s += seconds;
   }
 
   void add_gradient_traffic(double elements, int64_t ranks, int64_t ranks_per_host) {

@@ -203,6 +203,20 @@ def test_distillation_on_answers_only(tmp_path):
     assert_close(metrics, take_steps(model, terms_of, batches_of(rows)))
 
 
+def planned(path, *overrides):
+    options = ["--json", "--ranks=2", "--hardware=h100", "precision=BF16"]
+    return json.loads(Workspace(path).run("plan", "run.txtpb", *options, *overrides))["configured"]
+
+
+def test_a_teacher_like_the_student_sends_what_a_second_forward_pass_does(tmp_path):
+    random_model("mixtral").config.save_pretrained(tmp_path / "start")
+    alone, taught, recomputed = (
+        planned(tmp_path, *SETTINGS, *more)["sent_bytes"]["within_host"]
+        for more in ([], ["loss.distill.teacher=start"], ["memory.recompute=BLOCKS"])
+    )
+    assert alone < taught == pytest.approx(recomputed)
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(tmp_path):
     for name, is_byte_level in dict(start=True, teacher=False, same=True).items():
         random_model("llama", vocab_size=340).save_pretrained(tmp_path / name)
