@@ -1,11 +1,14 @@
 #include "launcher/memory/pass_memory.h"
 
 #include <algorithm>
+#include <array>
+#include <filesystem>
 #include <map>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "launcher/config/gpu_settings.h"
+#include "launcher/config/preferences.h"
 #include "launcher/memory/paths.h"
 #include "model/config/media_shape.h"
 
@@ -33,14 +36,17 @@ GroupShape largest_group(const ExpertLayout& layout) {
   return largest;
 }
 
-// Rows of JSONL or tar files attend separately. A plan reads no data, so it goes by their names.
+// Rows of JSONL, tables, tar files and saved data sets attend separately. A plan reads no data, so
+// it goes by their names.
 bool may_have_short_documents(const config::Run& run) {
   const auto may_have_rows = [](const config::Source& source) {
     const std::string path = absl::AsciiStrToLower(source.path());
-    return absl::StrContains(path, "json") || absl::StrContains(path, ".tar") ||
-           path.ends_with('*');
+    const auto is_in_path = [&](const char* part) { return absl::StrContains(path, part); };
+    std::error_code unknown;
+    return std::ranges::any_of(std::array{"json", ".tar", ".parquet", ".arrow"}, is_in_path) ||
+           path.ends_with('*') || std::filesystem::is_directory(source.path(), unknown);
   };
-  return run.data().isolate_documents() || takes_media(run.model()) ||
+  return run.data().isolate_documents() || takes_media(run.model()) || uses_dpo(run) ||
          std::ranges::any_of(run.data().train(), may_have_rows) ||
          std::ranges::any_of(run.data().validation(), may_have_rows);
 }

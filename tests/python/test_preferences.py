@@ -217,6 +217,16 @@ def test_a_teacher_like_the_student_sends_what_a_second_forward_pass_does(tmp_pa
     assert alone < taught == pytest.approx(recomputed)
 
 
+def test_rows_have_the_same_room_in_any_file(tmp_path):
+    def memory(name, *more):
+        sizes = ["data.sequence_length=4096", "model.attention.head_size=64"]
+        return planned(tmp_path, f"data.train.path={name}", *sizes, *more)["memory_bytes"]["total"]
+
+    (tmp_path / "saved").mkdir()
+    assert memory("a.bin") < memory("a.jsonl") == memory("a.parquet") == memory("saved")
+    assert memory("pairs", "loss.dpo.beta=0.1") == memory("a.jsonl", "loss.dpo.beta=0.1")
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(tmp_path):
     for name, is_byte_level in dict(start=True, teacher=False, same=True).items():
         random_model("llama", vocab_size=340).save_pretrained(tmp_path / name)
