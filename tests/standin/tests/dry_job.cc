@@ -4,9 +4,12 @@
 
 #include <cmath>
 
+#include "launcher/config/preferences.h"
 #include "launcher/config/recipe.h"
 #include "launcher/diagnostics/diagnostics.h"
 #include "launcher/job/reserve_memory.h"
+#include "launcher/job/starting_weights.h"
+#include "launcher/memory/teacher_memory.h"
 #include "launcher/plan/prediction.h"
 #include "model/config/media_shape.h"
 #include "runtime/base/random.h"
@@ -79,12 +82,26 @@ Batch fullest_sequence(const config::Run& run, uint64_t seed) {
   return batch;
 }
 
+// One side is as long as it may be, and the other mostly too. All their rows have targets.
+Batch fullest_pair(const config::Run& run, uint64_t seed) {
+  const uint64_t length = run.data().sequence_length();
+  const uint64_t other = seed % 3 == 0 ? 1 + random_bits(seed, 0) % length : length;
+  Batch batch;
+  batch.append_pair(std::vector<int32_t>(length + 1), std::vector<int32_t>(other + 1), 1);
+  return batch;
+}
+
+Purpose purpose_of(const config::Run& run) {
+  return Purpose::training().with({.sides = uses_dpo(run) ? 2 : 1});
+}
+
 class DryJob {
  public:
-  DryJob(const config::Run& run, const Backend& backend, const MemoryPlan& memory_plan)
+  DryJob(const config::Run& run, const Backend& backend, const Resources& ranks,
+         const MemoryPlan& memory_plan)
       : run_(run),
         model_(run, *backend.communicator, backend.precision, memory_plan),
-        trainer_(run, model_) {
+        trainer_(run, with_any_teacher(ranks, memory_plan)) {
     trainer_.initialize_weights();
   }
 
@@ -117,10 +134,25 @@ class DryJob {
   void begin_step(int64_t step) { trainer_.begin_step(step); }
 
  private:
+  // As in `train`, it takes its memory before the gradients and the optimizer do.
+  LocalModel& with_any_teacher(const Resources& ranks, const Choices& choices) {
+    if (!has_teacher(run_)) return model_;
+    const TeacherMemory memory(run_, ranks);
+    auto teacher =
+        std::make_unique<LocalModel>(memory.run(), model_.communicator, model_.store.precision(),
+                                     memory.choices_beside(choices));
+    fill_starting_weights(memory.run(), teacher->store.value_slices());
+    model_.teacher = std::move(teacher);
+    return model_;
+  }
+
   Batch next_batch() {
     Batch batch;
     for (int64_t index = 0; index < model_.micro_batch; ++index)
-      batch.extend(fullest_sequence(run_, draws_++));
+      batch.extend(uses_dpo(run_) ? fullest_pair(run_, draws_++)
+                                  : fullest_sequence(run_, draws_++));
+    if (!batch.has_pairs) return batch;
+    for (const uint64_t key : batch.sequence_hashes()) model_.reference[key] = {};
     return batch;
   }
 
@@ -138,8 +170,7 @@ void set_loads(double least, double most) {
 }  // namespace
 
 MemoryPlan plan_for(const config::Run& run, const DryCluster& cluster) {
-  return plan_memory(run, resources_of(hardware_of(cluster), run, cluster.ranks),
-                     Purpose::training());
+  return plan_memory(run, resources_of(hardware_of(cluster), run, cluster.ranks), purpose_of(run));
 }
 
 DryFigures run_dry(config::Run run, const DryCluster& cluster) {
@@ -153,14 +184,14 @@ DryFigures run_dry(config::Run run, const DryCluster& cluster) {
   World world;
   const Backend backend = start_backend(world, run);
   Device& device = *backend.device;
-  const MemoryPlan memory_plan =
-      reserve_memory(run, backend, survey_resources(run, backend), Purpose::training());
+  const Resources ranks = survey_resources(run, backend);
+  const MemoryPlan memory_plan = reserve_memory(run, backend, ranks, purpose_of(run));
   EXPECT_EQ(memory_plan.micro_batch, plan.micro_batch);
   EXPECT_EQ(memory_plan.memory.reserved(), plan.memory.reserved());
   const int64_t segments = device.counters().system_allocations;
 
   DryFigures figures{.reserved = device.pool().bytes_reserved()};
-  DryJob job(run, backend, memory_plan);
+  DryJob job(run, backend, ranks, memory_plan);
   for (int step = 0; step < 2; ++step) job.train();
   figures.even_peak = device.pool().peak_bytes_in_use();
   figures.even = standin::tally();

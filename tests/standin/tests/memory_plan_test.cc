@@ -3,10 +3,13 @@
 
 #include <random>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "google/protobuf/text_format.h"
 #include "launcher/config/parse.h"
+#include "launcher/config/preferences.h"
 #include "launcher/job/resolve.h"
 #include "tests/standin/core/settings.h"
 #include "tests/standin/tests/dry_job.h"
@@ -203,6 +206,16 @@ TEST(MemoryPlanOfLora, CountsABaseThatMoves) {
   }
 }
 
+// As `train` notes it on opening the teacher's folder.
+void add_teacher(const std::string& overrides, config::Run& run) {
+  const config::Run teacher =
+      run_from("", concat(overrides, " model.vocabulary=", run.model().vocabulary()));
+  config::Distillation& distill = *run.mutable_loss()->mutable_distill();
+  distill.set_teacher("unread");
+  ASSERT_TRUE(google::protobuf::TextFormat::PrintToString(model_settings(teacher),
+                                                          distill.mutable_teacher_settings()));
+}
+
 using RandomJobs = testing::TestWithParam<int>;
 
 TEST_P(RandomJobs, NeedNoMoreThanTheyTookAtStartUp) {
@@ -210,17 +223,34 @@ TEST_P(RandomJobs, NeedNoMoreThanTheyTookAtStartUp) {
   const auto one_of = [&](const auto& options) {
     return *(std::begin(options) + random() % std::size(options));
   };
-  std::string overrides;
-  for (const auto& options : kFeatures) overrides += concat(one_of(options), " ");
+  const auto draw_features = [&] {
+    std::string drawn;
+    for (const auto& options : kFeatures) drawn += concat(one_of(options), " ");
+    return drawn;
+  };
+  const auto is_of_text = [](const std::string& words) {
+    return !absl::StrContains(words, "image");
+  };
+  std::string overrides = draw_features();
   DryCluster cluster{.ranks = one_of(std::array{1, 2, 5, 8, 20, 64}),
                      .ranks_per_host = one_of(std::array{3, 8}),
                      .capability = one_of(std::array{80, 90}),
                      .card_gib = one_of(std::array{6.0, 10.0, 24.0})};
   cluster.rank = static_cast<int>(random() % cluster.ranks);
+  // Neither a teacher nor DPO goes with media, nor DPO with multi-token prediction.
+  const auto kind = random() % 4;
+  std::string teacher;
+  if (kind == 0 && is_of_text(overrides)) {
+    teacher = draw_features();
+    while (!is_of_text(teacher)) teacher = draw_features();
+  } else if (kind == 1 && is_of_text(overrides) && !absl::StrContains(overrides, "mtp")) {
+    overrides += "loss.dpo.beta=0.1";
+  }
   SCOPED_TRACE(concat("rank ", cluster.rank, " of ", cluster.ranks, ", ", cluster.ranks_per_host,
                       " on a host, sm_", cluster.capability, " of ", cluster.card_gib,
-                      " GiB: ", overrides));
-  const config::Run run = run_from("", overrides);
+                      " GiB: ", overrides, teacher.empty() ? "" : "\nits teacher: ", teacher));
+  config::Run run = run_from("", overrides);
+  if (!teacher.empty()) add_teacher(teacher, run);
   const MemoryPlan plan = plan_for(run, cluster);
   if (!plan.fits()) {
     EXPECT_THROW(run_dry(run, cluster), AgreedFailure);
