@@ -6,6 +6,7 @@
 #include "launcher/hf/base_weights.h"
 #include "launcher/hf/peft_import.h"
 #include "launcher/job/earlier_run.h"
+#include "launcher/tokenizer/vocabulary.h"
 #include "model/config/name_patterns.h"
 #include "model/decoder/decoder.h"
 #include "model/hf/config.h"
@@ -42,13 +43,20 @@ void check_lora_patterns(const config::Model& model, const config::Lora& lora) {
   }
 }
 
+// A padded vocabulary has room for new tokens, so it need not have grown.
+bool has_new_tokens(const config::Model& model) {
+  if (model.vocabulary() >
+      parse_hf_config(model.pretrained_config(), model.pretrained()).model.vocabulary())
+    return true;
+  return model.has_tokenizer() &&
+         std::filesystem::exists(std::filesystem::path(model.pretrained()) / "tokenizer.json") &&
+         largest_added_token(model.tokenizer()) > largest_added_token(model.pretrained());
+}
+
 // A frozen embedding would leave new tokens with the rows that they start with.
 void let_new_tokens_learn(const config::Model& model, config::Lora& lora,
                           std::vector<std::string>& notices) {
-  if (model.pretrained_config().empty() || !lora.learn().empty()) return;
-  if (model.vocabulary() <=
-      parse_hf_config(model.pretrained_config(), model.pretrained()).model.vocabulary())
-    return;
+  if (model.pretrained_config().empty() || !lora.learn().empty() || !has_new_tokens(model)) return;
   lora.add_learn("embedding");
   if (!model.tie_embeddings() && model.heads().language()) lora.add_learn("head");
   notices.emplace_back(

@@ -235,6 +235,16 @@ def test_new_tokens_start_as_the_mean(space, tied):
         torch.testing.assert_close(after[-2:], before.mean(0).expand(2, -1))
 
 
+def test_new_tokens_in_a_padded_vocabulary_learn_under_lora(space):
+    save_model(space, vocab_size=384)
+    assert write_chat_tokenizer(space.path / "more", THINKING, ["<new>"]) < 384
+    write_rows(space, short_rows(1))
+    space.run(*TRAIN, "lora.rank=2", "model.tokenizer=more")
+    learning = re.findall(r'\blearn: "(.*)"', (space.path / "run/config.txtpb").read_text())
+    assert learning == ["embedding", "head"]
+    assert "learn in full" not in space.run(*TRAIN, "lora.rank=2", "output=plain")
+
+
 def test_chat_answers_as_transformers_does_and_keeps_its_cache(space):
     model, tokenizer = save_model(space)
     settings = dict(max_new_tokens=12, repetition_penalty=1.5)
