@@ -156,6 +156,13 @@ def test_other_spellings_give_the_same_ids(tmp_path):
     assert tokenized(tmp_path, rows[2:3], name="rows.parquet") == [first]
 
 
+def test_a_table_gives_no_call_the_arguments_of_another(tmp_path):
+    write_chat_tokenizer(tmp_path, THINKING)
+    calls = [dict(function=dict(name="f", arguments={key: 1})) for key in ("at", "to")]
+    rows = [dict(messages=[CALLING[0], CALLING[1] | dict(tool_calls=[call])]) for call in calls]
+    assert tokenized(tmp_path, rows, name="rows.parquet") == tokenized(tmp_path, rows)
+
+
 def test_a_null_content_is_empty_and_a_template_may_have_roles_of_its_own(tmp_path):
     write_chat_tokenizer(tmp_path, PLAIN.replace("m.content", "m.content + '' if m.role != 'x'"))
     calls = [[CALLING[0], CALLING[1] | dict(content=content)] for content in ("", None)]

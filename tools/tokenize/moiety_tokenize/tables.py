@@ -29,6 +29,16 @@ def files_of_saved_dataset(folder: Path) -> list[Path]:
         raise InputError(f"{folder / 'state.json'} does not list a data set's files") from error
 
 
+def without_null_fields(value: Any) -> Any:
+    """A table gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_null_fields(each) for key, each in value.items() if each is not None}
+    # Lists of ids are long, and hold no objects.
+    if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+        return [without_null_fields(each) for each in value]
+    return value
+
+
 def table_rows(
     path: Path, file: IO[bytes], start: bytes, choose: Callable[[list[str]], list[str]]
 ) -> Iterator[dict[str, Any]]:
@@ -54,6 +64,7 @@ def table_rows(
         for batch in batches:
             batch.validate(full=True)
             for first in range(0, batch.num_rows, BATCH_ROWS):
-                yield from batch.select(columns).slice(first, BATCH_ROWS).to_pylist()
+                rows = batch.select(columns).slice(first, BATCH_ROWS).to_pylist()
+                yield from map(without_null_fields, rows)
     except pyarrow.ArrowException as error:
         raise InputError(f"it is a damaged table: {error}") from error
