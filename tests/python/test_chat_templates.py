@@ -119,6 +119,11 @@ CASES = {
         (dict(messages=said("a", "b", "c", "d")), ["b;\n", "d;\n"]),
         (dict(messages=said("a", "b", "c", "d")[1:]), ["b;\n", "d;\n"]),
     ),
+    # Two line ends are one token at the end of a text, but two before a word.
+    "spaced": (
+        PLAIN.replace("\n", "\n\n"),
+        (dict(messages=said("a", "b", "c", "d")), ["b;\n\n", "d;\n\n"]),
+    ),
 }
 
 

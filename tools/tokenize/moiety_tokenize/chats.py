@@ -1,7 +1,7 @@
 """Conversations and preference pairs, as rows of ids."""
 
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from .encoder import Encoder
@@ -21,6 +21,7 @@ from .template import Template
 from .turns import Endings, Turns, endings_of, shared_start
 
 NO_TARGET = -100
+CONTEXT_TOKENS = 4  # enough for the bytes of a character
 SIDES = ("chosen", "rejected")
 
 
@@ -50,6 +51,19 @@ class Chats:
             if any(folder.is_special(token) and token in said for token in folder.added):
                 raise MalformedRowError("it spells a special token, which this tokenizer escapes")
 
+    def _cut(self, head: str, ids: list[int]) -> tuple[int, int]:
+        """How many of a text's `ids` end within its `head`, and how many begin there."""
+        own = self._encoder.ids(head)
+        shared = size = shared_start(own, ids)
+        # What follows the head may split its last characters in another way.
+        decode = partial(self._encoder.decode, after=ids[max(shared - CONTEXT_TOKENS, 0) : shared])
+        rest = decode(own[shared:])
+        while size < len(ids) and decode(ids[shared:size]) != rest:
+            if not rest.startswith(decode(ids[shared : size + 1])):
+                return size, size + 1
+            size += 1
+        return size, size
+
     def _targets(
         self, messages: list[Json], first: int, row: Json, left_out: set[str]
     ) -> tuple[list[int], list[range]]:
@@ -71,9 +85,7 @@ class Chats:
             if index < first or message.get("weight") == 0:
                 continue
             # A token that reaches across either edge belongs to the turn.
-            head, whole = self._encoder.ids(text[:start]), self._encoder.ids(text[:end])
-            stop = shared_start(whole, ids)
-            places.append(range(shared_start(head, ids), stop + (stop < len(whole))))
+            places.append(range(self._cut(text[:start], ids)[0], self._cut(text[:end], ids)[1]))
             if message.get("tool_calls") and not turns.endings.renders_calls:
                 left_out.add("tool_calls, which the chat template leaves out")
             if str(message.get("reasoning_content", "")).strip() not in text:
