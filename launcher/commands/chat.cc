@@ -38,9 +38,9 @@ ChatSettings chat_settings(const Arguments& arguments, const config::Model& mode
   return settings;
 }
 
-nlohmann::json template_variables(const Arguments& arguments) {
-  auto variables = nlohmann::json::parse(arguments.text("template-settings", "{}"), nullptr, false);
-  if (!variables.is_object()) {
+std::string template_variables(const Arguments& arguments) {
+  std::string variables(without_byte_order_mark(arguments.text("template-settings", "{}")));
+  if (!nlohmann::json::parse(variables, nullptr, false).is_object()) {
     refuse(R"(--template-settings needs a JSON object, such as '{"enable_thinking": false}')");
   }
   return variables;

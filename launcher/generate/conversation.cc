@@ -44,7 +44,7 @@ class TextStream {
 
 }  // namespace
 
-Transcript::Transcript(const config::Model& model, nlohmann::json variables)
+Transcript::Transcript(const config::Model& model, std::string variables)
     : tool_(model.tokenizer()),
       variables_(std::move(variables)),
       stop_tokens_(model.stop_tokens().begin(), model.stop_tokens().end()) {

@@ -11,8 +11,9 @@ namespace moiety {
 // A model's chat template and tokenizer, with the messages so far.
 class Transcript {
  public:
-  // `variables` go to the template. Refuses a model that has none.
-  Transcript(const config::Model& model, nlohmann::json variables);
+  // `variables` are the text of a JSON object, whose keys thus reach the template in their order.
+  // Refuses a model that has no template.
+  Transcript(const config::Model& model, std::string variables);
 
   const Tokens& stop_tokens() const { return stop_tokens_; }
   // The ids below this can be decoded.
@@ -28,7 +29,7 @@ class Transcript {
 
  private:
   TokenizeTool tool_;
-  nlohmann::json variables_;
+  std::string variables_;
   nlohmann::json messages_ = nlohmann::json::array();
   Tokens stop_tokens_;
   int32_t vocabulary_ = 0;

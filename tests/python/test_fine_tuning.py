@@ -267,6 +267,12 @@ def test_chat_answers_as_transformers_does_and_keeps_its_cache(space):
     for drawn in ("--top-k=1", "--min-p=1"):
         assert lines_of(space.run(*chat, "--json", drawn, input="a")) == answers[:1]
     assert lines_of(space.run(*chat, "--json", "--temperature=5", input="a")) != answers[:1]
+    tools = dict(tools=[dict(type="function", function=dict(name="sky", description="é"))])
+    (answer,) = lines_of(
+        space.run(*chat, "--json", "--template-settings", json.dumps(tools), input="a")
+    )
+    expected = tokenizer.apply_chat_template(messages[:2], add_generation_prompt=True, **tools)
+    assert answer["prompt_ids"] == expected["input_ids"]
     full = space.run(*chat, f"--context={size + 3}", input="a\nb\n", status=2, ranks=2)
     assert "cut short" in full and "the context is full: " in full
     (space.path / "model/chat_template.jinja").unlink()

@@ -73,12 +73,12 @@ class Server:
 
     def _answer(self, request: Json) -> Json:
         """It is {"encode": texts}, {"decode": ids, "after": ids}, {"family": name} or {"chat":
-        messages, "settings": variables}."""
+        messages, "settings": variables as JSON text}."""
         encoder = self._encoder
         if "family" in request:
             return tokenizer_for_export(encoder.folder, request["family"])
         if "chat" in request:
-            return self._chat(request["chat"], request["settings"])
+            return self._chat(request["chat"], json.loads(request["settings"]))
         placeholders = bool(request.get("placeholders"))
         return {
             "vocabulary": encoder.vocabulary,
