@@ -104,11 +104,13 @@ std::unique_ptr<SampleSource> list_pairs(std::vector<std::unique_ptr<RowFile>> f
 void check_pairs_fit_loss(const SampleSource& source, const config::Source& settings,
                           const config::Run& run) {
   if (source.has_pairs() == uses_dpo(run)) return;
+  // The path may be that of the ids which the run made of the user's file.
+  const std::string& name = settings.name().empty() ? settings.path() : settings.name();
   if (uses_dpo(run)) {
-    refuse("loss.dpo trains on pairs, but ", settings.path(),
+    refuse("loss.dpo trains on pairs, but ", name,
            R"( has no rows with "prompt", "chosen" and "rejected")");
   }
-  refuse(settings.path(), " has pairs of a chosen and a rejected answer, which need loss.dpo. ",
+  refuse(name, " has pairs of a chosen and a rejected answer, which need loss.dpo. ",
          "Set loss.dpo.beta=0.1");
 }
 

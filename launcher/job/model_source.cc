@@ -101,6 +101,11 @@ std::vector<std::string> import_pretrained(config::Run& run) {
   const fs::path folder = run.model().pretrained();
   if (!fs::exists(folder / "config.json")) {
     if (recall_pretrained(run)) return {};
+    if (fs::exists(RunFolder::around(folder).config())) {
+      refuse("model.pretrained: ", folder.string(),
+             " is a run's output. Export it and name the export, ",
+             "or give it as checkpoint.branch_from beside that run's own model");
+    }
     refuse_folder("model.pretrained", folder);
   }
   const bool has_own_stop_tokens = run.model().stop_tokens_size() > 0;

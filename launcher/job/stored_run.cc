@@ -3,6 +3,7 @@
 #include "launcher/checkpoint/checkpoint.h"
 #include "launcher/config/parse.h"
 #include "launcher/config/run_folder.h"
+#include "launcher/hf/peft_names.h"
 #include "launcher/job/reserve_memory.h"
 #include "launcher/job/resolve.h"
 #include "launcher/job/starting_weights.h"
@@ -16,6 +17,10 @@ StoredModel::StoredModel(const World& world, const std::string& folder,
   constexpr const char* kReading = "reading the run";
   world.together(kReading, [&] {
     run_folder = RunFolder::around(folder).path();
+    if (fs::exists(fs::path(folder) / kAdapterConfigFile) &&
+        !fs::exists(fs::path(folder) / "config.json"))
+      refuse(folder,
+             " holds only an adapter. Name its base instead, and add lora.adapter=", folder);
     const bool is_published =
         !fs::exists(RunFolder(folder).config()) && fs::exists(fs::path(folder) / "config.json");
     if (world.leads() && !is_published) hold = std::make_shared<CheckpointHold>(folder);

@@ -245,6 +245,16 @@ def test_new_tokens_in_a_padded_vocabulary_learn_under_lora(space):
     assert "learn in full" not in space.run(*TRAIN, "lora.rank=2", "output=plain")
 
 
+def test_a_folder_or_file_in_the_wrong_place_is_named_with_the_remedy(space):
+    save_model(space)
+    write_rows(space, [dict(prompt="a", chosen="b", rejected="c")])
+    assert "moiety: chats.jsonl has pairs" in space.run(*TRAIN, status=2)
+    space.run(*TRAIN, "loss.dpo.beta=0.1", "lora.rank=2")
+    assert "Export it" in space.run(*TRAIN, "model.pretrained=run", "output=next", status=2)
+    space.run("export", "run", "adapter", "--adapter")
+    assert "add lora.adapter=adapter" in space.run("chat", "adapter", status=2)
+
+
 def test_chat_answers_as_transformers_does_and_keeps_its_cache(space):
     model, tokenizer = save_model(space)
     settings = dict(max_new_tokens=12, repetition_penalty=1.5)
