@@ -244,7 +244,7 @@ TEST_P(RandomJobs, NeedNoMoreThanTheyTookAtStartUp) {
     teacher = draw_features();
     while (!is_of_text(teacher)) teacher = draw_features();
   } else if (kind == 1 && is_of_text(overrides) && !absl::StrContains(overrides, "mtp")) {
-    overrides += "loss.dpo.beta=0.1";
+    overrides += " loss.dpo.beta=0.1";
   }
   SCOPED_TRACE(concat("rank ", cluster.rank, " of ", cluster.ranks, ", ", cluster.ranks_per_host,
                       " on a host, sm_", cluster.capability, " of ", cluster.card_gib,
