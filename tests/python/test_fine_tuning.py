@@ -152,6 +152,24 @@ def test_a_branch_keeps_its_sources_settings_and_counts_its_own_epochs(space):
     assert "learning_rate: 1e-06" in (space.path / "dpo/config.txtpb").read_text()
 
 
+def test_a_published_selection_bias_is_balanced_gently_unless_a_source_did_otherwise(space):
+    random_model("deepseek_v3", aux_loss_alpha=0.001).save_pretrained(space.path / "model")
+    write_rows(space, short_rows(2))
+    write_rows(space, [dict(prompt=[1], chosen=[2], rejected=[3])], "pairs.jsonl")
+
+    def balancing(*words):
+        shutil.rmtree(space.path / "run", ignore_errors=True)
+        space.run(*TRAIN, "train.steps=2", *words)
+        return [float(setting(space, name)) for name in ("bias_rate", "balance")]
+
+    own = ["model.router.bias_rate=0.02", "loss.balance=0.03"]
+    space.run(*TRAIN, "train.steps=1", *own, "output=source")
+    branch = "checkpoint.branch_from=source"
+    assert balancing(branch) == [0.02, 0.03]
+    assert balancing() == [0, 1e-4]
+    assert balancing(branch, "data.train.path=pairs.jsonl", "loss.dpo.beta=0.1") == [0, 1e-4]
+
+
 def test_a_copy_of_the_configuration_takes_more_epochs(space):
     save_model(space)
     write_rows(space, short_rows(2))
@@ -217,6 +235,26 @@ def test_new_tokens_start_as_the_mean(space, tied):
         torch.testing.assert_close(after[-2:], before.mean(0).expand(2, -1))
 
 
+def test_new_tokens_in_a_padded_vocabulary_learn_under_lora(space):
+    save_model(space, vocab_size=384)
+    assert write_chat_tokenizer(space.path / "more", THINKING, ["<new>"]) < 384
+    write_rows(space, short_rows(1))
+    space.run(*TRAIN, "lora.rank=2", "model.tokenizer=more")
+    learning = re.findall(r'\blearn: "(.*)"', (space.path / "run/config.txtpb").read_text())
+    assert learning == ["embedding", "head"]
+    assert "learn in full" not in space.run(*TRAIN, "lora.rank=2", "output=plain")
+
+
+def test_a_folder_or_file_in_the_wrong_place_is_named_with_the_remedy(space):
+    save_model(space)
+    write_rows(space, [dict(prompt="a", chosen="b", rejected="c")])
+    assert "moiety: chats.jsonl has pairs" in space.run(*TRAIN, status=2)
+    space.run(*TRAIN, "loss.dpo.beta=0.1", "lora.rank=2")
+    assert "Export it" in space.run(*TRAIN, "model.pretrained=run", "output=next", status=2)
+    space.run("export", "run", "adapter", "--adapter")
+    assert "add lora.adapter=adapter" in space.run("chat", "adapter", status=2)
+
+
 def test_chat_answers_as_transformers_does_and_keeps_its_cache(space):
     model, tokenizer = save_model(space)
     settings = dict(max_new_tokens=12, repetition_penalty=1.5)
@@ -239,6 +277,12 @@ def test_chat_answers_as_transformers_does_and_keeps_its_cache(space):
     for drawn in ("--top-k=1", "--min-p=1"):
         assert lines_of(space.run(*chat, "--json", drawn, input="a")) == answers[:1]
     assert lines_of(space.run(*chat, "--json", "--temperature=5", input="a")) != answers[:1]
+    tools = dict(tools=[dict(type="function", function=dict(name="sky", description="é"))])
+    (answer,) = lines_of(
+        space.run(*chat, "--json", "--template-settings", json.dumps(tools), input="a")
+    )
+    expected = tokenizer.apply_chat_template(messages[:2], add_generation_prompt=True, **tools)
+    assert answer["prompt_ids"] == expected["input_ids"]
     full = space.run(*chat, f"--context={size + 3}", input="a\nb\n", status=2, ranks=2)
     assert "cut short" in full and "the context is full: " in full
     (space.path / "model/chat_template.jinja").unlink()
