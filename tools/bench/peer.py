@@ -44,7 +44,7 @@ class Training:
     fp32 copies. Gradients add up in bf16, which is less work than moiety does."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        torch.manual_seed(1)
+        torch.manual_seed(options.seed)
         self.mixed = options.precision == "bf16"
         self.model = make_model(options, torch.bfloat16 if self.mixed else torch.float32).train()
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -125,6 +125,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--experts", required=True, help="eager or grouped_mm")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--seed", type=int, default=1, help="of the fresh weights")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     parser.add_argument(
         "--lora-rank", type=int, default=0, help="adapt the config's folder, with PEFT"
