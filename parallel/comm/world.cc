@@ -90,6 +90,13 @@ int64_t World::minimum(int64_t value, const char* what) const {
   return least;
 }
 
+void World::maximum(std::span<float> values, const char* what) const {
+  finish(what, [&](MPI_Request* request) {
+    MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_FLOAT, MPI_MAX,
+                   handle_, request);
+  });
+}
+
 void World::exclusive_or(std::span<uint32_t> values, const char* what) const {
   finish(what, [&](MPI_Request* request) {
     MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_UINT32_T,

@@ -62,6 +62,7 @@ class World {
 
   // Every rank gets the same bits.
   void sum(std::span<double> values, const char* what) const;
+  void maximum(std::span<float> values, const char* what) const;
   int64_t minimum(int64_t value, const char* what) const;
   void exclusive_or(std::span<uint32_t> values, const char* what) const;
   // That of the first rank whose text is not empty.
