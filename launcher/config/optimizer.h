@@ -3,12 +3,14 @@
 #include <memory>
 
 #include "launcher/config/config.pb.h"
-#include "runtime/optim/adamw.h"
+#include "runtime/optim/muon.h"
 
 namespace moiety {
 
 inline std::unique_ptr<Optimizer> make_optimizer(const config::Optimizer& settings) {
-  return std::make_unique<AdamW>(settings.beta1(), settings.beta2(), settings.epsilon());
+  const AdamW adamw(settings.beta1(), settings.beta2(), settings.epsilon());
+  if (settings.kind() == config::Optimizer::MUON) return std::make_unique<Muon>(adamw);
+  return std::make_unique<AdamW>(adamw);
 }
 
 }  // namespace moiety

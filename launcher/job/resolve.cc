@@ -12,6 +12,7 @@
 #include "launcher/job/optimizer_defaults.h"
 #include "launcher/tokenizer/vocabulary.h"
 #include "model/config/architecture.h"
+#include "model/decoder/lora.h"
 #include "model/hf/config.h"
 #include "model/hf/export_choice.h"
 #include "runtime/base/error.h"
@@ -90,6 +91,14 @@ void resolve_mtp(config::Run& run) {
   run.mutable_model()->mutable_mtp()->set_layers(1);
 }
 
+void check_qk_clip(const config::Run& run) {
+  if (run.optimizer().qk_clip() == 0) return;
+  if (run.model().attention().qk_norm() != config::Attention::NONE)
+    refuse("optimizer.qk_clip scales queries and keys, which model.attention.qk_norm would undo");
+  if (is_on(run.lora()))
+    refuse("optimizer.qk_clip scales the weights of attention, which LoRA leaves as they are");
+}
+
 void resolve_schedule(config::Run& run) {
   config::Optimizer& optimizer = *run.mutable_optimizer();
   if (!optimizer.has_schedule_steps()) optimizer.set_schedule_steps(run.train().steps());
@@ -128,6 +137,7 @@ std::vector<std::string> resolve(config::Run& run) {
       data.has_sequence_length() || data.train_size() + data.validation_size() > 0)
     check_attention_is_dense(run.model(), data.sequence_length(), "data.sequence_length");
   resolve_lora(run, notices);
+  check_qk_clip(run);
   check_router_learns(run, notices);
   resolve_preferences(run);
   resolve_branch(run, notices);

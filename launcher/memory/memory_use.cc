@@ -9,6 +9,7 @@
 #include "model/config/media_shape.h"
 #include "parallel/sharding/buckets.h"
 #include "runtime/kernels/team.h"
+#include "runtime/ops/attention/largest_logits.h"
 #include "runtime/optim/offloaded_update.h"
 
 namespace moiety {
@@ -22,6 +23,21 @@ constexpr double kLeastGaps = 32 << 20;
 // The most experts that a rank starts with in a layer. The first group is a small one.
 int64_t starting_experts(const ExpertLayout& layout) {
   return divide_up(layout.experts(), layout.ep_group(0).size());
+}
+
+// Each key head's largest logit, and the scores that those are found in.
+double qk_clip_bytes(const config::Run& run, const ParameterStore& store, const Tiling& tiling) {
+  if (run.optimizer().qk_clip() == 0) return 0;
+  int64_t all = 0;
+  int64_t most = 0;
+  for (const Parameter& parameter : store.all()) {
+    for (const LogitRows& rows : parameter.logit_rows) {
+      all += rows.runs.count;
+      most = larger(most, rows.runs.count);
+    }
+  }
+  const int64_t length = takes_media(run.model()) ? INT32_MAX : run.data().sequence_length();
+  return kWord * real(all) + real(ops::largest_logits_bytes(most, length, tiling));
 }
 
 }  // namespace
@@ -69,6 +85,7 @@ void MemoryModel::count_in_slot(const Parameter& parameter) {
   slot_ += real(size);
   if (expert_tensors_.empty() || size > *expert_tensors_.rbegin()) largest_of_experts_ = &parameter;
   expert_tensors_.insert(size);
+  if (optimizer_->needs_whole_matrices(parameter)) whole_slot_ += real(size);
   if (parameter.always_fp32) always_fp32_in_slots_ += real(size);
   moved_ = std::max(moved_, kWord * real(1 + std::ssize(optimizer_->state_of(parameter))));
 }
@@ -85,11 +102,16 @@ MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices,
   if (!trains()) return {};
   const ExpertLayout& layout = choices.layout;
   const double slots = layers_ * layout.slots_of(0);
-  const double held = after_moves ? slots : layers_ * real(starting_experts(layout));
+  double held = after_moves ? slots : layers_ * real(starting_experts(layout));
   const double resident = std::floor(choices.options.resident_share * slots);
-  // At worst, a rank owns all of an expert that the optimizer will not split.
-  const int64_t owners = learning.experts.largest_whole > 0 ? 1 : layout.ep_groups();
+  // The groups take turns to own experts that the optimizer will not split. After moves, all that a
+  // rank holds may be its own, and so may all that are resident.
+  const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
   const double owned = real(round_up(divide_up(std::llround(slot_), owners), 128));
+  if (whole_slot_ > 0 && (!after_moves || layout.ep_groups() == layout.ranks())) {
+    held = layers_ * real(divide_up(starting_experts(layout), layout.ep_groups())) +
+           held * (slot_ - whole_slot_) / slot_;
+  }
   const double states = learning.experts.state / std::max(1.0, learning.experts.learning);
   const double master = ranks_.precision == DType::kF32 ? 0 : kWord;
   const double learns = learning.share_of_experts();
@@ -109,23 +131,23 @@ double MemoryModel::buffers(const Choices& choices, const TrainableCounts& learn
                           2;
   const double tables = layers_ * kWord * layout.experts() * (kShareParts + 10) +
                         3 * kWord * real(layout.ep_group(0).size() + 1) * layout.slots_of(0);
-  if (!trains() || layout.ranks() == 1) return rounding + tables;
+  if (!trains()) return rounding + tables;
+  const double clipping = qk_clip_bytes(run_, outline_.parameters, ranks_.tiling);
+  if (layout.ranks() == 1) return rounding + tables + clipping;
   // The reduce-scatter's workspace for the largest bucket of gradients, in which each rank's part
   // is aligned.
   const double learns = learning.replicated.learning;
   double bucket =
       std::min(real(bucket_capacity(std::llround(replicated_))), learns) + 128.0 * layout.ranks();
-  bucket = std::max(bucket, (learning.replicated.largest_whole + 64) * layout.ranks());
+  bucket = std::max(bucket, learning.replicated.whole > 0 ? whole_.workspace : 0);
   const bool has_replicas = layout.ep_groups() > 1 || layout.slots_of(0) > starting_experts(layout);
   if (has_replicas && learning.share_of_experts() > 0 && layers_ > 0) {
     for (const int64_t size : expert_tensors_) {
       const int64_t experts = smaller(experts_in_bucket(size), layout.slots_of(0));
-      bucket =
-          std::max(bucket, real(experts * (size + 64 * int64_t{layout.ranks()})) *
-                               (learning.experts.largest_whole > 0 ? layout.ep_groups() + 1 : 1));
+      bucket = std::max(bucket, real(experts * (size + 64 * int64_t{layout.ranks()})));
     }
   }
-  return rounding + tables + kWord * bucket;
+  return rounding + tables + clipping + kWord * bucket;
 }
 
 // The update, the gradient's norm, the moving of experts and the loading of weights.
@@ -141,16 +163,18 @@ double MemoryModel::between_passes(const Choices& choices, bool with_moves) cons
   const double owned =
       replicated_ / layout.ranks() + layers_ * slot_ * layout.slots_of(0) / layout.ep_groups();
   bytes = std::max(bytes, 2 * kWord * owned / kernels::kFlatWidth);
+  const double scratch =
+      whole_.scratch_bytes(layout.slots_of(0), ranks_.precision, ranks_.tiling, ranks_.workers);
+  bytes = std::max(bytes, scratch);
+  const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
   if (choices.options.resident_share < 1 && largest_of_experts_ != nullptr) {
-    const int64_t owners =
-        optimizer_->needs_whole_matrices(*largest_of_experts_) ? 1 : layout.ep_groups();
-    return std::max(bytes,
-                    real(offloaded_update_bytes(*optimizer_, *largest_of_experts_,
-                                                divide_up(*expert_tensors_.rbegin(), owners) + 64,
-                                                ranks_.precision)));
+    return std::max(
+        bytes, scratch + real(offloaded_update_bytes(
+                             *optimizer_, *largest_of_experts_,
+                             divide_up(*expert_tensors_.rbegin(), owners) + 64, ranks_.precision)));
   }
   // A layer's arriving state lies beside its leaving state.
-  return std::max(bytes, with_moves ? moved_ * slot_ * layout.slots_of(0) / layout.ep_groups() : 0);
+  return std::max(bytes, with_moves ? moved_ * slot_ * layout.slots_of(0) / real(owners) : 0);
 }
 
 // All but what depends on the passes.
@@ -177,29 +201,35 @@ MemoryUse MemoryModel::use_in_stage(const Choices& choices, const TrainableCount
   use.gradients = gradient * (learns + slot_ * (std::min(experts_learn * slots, resident) +
                                                 (experts_learn > 0 ? staged : 0)));
   // A rank's share of what is replicated, and more if a whole matrix does not divide.
-  const double owned =
-      1.0 / layout.ranks() + learning.replicated.largest_whole / std::max(1.0, learns);
-  use.optimizer =
-      (gradient * learning.replicated.state + master * learns) * owned + at_start.on_device;
+  const double owned = 1.0 / layout.ranks();
+  const double beyond =
+      std::min(whole_.owned, learning.replicated.whole) - learning.replicated.whole * owned;
+  use.optimizer = (gradient * learning.replicated.state + master * learns) * owned +
+                  (gradient + master) * beyond + at_start.on_device;
   use.buffers = buffers(choices, learning);
   use.uneven_load = at_worst.on_device - at_start.on_device;
 
   use.on_host = (kWord - stored) * always_fp32_in_slots_ * (slots - resident) +
                 slot_ * (stored * (slots - resident) +
                          gradient * std::min(experts_learn * slots, slots - resident)) +
-                at_worst.on_host + master * learning.replicated.frozen / layout.ranks();
+                at_worst.on_host +
+                master * (learning.replicated.frozen * owned +
+                          std::min(whole_.owned, learning.replicated.frozen));
   use.on_host +=
       base_slot_bytes_ * (slots - resident + (offloads && moves ? layout.slots_of(0) + 2 : 0));
   // While experts change places, some are in both.
   if (offloads && moves)
     use.on_host +=
-        slot_ * (2 * (stored + kWord + moved_) + moved_ * layout.slots_of(0) / layout.ep_groups());
+        slot_ * (2 * (stored + kWord + moved_) +
+                 moved_ * layout.slots_of(0) / (whole_slot_ > 0 ? 1 : layout.ep_groups()));
   if (stages_.size() > 1)
-    use.on_host += 2 * master * std::max(slot_, real(bucket_capacity(std::llround(replicated_))));
+    use.on_host += 2 * master *
+                   std::max({slot_, real(bucket_capacity(std::llround(replicated_))),
+                             std::min(whole_.owned, largest_tensor_)});
   if (use.on_host > 0) use.on_host += use.on_host / 64 + use.buffers;
 
-  const double saved =
-      gradient * (replicated_ + learning.replicated.state) * owned + at_worst.saved;
+  const double saved = gradient * (replicated_ + learning.replicated.state) * owned +
+                       gradient * (whole_.beyond_share + beyond) + at_worst.saved;
   if (choices.saves_in_background) use.save_copy = saved;
   // The cosines keep a gradient for each modality, which is a third of the state.
   const config::Diagnostics& diagnostics = run_.diagnostics();

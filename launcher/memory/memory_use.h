@@ -6,6 +6,7 @@
 #include "launcher/config/config.pb.h"
 #include "launcher/config/optimizer.h"
 #include "launcher/memory/trainable.h"
+#include "launcher/memory/whole_matrices.h"
 #include "model/config/architecture.h"
 
 namespace moiety {
@@ -120,9 +121,11 @@ class MemoryModel {
   double layers_ = moe_layer_count(model_);
   // Of one expert in a layer that has every kind of tensor.
   double slot_ = 0;             // the weights that are trained
+  double whole_slot_ = 0;       // those of them that the optimizer needs whole
   double base_slot_bytes_ = 0;  // LoRA's base
   int64_t tensors_in_slot_ = 0;
   std::unique_ptr<Optimizer> optimizer_ = make_optimizer(run_.optimizer());
+  WholeMatrices whole_{outline_.parameters, *optimizer_, static_cast<int>(ranks_.hosts.size())};
   double moved_ = 0;                  // the bytes of an expert's element with its optimizer state
   std::set<int64_t> expert_tensors_;  // the sizes that those have
   const Parameter* largest_of_experts_ = nullptr;

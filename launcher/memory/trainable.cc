@@ -24,8 +24,7 @@ std::vector<TrainableCounts> trainable_in_stages(const config::Run& run,
       elements.learning += size;
       stages[stage].learning += real(parameter.global_size());
       elements.state += size * real(std::ssize(optimizer->state_of(parameter)));
-      if (optimizer->needs_whole_matrices(parameter))
-        elements.largest_whole = std::max(elements.largest_whole, size);
+      if (optimizer->needs_whole_matrices(parameter)) elements.whole += size;
     }
   }
   return stages;

@@ -10,8 +10,8 @@ namespace moiety {
 struct TrainableCounts {
   struct Elements {
     double learning = 0, frozen = 0;
-    double state = 0;          // that the optimizer keeps for them
-    double largest_whole = 0;  // matrix that it must not split between ranks
+    double state = 0;  // that the optimizer keeps for them
+    double whole = 0;  // in matrices that it must not split between ranks
   };
 
   Elements replicated, experts;

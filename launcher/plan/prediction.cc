@@ -44,7 +44,8 @@ class Predictor {
     add_gradient_traffic(experts, layout_.ep_groups(), larger(1, per_host_ / peers_));
     const double passes_s = compute_s();
     const double owned = replicated / layout_.ranks() + experts / layout_.ep_groups();
-    result_.compute_s = passes_s + owned * kUpdateBytes / (hardware_.memory_gb_per_s() * 1e9);
+    result_.compute_s = passes_s + owned * kUpdateBytes / (hardware_.memory_gb_per_s() * 1e9) +
+                        whole_matrices_s(most);
     add_communication(passes_s);
     add_offloading(passes_s);
     return result_;
@@ -55,6 +56,21 @@ class Predictor {
     return options_.recompute == ExecutionOptions::Recompute::kBlocks;
   }
   double turns() const { return passes_ * (options_.halves ? 2 : 1); }
+
+  double flops_per_s() const {
+    return 1e12 * (resources_.precision == DType::kBF16 ? hardware_.bf16_tflops()
+                                                        : hardware_.fp32_tflops());
+  }
+
+  // The GEMMs of the optimizer's update.
+  double whole_matrices_s(const TrainableCounts& learning) const {
+    if (learning.replicated.whole + learning.experts.whole == 0) return 0;
+    const auto optimizer = make_optimizer(run_.optimizer());
+    const int64_t experts = divide_up(divide_up(layout_.experts(), peers_), layout_.ep_groups());
+    return WholeMatrices(outline_.parameters, *optimizer, layout_.ranks())
+               .flops(real(experts) * learning.share_of_experts()) /
+           flops_per_s();
+  }
 
   // Of LoRA's base on one rank.
   double base_bytes(bool of_experts) const {
@@ -100,15 +116,13 @@ class Predictor {
         outline_.decoder.cost(work).then(lora_cost(outline_.parameters, model_, work, 0));
     Cost teacher;
     if (has_teacher(run_)) teacher = ModelOutline(teacher_run(run_).model()).decoder.cost(work);
-    const double tflops =
-        resources_.precision == DType::kBF16 ? hardware_.bf16_tflops() : hardware_.fp32_tflops();
     // Forward has about 35% of the traffic. Each half reads the weights in both passes, and adds to
     // their fp32 gradients.
     const double bytes = cost.traffic * stored_ * (recomputes_blocks() ? 1.35 : 1) +
                          teacher.traffic * stored_ * 0.35 +
                          turns() * ((local_experts_ + replicated_) * (2 * stored_ + 8) +
                                     2 * (base_bytes(false) + base_bytes(true)));
-    return (3 * cost.flops + cost.repeated_flops + teacher.flops) / (tflops * 1e12) +
+    return (3 * cost.flops + cost.repeated_flops + teacher.flops) / flops_per_s() +
            bytes / (hardware_.memory_gb_per_s() * 1e9);
   }
 

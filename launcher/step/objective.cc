@@ -17,8 +17,8 @@ std::vector<double> count_step(const Losses& losses, const std::vector<Batch>& m
 }
 
 Objective::Objective(Losses losses, const LocalModel& model,
-                     const std::vector<Batch>& micro_batches, int64_t norms)
-    : model_(model), squared_norms_(sums_.reserve(norms)) {
+                     const std::vector<Batch>& micro_batches, int64_t norms, QkClip* clip)
+    : model_(model), clip_(clip), squared_norms_(sums_.reserve(norms)) {
   // Every loss is a mean over the whole step, so its divisor must be known first.
   const std::vector<double> counts = count_step(losses, micro_batches, model.world());
   tokens_ = counts.back();

@@ -2,6 +2,7 @@
 
 #include "launcher/losses/loss.h"
 #include "launcher/step/load_tally.h"
+#include "launcher/step/qk_clip.h"
 
 namespace moiety {
 
@@ -14,13 +15,17 @@ class Objective final : public ForwardHooks {
  public:
   // Runs any passes that the losses need of their own. The step has `norms` gradient norms.
   Objective(Losses losses, const LocalModel& model, const std::vector<Batch>& micro_batches,
-            int64_t norms);
+            int64_t norms, QkClip* clip = nullptr);
 
   // Runs the model, and leaves every loss's gradient on the tape.
   void forward(Tape& tape, const Batch& batch);
   Tensor squared_norms() { return sums_.on_device(squared_norms_); }
   StepReport report();
 
+  void on_attention(const Tape& tape, const Parameter& queries, const ops::Qkv& qkv,
+                    const std::vector<Span>& spans, const ops::AttentionOptions& options) override {
+    if (clip_ != nullptr && !tape.recomputing()) clip_->measure(queries, qkv, spans, options);
+  }
   void on_routing(Tape& tape, const Pass& pass, const Routed& routed) override;
   void on_dispatch(const Tape& tape, int layer, const std::vector<int64_t>& slot_rows) override {
     load_.on_dispatch(tape, layer, slot_rows);
@@ -35,6 +40,7 @@ class Objective final : public ForwardHooks {
   };
 
   const LocalModel& model_;
+  QkClip* clip_;
   Losses losses_;  // that the step has
   std::vector<Computed> computed_;
   double tokens_;

@@ -15,12 +15,16 @@ Trainer::Trainer(const config::Run& run, LocalModel& model)
       weights_(run),
       rule_(make_optimizer(run.optimizer())),
       optimizer_(model.group, *rule_),
-      rebalancer_(run.parallel().rebalance_every(), model, optimizer_) {}
+      rebalancer_(run.parallel().rebalance_every(), model, optimizer_) {
+  if (run.optimizer().qk_clip() > 0) clip_.emplace(run.optimizer().qk_clip(), model.store);
+}
 
 StepReport Trainer::compute_gradients(Losses losses, const std::vector<Batch>& micro_batches,
                                       const std::function<void()>& before_each) {
   timer_.emplace(model_.communicator);
-  Objective objective(std::move(losses), model_, micro_batches, groups_.norms());
+  if (clip_) clip_->begin_step();
+  Objective objective(std::move(losses), model_, micro_batches, groups_.norms(),
+                      clip_ ? &*clip_ : nullptr);
   for (const Batch& batch : micro_batches) {
     before_each();
     Tape tape;
@@ -43,6 +47,7 @@ bool Trainer::apply_gradients(int64_t step, StepReport& report) {
   if (finite) {
     const Interval named(model_.store.device().compute(), "optimizer");
     optimizer_.update(groups_.steps(step - skipped_steps_, report));
+    if (clip_) clip_->apply(model_.world(), optimizer_, report);
     weights_.adapt(report);
     model_.decoder.update_selection_bias(report.chosen);
     rebalancer_.after_step(report);

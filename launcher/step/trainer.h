@@ -4,6 +4,7 @@
 
 #include "launcher/job/local_model.h"
 #include "launcher/step/parameter_groups.h"
+#include "launcher/step/qk_clip.h"
 #include "launcher/step/rebalancer.h"
 #include "launcher/step/term_weights.h"
 
@@ -53,6 +54,7 @@ class Trainer {
   std::unique_ptr<Optimizer> rule_;
   ShardedOptimizer optimizer_;
   Rebalancer rebalancer_;
+  std::optional<QkClip> clip_;
   int64_t skipped_steps_ = 0;
   std::optional<CommunicationTimer> timer_;  // of the step under way
 };

@@ -164,11 +164,24 @@ class Starter {
          same_data ? "" : ", at the start of the new data");
   }
 
+  void check_optimizer(const Path& folder) const {
+    const config::Optimizer::Kind kind = stored_.run().optimizer().kind();
+    if (kind == run_.optimizer().kind()) return;
+    refuse(folder.string(), " has the state of optimizer.kind=", config::Optimizer::Kind_Name(kind),
+           ", not of ", config::Optimizer::Kind_Name(run_.optimizer().kind()),
+           ". Keep that kind, or take the weights to another output with checkpoint.branch_from ",
+           "and checkpoint.branch_optimizer=false");
+  }
+
   void load(const Path& folder, bool with_optimizer) const {
     check_base(stored_, run_, state_.base_fingerprint());
     if (with_optimizer) {
+      check_optimizer(folder);
       trainer_.restore(stored_.recipe(), stored_.step());
-      trainer_.rebalancer().restore(stored_.balance());
+      // With no rebalancing, Muon's memory is planned for the even placement.
+      if (run_.optimizer().kind() != config::Optimizer::MUON ||
+          run_.parallel().rebalance_every() > 0)
+        trainer_.rebalancer().restore(stored_.balance());
     }
     trainer_.load_weights(folder);
     if (!with_optimizer) return;

@@ -12,7 +12,7 @@ Sublayer::Sublayer(const SublayerSpec& spec, int layer, const Scope& scope)
   }
   std::visit(
       [&]<class Spec>(const Spec& own) {
-        module_ = std::make_unique<typename Spec::Built>(own, scope.within(spec.scope));
+        module_ = std::make_unique<typename Spec::Built>(own, scope.within(spec.scope).hidden());
       },
       spec.module);
 }

@@ -36,7 +36,8 @@ Adapter declare_adapter(const AdapterSite& site, const config::LoraTarget& targe
                            .deviation = static_cast<float>(bound),
                            .placement = weight.placement,
                            .unit = weight.unit,
-                           .uniform = true});
+                           .uniform = true,
+                           .hidden = true});
   };
   return {
       factor(site.name_of_a(), weight.shape[1], 1 / std::sqrt(real(weight.shape[1]))),

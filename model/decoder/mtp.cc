@@ -10,7 +10,7 @@ MtpLayer::MtpLayer(const config::Model& model, int depth, const Embedding& embed
       embedding_(embedding),
       embedding_norm_(decoder_norm(model), "mtp.embedding_norm", scope),
       hidden_norm_(decoder_norm(model), "mtp.hidden_norm", scope),
-      projection_(scope, "mtp.projection", model.width(), int64_t{2} * model.width()),
+      projection_(scope.hidden(), "mtp.projection", model.width(), int64_t{2} * model.width()),
       block_(decoder_block(model, model.layers() + depth - 1), model.layers() + depth - 1, scope),
       end_([&] {
         const Scope next = scope.as_next_unit();

@@ -11,6 +11,8 @@ CrossAttention::CrossAttention(const CrossAttentionSpec& spec, const Scope& scop
                                spec.width)),
       output_(scope, "output", spec.width, spec.heads.output_width()) {
   if (spec.initial_gate) gate_ = &scope.filled("gate", 1, *spec.initial_gate);
+  query_.gives_logits(query_, spec.heads.group_columns());
+  key_value_.gives_logits(query_, {0, spec.heads.keys, spec.heads.size});
 }
 
 Var CrossAttention::keys_and_values(Tape& tape, const Pass& pass) const {
@@ -28,9 +30,10 @@ AsyncVar CrossAttention::forward(Tape& tape, const Pass& pass, const Var& x) con
   const Var q = query_.forward(tape, x);
   const std::vector<Span>& spans = pass.context.spans;
   pass.hooks->on_cross_attention(site_, {q.value, kv.value, spec_.heads, spec_.scale, spans});
-  const Var found =
-      output_.forward(tape, ops::attention(tape, ops::qkv_views(q, kv, spec_.heads), spans,
-                                           {.causal = false, .scale = spec_.scale}));
+  const ops::Qkv views = ops::qkv_views(q, kv, spec_.heads);
+  const ops::AttentionOptions options{.causal = false, .scale = spec_.scale};
+  pass.hooks->on_attention(tape, query_.weight, views, spans, options);
+  const Var found = output_.forward(tape, ops::attention(tape, views, spans, options));
   return gate_ == nullptr ? found : ops::scale(tape, found, *gate_);
 }
 

@@ -28,6 +28,11 @@ LatentAttention::LatentAttention(const LatentAttentionSpec& spec, const Scope& s
     query_norm_.emplace(inner_norm(spec.query_rank), "query_latent_norm", scope);
   }
   if (spec.indexer.queries > 0) declare_indexer(scope.within("indexer"));
+  // All heads share the rotated key, so a head's rotated queries take its whole factor.
+  const Heads& heads = spec.heads;
+  query_.gives_logits(query_, {0, heads.keys, unrotated(), heads.size});
+  query_.gives_logits(query_, {unrotated(), heads.keys, spec.rope.size(), heads.size}, 1);
+  kv_up_.gives_logits(query_, {0, heads.keys, unrotated(), unrotated() + heads.value_size});
 }
 
 // It has no effect while it picks every key, so it gets no gradient, and must not decay either.
@@ -72,6 +77,7 @@ AsyncVar LatentAttention::forward(Tape& tape, const Pass& pass, const Var& x) co
   const ops::Qkv views{{q, heads.query_columns()},
                        {kv, {0, heads.keys, heads.size, stride}},
                        {kv, {heads.size, heads.keys, heads.value_size, stride}}};
+  pass.hooks->on_attention(tape, query_.weight, views, spans, options());
   return output_.forward(tape, ops::attention(tape, views, spans, options()));
 }
 

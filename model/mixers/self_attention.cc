@@ -16,6 +16,8 @@ SelfAttention::SelfAttention(const SelfAttentionSpec& spec, const Scope& scope)
     modality_bias_ = &scope.zeros("modality_bias", spec.heads.queries * kModalities * kModalities);
   if (spec.sinks) sinks_ = &scope.zeros("sinks", spec.heads.queries);
   if (spec.rope) rope_ = scope.rope(*spec.rope);
+  qkv_.gives_logits(qkv_, spec.heads.group_columns());
+  qkv_.gives_logits(qkv_, spec.heads.key_columns());
 }
 
 const Parameter* SelfAttention::declare_norm(const Scope& scope, const char* name,
@@ -44,6 +46,7 @@ AsyncVar SelfAttention::forward(Tape& tape, const Pass& pass, const Var& x) cons
     views = ops::qkv_views(qkv, Var(cache), heads);
     settings.bias.key_kinds = pass.cache->modalities;
   }
+  pass.hooks->on_attention(tape, qkv_.weight, views, pass.spans, settings);
   return output_.forward(tape, ops::attention(tape, views, pass.spans, settings));
 }
 

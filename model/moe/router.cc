@@ -9,6 +9,7 @@ namespace moiety {
 
 Router::Router(const RouterSpec& spec, int64_t width, const Scope& scope)
     : spec_(spec), layer_(scope.next_moe_layer()), logits_(scope, "weight", spec.experts, width) {
+  logits_.weight.hidden = false;
   logits_.weight.always_fp32 = true;
   if (spec.logit_bias) logit_bias_ = &scope.zeros("logit_bias", spec.experts);
   if (!spec.selection_bias) return;

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "model/batch.h"
-#include "runtime/base/attention_shape.h"
+#include "runtime/ops/attention/attention.h"
 #include "runtime/ops/route.h"
 
 namespace moiety {
@@ -42,6 +42,10 @@ class ForwardHooks {
                           Modality /*modality*/) {}
   virtual void on_cross_attention(const std::string& /*site*/,
                                   const CrossAttention& /*attention*/) {}
+  // Before any attention. `queries` is the weight that gives those.
+  virtual void on_attention(const Tape& /*tape*/, const Parameter& /*queries*/,
+                            const ops::Qkv& /*qkv*/, const std::vector<Span>& /*spans*/,
+                            const ops::AttentionOptions& /*options*/) {}
   virtual void on_routing(Tape& /*tape*/, const Pass& /*pass*/, const Routed& /*routed*/) {}
   // See Dispatch::slot_rows.
   virtual void on_dispatch(const Tape& /*tape*/, int /*layer*/,

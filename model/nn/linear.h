@@ -33,6 +33,13 @@ struct Linear {
     return linear;
   }
 
+  // Says which of its outputs are the queries or keys of the attention whose queries `site` gives.
+  void gives_logits(const Linear& site, HeadColumns outputs, double power = 0.5) const {
+    for (Parameter* each : {&weight, bias}) {
+      if (each != nullptr) each->logit_rows.push_back({&site.weight, outputs, power});
+    }
+  }
+
   Var forward(Tape& tape, const Var& x) const { return ops::linear(tape, x, weight, bias); }
 
   double flops(double rows) const { return 2 * rows * real(element_count(weight.shape)); }

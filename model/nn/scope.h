@@ -18,6 +18,8 @@ class Scope {
   }
   // Its matrices start at zero.
   Scope zeroed() const { return with(&Scope::deviation_, 0.0F); }
+  // Its matrices are those inside a block.
+  Scope hidden() const { return with(&Scope::hidden_, true); }
   // It has each parameter once for every expert of this MoE layer.
   Scope of_experts(int32_t count, int layer) const {
     return with(&Scope::placement_, {.experts = count, .layer = layer});
@@ -29,7 +31,9 @@ class Scope {
   int unit() const { return unit_; }
 
   Parameter& matrix(const std::string& name, int64_t outputs, int64_t inputs) const {
-    return declare(name, {outputs, inputs}, deviation_, 0);
+    Parameter& declared = declare(name, {outputs, inputs}, deviation_, 0);
+    declared.hidden = hidden_;
+    return declared;
   }
   Parameter& filled(const std::string& name, int64_t size, double value) const {
     return declare(name, {size}, 0, static_cast<float>(value));
@@ -72,6 +76,7 @@ class Scope {
   std::string prefix_;
   Placement placement_;
   int unit_ = 0;
+  bool hidden_ = false;
   std::shared_ptr<WholeModel> model_ = std::make_shared<WholeModel>();
 };
 

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "parallel/comm/collectives.h"
+
 namespace moiety {
 namespace {
 
+constexpr int64_t kBuckets = 16;  // enough that most can leave while backward still runs
 constexpr int64_t kSmallestBucket = 1 << 16;
 constexpr int64_t kLargestBucket = 1 << 24;
 constexpr int64_t kAlignedElements = 64;
@@ -40,6 +43,8 @@ void add_expert_buckets(const Parameter& parameter, const std::vector<ProcessGro
   const int64_t size = element_count(parameter.shape);
   for (int32_t expert = 0; expert < std::ssize(groups); ++expert) {
     if (expert % experts_in_bucket(size) == 0) buckets.push_back({{&parameter}, {}});
+    if (optimizer.needs_whole_matrices(parameter))
+      buckets.back().rounds = larger(buckets.back().rounds, std::ssize(groups[expert]));
     const int64_t slot = parameter.slot_of(expert);
     if (slot == parameter.slots()) continue;
     const SharedGroup group = std::make_shared<ProcessGroup>(groups[expert]);
@@ -52,14 +57,47 @@ void add_expert_buckets(const Parameter& parameter, const std::vector<ProcessGro
   }
 }
 
+// The first parameter is gathered before any other has been updated, so it shares no bucket.
+bool may_share_bucket(const Parameter& earlier, const Parameter& later) {
+  return earlier.index > 0 && is_reduced_last(earlier) == is_reduced_last(later);
+}
+
+// The costliest first, each to the rank with the least work so far. So a bucket's traffic is spread
+// too.
+void choose_owners(Bucket& bucket, const Optimizer& optimizer, const ProcessGroup& ranks,
+                   std::vector<double>& work) {
+  const auto cost = [&](const Shard& shard) {
+    return optimizer.flops(MatrixShape::of(*shard.parameter, shard.elements));
+  };
+  std::ranges::stable_sort(bucket.shards, std::greater<>(), cost);
+  std::vector<int64_t> owned(ranks.size());
+  for (Shard& shard : bucket.shards) {
+    const int64_t least = std::ranges::min_element(work) - work.begin();
+    work[least] += cost(shard);
+    owned[least] += shard.elements.size();
+    shard.owner = ranks[least];
+  }
+  bucket.rounds = divide_up(std::ranges::max(owned) * std::ssize(ranks), 4 * kLargestBucket);
+}
+
 }  // namespace
 
-// Enough buckets that most can leave while backward still runs.
 int64_t bucket_capacity(int64_t replicated) {
-  return round_up(std::clamp(replicated / 16, kSmallestBucket, kLargestBucket), kAlignedElements);
+  return round_up(std::clamp(replicated / kBuckets, kSmallestBucket, kLargestBucket),
+                  kAlignedElements);
 }
 
 int64_t experts_in_bucket(int64_t size) { return larger(1, kLargestBucket / size); }
+
+int64_t reduction_workspace(const Bucket& bucket, int rank) {
+  int64_t size = 0;
+  for (const Shard& shard : bucket.shards) {
+    if (shard.owner != rank || !shard.replicated() || !shard.requires_grad()) continue;
+    size += element_count(
+        reduce_scatter_workspace(divide_up(shard.elements.size(), bucket.rounds), *shard.group));
+  }
+  return size;
+}
 
 Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_t expert,
                   const ProcessGroup& group, int rank) {
@@ -69,6 +107,32 @@ Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_
     return {0, index == expert % std::ssize(group) ? size : 0};
   const int64_t each = shard_size(size, std::ssize(group));
   return {smaller(size, index * each), smaller(size, (index + 1) * each)};
+}
+
+std::vector<Bucket> whole_matrix_buckets(const ParameterStore& store, const Optimizer& optimizer,
+                                         const ProcessGroup& ranks) {
+  std::vector<const Parameter*> whole;
+  int64_t elements = 0;
+  for (const Parameter& parameter : store.all()) {
+    if (parameter.trained && !parameter.of_experts() && optimizer.needs_whole_matrices(parameter))
+      elements += whole.emplace_back(&parameter)->size();
+  }
+  const SharedGroup everyone = std::make_shared<ProcessGroup>(ranks);
+  std::vector<Bucket> buckets;
+  int64_t filled = 0;
+  for (const Parameter* parameter : whole) {
+    if (buckets.empty() || filled >= larger(elements / kBuckets, kSmallestBucket) ||
+        !may_share_bucket(*buckets.back().parameters.back(), *parameter)) {
+      buckets.emplace_back();
+      filled = 0;
+    }
+    filled += buckets.back().parameters.emplace_back(parameter)->size();
+    for (const Range matrix : matrices_of(*parameter))
+      buckets.back().shards.push_back({parameter, -1, matrix, 0, everyone});
+  }
+  std::vector<double> work(ranks.size());
+  for (Bucket& bucket : buckets) choose_owners(bucket, optimizer, ranks, work);
+  return buckets;
 }
 
 std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& optimizer) {
@@ -90,7 +154,8 @@ std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& op
   const int64_t capacity = bucket_capacity(elements);
   const SharedGroup everyone =
       std::make_shared<ProcessGroup>(experts.layout().data_parallel_group());
-  std::vector<int64_t> owned_whole(everyone->size());
+  for (Bucket& whole : whole_matrix_buckets(experts.store(), optimizer, *everyone))
+    buckets.push_back(std::move(whole));
   std::vector<Run> runs;
   int64_t filled = 0;
   const auto close_bucket = [&] {
@@ -99,18 +164,8 @@ std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& op
     filled = 0;
   };
   for (const Parameter* parameter : replicated) {
-    if (optimizer.needs_whole_matrices(*parameter)) {
-      const auto least = std::ranges::min_element(owned_whole);
-      *least += parameter->size();
-      const int owner = (*everyone)[least - owned_whole.begin()];
-      const Shard whole{parameter, -1, {0, parameter->size()}, owner, everyone};
-      buckets.push_back({{parameter}, {whole}});
-      continue;
-    }
-    // The first parameter is gathered before any other has been updated, so it shares no bucket.
-    if (!runs.empty() && (runs.back().first->index == 0 ||
-                          is_reduced_last(*runs.back().first) != is_reduced_last(*parameter)))
-      close_bucket();
+    if (optimizer.needs_whole_matrices(*parameter)) continue;
+    if (!runs.empty() && !may_share_bucket(*runs.back().first, *parameter)) close_bucket();
     for (int64_t first = 0; first < parameter->size(); first += capacity) {
       const Range run{first, smaller(first + capacity, parameter->size())};
       if (filled + run.size() > capacity) close_bucket();

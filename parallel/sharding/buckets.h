@@ -27,7 +27,13 @@ struct Shard {
 struct Bucket {
   std::vector<const Parameter*> parameters;
   std::vector<Shard> shards;
+  // An owner receives every rank's gradient of its shards before it sums them. Whole matrices come
+  // in this many parts, to bound the space for that.
+  int64_t rounds = 1;
 };
+
+// The fp32 elements in which a rank receives the gradients that it owns.
+int64_t reduction_workspace(const Bucket& bucket, int rank);
 
 // The most that a bucket holds: elements outside the experts, of which the model has `replicated`,
 // or else tensors of `size` elements that are each one expert's.
@@ -38,6 +44,11 @@ int64_t experts_in_bucket(int64_t size);
 inline bool is_reduced_last(const Parameter& parameter) {
   return parameter.index > 0 && parameter.unit <= 1;
 }
+
+// The buckets of the matrices outside the experts that the optimizer needs whole. Their owners have
+// about equal work.
+std::vector<Bucket> whole_matrix_buckets(const ParameterStore& store, const Optimizer& optimizer,
+                                         const ProcessGroup& ranks);
 
 // In the order of their first parameters.
 std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& optimizer);

@@ -9,14 +9,7 @@ GradientReducer::GradientReducer(Communicator& communicator, const std::vector<B
   int64_t largest = 0;
   for (const Bucket& bucket : buckets) {
     order_.push_back(&bucket);
-    int64_t size = 0;
-    for (const Shard& shard : bucket.shards) {
-      if (shard.owner != communicator.world().rank() || !shard.replicated() ||
-          !shard.requires_grad())
-        continue;
-      size += element_count(reduce_scatter_workspace(shard.elements.size(), *shard.group));
-    }
-    largest = larger(largest, size);
+    largest = larger(largest, reduction_workspace(bucket, communicator.world().rank()));
   }
   std::ranges::reverse(order_);
   std::ranges::stable_partition(
@@ -30,25 +23,29 @@ void GradientReducer::gradient_ready(const Parameter& parameter) {
   const auto is_ready = [&](const Parameter* each) {
     return !each->requires_grad() || ready_.contains(each);
   };
-  while (started_.size() < order_.size() &&
-         std::ranges::all_of(order_[started_.size()]->parameters, is_ready))
+  while (next_ < order_.size() && std::ranges::all_of(order_[next_]->parameters, is_ready))
     reduce_next();
 }
 
 void GradientReducer::finish() {
-  while (started_.size() < order_.size()) reduce_next();
+  while (next_ < order_.size()) reduce_next();
   while (!started_.empty()) started_.pop_back();  // the wait for the last covers the others
+  next_ = 0;
   ready_.clear();
 }
 
 void GradientReducer::reduce_next() {
-  std::vector<Owned> parts;
-  for (const Shard& shard : order_[started_.size()]->shards) {
-    if (shard.replicated() && shard.requires_grad())
-      parts.push_back({shard.gradient(), shard.owner, shard.group.get()});
+  const Bucket& bucket = *order_[next_++];
+  for (int64_t round = 0; round < bucket.rounds; ++round) {
+    std::vector<Owned> parts;
+    for (const Shard& shard : bucket.shards) {
+      const Range part = Range{0, shard.elements.size()}.part(round, bucket.rounds);
+      if (shard.replicated() && shard.requires_grad() && part.size() > 0)
+        parts.push_back({shard.gradient().elements(part), shard.owner, shard.group.get()});
+    }
+    started_.push_back(
+        reduce_scatter(communicator_, "the reduction of gradients", parts, workspace_));
   }
-  started_.push_back(
-      reduce_scatter(communicator_, "the reduction of gradients", parts, workspace_));
 }
 
 }  // namespace moiety

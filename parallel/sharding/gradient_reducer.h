@@ -25,7 +25,8 @@ class GradientReducer {
   std::vector<const Bucket*> order_;
   std::unordered_set<const Parameter*> ready_;
   Tensor workspace_;
-  std::vector<Work> started_;  // one for each bucket so far
+  std::vector<Work> started_;
+  size_t next_ = 0;  // in `order_`
 };
 
 }  // namespace moiety

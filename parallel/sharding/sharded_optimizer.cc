@@ -2,6 +2,7 @@
 
 #include "absl/algorithm/container.h"
 #include "parallel/experts/memory_swap.h"
+#include "runtime/kernels/update.h"
 #include "runtime/math/arithmetic.h"
 #include "runtime/optim/offloaded_update.h"
 
@@ -151,6 +152,21 @@ void ShardedOptimizer::update(const std::function<UpdateStep(const Parameter&)>&
   apply_offloaded(optimizer_, offloaded);
   gatherer_->start_through(0);
   gatherer_->acquire(store_.all().front(), false);
+}
+
+void ShardedOptimizer::scale_weights(const Parameter& parameter, Range elements, float factor) {
+  for (const Shard* shard : owned_) {
+    if (shard->parameter != &parameter || !shard->requires_grad()) continue;
+    const auto [begin, end] = shard->elements;
+    const Range own{larger(elements.begin, begin) - begin, smaller(elements.end, end) - begin};
+    if (own.size() <= 0) continue;
+    const Tensor value = shard->value().elements(own);
+    store_.device().compute().launch(
+        ops::flat_grid(value),
+        kernels::ScaleWeights{tensor_of(*shard, kWeights).elements(own).data<float>(),
+                              value.dtype() == DType::kF32 ? Matrix() : ops::flat_matrix(value),
+                              own.size(), factor});
+  }
 }
 
 void ShardedOptimizer::discard_gradients() {

@@ -34,6 +34,9 @@ class ShardedOptimizer {
   void update(const UpdateStep& step) {
     update([&](const Parameter&) { return step; });
   }
+  // Straight after `update`, before the all-gather: multiplies some weights outside the experts, if
+  // they learn.
+  void scale_weights(const Parameter& parameter, Range elements, float factor);
   // In place of `update`, for a step that is skipped.
   void discard_gradients();
 

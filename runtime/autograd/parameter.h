@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/base/attention_shape.h"
 #include "runtime/base/quantization.h"
 #include "runtime/core/tensor.h"
 
@@ -36,6 +37,7 @@ struct ParameterSpec {
   // Parameters that are fetched and released together, as in FSDP. Units count up through a model.
   int unit = 0;
   bool uniform = false;  // whether it starts between minus and plus `deviation` instead
+  bool hidden = false;   // whether it is a matrix inside a block, other than a router's
 };
 
 struct Storage {
@@ -55,6 +57,14 @@ struct Adapter {
   float scale;
 };
 
+// Rows of a parameter that give an attention's queries or keys: a run for each key head. With all
+// such runs of a head multiplied by γ to their `power`, its logits are multiplied by γ.
+struct LogitRows {
+  const Parameter* site;  // the weight of the queries, which stands for the attention
+  HeadColumns runs;
+  double power;
+};
+
 struct Parameter : ParameterSpec {
   size_t index = 0;  // in the order of declaration
   const ParameterStore* store = nullptr;
@@ -62,6 +72,7 @@ struct Parameter : ParameterSpec {
   Storage working = {};  // what ops compute with
   // Each slot's offloaded storage. If there is any, `working` is a buffer that layers share.
   std::vector<Storage> kept = {};
+  std::vector<LogitRows> logit_rows = {};
 
   // Whether it is a weight that LoRA leaves as it is. Those are not trained, and in no checkpoint.
   bool in_base = false;

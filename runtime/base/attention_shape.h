@@ -31,6 +31,8 @@ struct Heads {
   int64_t output_width() const { return queries * value_size; }
 
   HeadColumns query_columns() const { return {0, queries, size}; }
+  // The query heads that share a key head, as one.
+  HeadColumns group_columns() const { return {0, keys, queries / keys * size}; }
   HeadColumns key_columns() const { return {query_width(), keys, size}; }
   HeadColumns value_columns() const { return {query_width() + key_width(), keys, value_size}; }
 };

@@ -14,6 +14,7 @@
 #include "runtime/kernels/layer_norm.h"
 #include "runtime/kernels/list.h"
 #include "runtime/kernels/load.h"
+#include "runtime/kernels/muon.h"
 #include "runtime/kernels/norm.h"
 #include "runtime/kernels/quantization.h"
 #include "runtime/kernels/rotary.h"

@@ -34,7 +34,9 @@ using List = TypeList<
     struct RouterShares, struct BalanceLosses, struct RouterLossesBackward,
     struct MixOutputs, struct MixOutputsBackward, struct SquaredCosines, struct MeanOfPairs,
     struct ChooseDestinations, struct KeyByPeer, struct AddressRows, struct NumberChoices,
-    struct Initialize, struct AdamW>;
+    struct Initialize, struct AdamW, struct ScaleWeights, struct LargestScores,
+    struct MuonDirection, struct MuonNorms, struct MuonNormalize, struct MirrorStrips,
+    struct MuonPolynomial, struct MuonStep>;
 // clang-format on
 
 template <class Kernel, class First, class... Rest>

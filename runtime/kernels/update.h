@@ -58,4 +58,42 @@ struct AdamW {
   }
 };
 
+// Multiplies weights, and writes the working copy if there is one.
+struct ScaleWeights {
+  float* weights;
+  Matrix copy;
+  int64_t count;
+  float factor;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    float* values = weights + row * kFlatWidth;
+    team.each(flat_width(count, row), [&](auto at) {
+      const auto weight = at.load(values) * factor;
+      at.store(values, weight);
+      if (copy.present()) at.store(team.row(copy, row), weight);
+    });
+  }
+};
+
+// Raises each query's entry to the largest scaled score that it sees. The scores are those of a
+// block of queries against a run of keys, for one head after another. Query q sees key
+// `diagonal + q` and the `window - 1` before it, as far as the run has them.
+struct LargestScores {
+  Matrix scores;  // fp32
+  int64_t queries, keys, diagonal, window;
+  float scale;
+  Matrix largest;  // fp32 [heads, queries]
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    const int64_t query = row % queries;
+    const int64_t end = diagonal + query + 1;
+    const int64_t first = smaller(keys, larger(0, end - window));
+    const float* seen = scores.fp32_row(row) + first;
+    const float top = team.max(larger(0, smaller(end, keys) - first),
+                               [&](auto at) { return at.load(seen) * scale; });
+    float* entry = largest.fp32_row(row / queries) + query;
+    team.each_index(1, [&](int64_t) { *entry = fmaxf(*entry, top); });
+  }
+};
+
 }  // namespace moiety::kernels

@@ -25,6 +25,28 @@ struct Update {
   std::vector<Tensor> state;  // in the order of Optimizer::state_of
 };
 
+// The elements of each matrix in a parameter, or in one expert's: those that it fuses are apart.
+inline std::vector<Range> matrices_of(const Parameter& parameter) {
+  if (parameter.parts.empty()) return {{0, element_count(parameter.shape)}};
+  const int64_t columns = element_count(parameter.shape) / parameter.shape[0];
+  std::vector<Range> matrices;
+  Range elements;
+  for (const Part& part : parameter.parts) {
+    elements = {elements.end, elements.end + part.rows * columns};
+    matrices.push_back(elements);
+  }
+  return matrices;
+}
+
+struct MatrixShape {
+  int64_t rows, columns;
+
+  static MatrixShape of(const Parameter& parameter, Range matrix) {
+    return {matrix.size() / parameter.shape.back(), parameter.shape.back()};
+  }
+  auto operator<=>(const MatrixShape&) const = default;
+};
+
 // An update rule. Sharding, offloading, moving experts, checkpoints and the memory plan know an
 // optimizer only through this.
 class Optimizer {
@@ -34,8 +56,16 @@ class Optimizer {
   // Each is an fp32 tensor of the parameter's shape, which starts at zero. A checkpoint has a file
   // for each name.
   virtual std::vector<std::string> state_of(const Parameter& parameter) const = 0;
-  // If so, each of its updates covers a whole matrix, or one expert's.
+  // If so, each of its updates covers one of `matrices_of`, or all of them.
   virtual bool needs_whole_matrices(const Parameter& /*parameter*/) const { return false; }
+  // What such a matrix's update costs, and the scratch space for as many as `count` of one shape.
+  virtual double flops(MatrixShape shape) const {
+    return static_cast<double>(shape.rows * shape.columns);
+  }
+  virtual int64_t scratch_bytes(MatrixShape /*shape*/, int64_t /*count*/, DType /*precision*/,
+                                const Tiling& /*tiling*/, int /*workers*/) const {
+    return 0;
+  }
   // Also writes the new weights to each copy, and clears the gradients. It gets as many updates at
   // once as can be, to batch as it likes.
   virtual void apply(const std::vector<Update>& updates) const = 0;

@@ -77,6 +77,7 @@ GPT_OSS = f"""{YARN} {WINDOW} model.attention.full_layers=1 model.attention.sink
 PARTIAL = "model.attention.rope_size=32 model.experts.activation=MIXED"
 LORA = "lora.rank=16"
 DPO = "data.train.path=pairs.jsonl loss.dpo.beta=0.1 optimizer.learning_rate=3e-4"
+MUON = "optimizer.kind=MUON optimizer.qk_clip=0.1 model.attention.qk_norm=NONE"
 
 OPS = [
     Case("doctor", doctor),
@@ -123,6 +124,7 @@ TRAINING = [
         f"{LORA} lora.quantization=INT8 {DEEPSEEK} loss.mtp=0",
         quick=False,
     ),
+    Case("Muon, QK-clip", against_cpu, "BF16", MUON),
     Case("DPO", against_cpu, "FP32", DPO),
     Case("distillation", against_cpu_with_teacher, "BF16"),
     Case("partial RoPE, learned curves", against_cpu, "BF16", PARTIAL, quick=False),
@@ -152,6 +154,7 @@ RANKS = [
         f"{LORA} {OFFLOADED}",
         quick=False,
     ),
+    Case("3 ranks, Muon", against_one_rank, 3, "FP32", f"parallel.expert=2 {MOVING}", MUON),
     Case("2 ranks, media", against_one_rank, 2, "FP32", "", CONTRASTIVE),
 ]
 

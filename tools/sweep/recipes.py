@@ -177,6 +177,13 @@ def draw_recipe(chance: random.Random) -> Settings:
     return settings
 
 
+def draw_optimizer(chance: random.Random, recipe: Settings) -> Settings:
+    options: dict[str, list[Any]] = {"optimizer.kind": ["MUON"]}
+    if "model.attention.qk_norm" not in recipe:
+        options["optimizer.qk_clip"] = [0.3]
+    return some_of(chance, 0.4, options)
+
+
 def draw_layout_dependent(chance: random.Random) -> Settings:
     """Settings with which two layouts rightly differ."""
     return some_of(chance, 0.2, {"loss.balance_scope": ["MICRO_BATCH", "GLOBAL_BATCH"]})

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from inputs import write_inputs
-from recipes import STEPS, Settings, draw_layout, draw_recipe
+from recipes import STEPS, Settings, draw_layout, draw_optimizer, draw_recipe
 
 ROOT = Path(__file__).resolve().parents[2]
 TOLERANCE = 1e-4
@@ -31,7 +31,7 @@ class Fault(Exception):
 
 def figures_of(line: dict[str, Any]) -> dict[str, float]:
     """Those that no layout may change."""
-    kinds = ("loss", "grad_norm", "learning_rate", "dropped")
+    kinds = ("loss", "grad_norm", "learning_rate", "dropped", "largest_logit")
     return {key: value for key, value in line.items() if any(kind in key for kind in kinds)}
 
 
@@ -46,6 +46,7 @@ class Trial:
         self.chance = random.Random(seed)
         self.recipe = {"device": "CPU", "precision": precision, "parallel.threads": 1}
         self.recipe |= draw_recipe(self.chance)
+        self.recipe |= draw_optimizer(self.chance, self.recipe)
         self.strict = precision == "FP32"
         self.commands: list[str] = []
         self.loss_gap = 0.0

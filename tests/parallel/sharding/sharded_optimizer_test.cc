@@ -18,14 +18,28 @@ class NormalizedMomentum final : public Optimizer {
   }
 
   void apply(const std::vector<Update>& updates) const override {
-    std::ranges::for_each(updates, apply_one);
+    for (const Update& update : updates) {
+      if (update.state.empty() || update.weights.size() < element_count(update.parameter->shape)) {
+        apply_one(update);
+        continue;
+      }
+      for (const Range own : matrices_of(*update.parameter)) {
+        apply_one({update.parameter,
+                   update.step,
+                   update.weights.elements(own),
+                   update.gradients.elements(own),
+                   {},
+                   {update.state[0].elements(own)}});
+      }
+    }
   }
 
   static void apply_one(const Update& update) {
     Row direction = download(update.gradients);
     double norm = 1;
     if (!update.state.empty()) {
-      EXPECT_EQ(update.weights.size(), element_count(update.parameter->shape));
+      EXPECT_THAT(matrices_of(*update.parameter),
+                  testing::Contains(testing::Property(&Range::size, update.weights.size())));
       direction = reference::add(direction, download(update.state[0]), 0.9);
       overwrite(update.state[0], direction);
       norm = 1e-3 + std::sqrt(std::inner_product(direction.begin(), direction.end(),

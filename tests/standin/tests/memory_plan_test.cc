@@ -217,6 +217,10 @@ TEST_P(RandomJobs, NeedNoMoreThanTheyTookAtStartUp) {
                      .capability = one_of(std::array{80, 90}),
                      .card_gib = one_of(std::array{6.0, 10.0, 24.0})};
   cluster.rank = static_cast<int>(random() % cluster.ranks);
+  overrides +=
+      one_of(std::array{"", "", "optimizer.kind=MUON",
+                        "optimizer.kind=MUON parallel.expert=2 parallel.rebalance_every=0",
+                        "optimizer.kind=MUON optimizer.qk_clip=100 model.attention.qk_norm=NONE"});
   SCOPED_TRACE(concat("rank ", cluster.rank, " of ", cluster.ranks, ", ", cluster.ranks_per_host,
                       " on a host, sm_", cluster.capability, " of ", cluster.card_gib,
                       " GiB: ", overrides));
