@@ -3,17 +3,23 @@
 import hashlib
 import json
 import os
-import resource
+import queue
 import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 Line = dict[str, Any]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -27,46 +33,79 @@ class Run:
         return self.metrics[-1]
 
 
-def children_cpu_s() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+@dataclass(frozen=True)
+class Finished:
+    output: str
+    cpu_s: float
+    wall_s: float
+
+
+def execute(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Finished:
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        with subprocess.Popen(command, stdout=output, stderr=errors, env=environment) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        wall_s = time.perf_counter() - start
+        output.seek(0)
+        errors.seek(0)
+        if status != 0:
+            sys.exit(f"failed: {' '.join(command)}\n{errors.read()}")
+        return Finished(output.read(), usage.ru_utime + usage.ru_stime, wall_s)
 
 
 def fingerprint(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
 
 
-@dataclass(frozen=True)
 class Lab:
-    program: Path
-    folder: Path
-    seeds: Sequence[int]
+    def __init__(self, program: Path, folder: Path, seeds: Sequence[int], jobs: int) -> None:
+        self.program, self.folder, self.seeds = program, folder, seeds
+        cores = sorted(os.sched_getaffinity(0))[-jobs:]
+        self.jobs = len(cores)
+        self.free_cores: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for core in cores:
+            self.free_cores.put(core)
+        self.writing = threading.Lock()
+
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Calls the function for as many items at once as there are cores to use."""
+        with ThreadPoolExecutor(self.jobs) as pool:
+            return list(pool.map(function, items))
+
+    def kept(self, measure: Callable[[], Line], *key: str) -> Line:
+        """What `measure` gave the first time that it was called with this key."""
+        path = self.folder / f"{fingerprint(*key)}.json"
+        if not path.exists():
+            path.with_suffix(".part").write_text(json.dumps(measure()))
+            path.with_suffix(".part").rename(path)
+        figures: Line = json.loads(path.read_text())
+        return figures
 
     def file(self, suffix: str, content: bytes) -> Path:
         """A file that is named after its content, so that runs which read it are too."""
         path = self.folder / "inputs" / (hashlib.sha256(content).hexdigest()[:12] + suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists() or path.read_bytes() != content:
-            path.write_bytes(content)
+        with self.writing:
+            if not path.exists() or path.read_bytes() != content:
+                path.write_bytes(content)
         return path
 
     def runs(self, config: str, *overrides: str) -> list[Run]:
         """One run of the configuration's text for each seed."""
-        return [self.run(config, *overrides, f"seed={seed}") for seed in self.seeds]
+        return self.each(lambda seed: self.run(config, *overrides, f"seed={seed}"), self.seeds)
 
     def run(self, config: str, *overrides: str) -> Run:
         folder = self.folder / fingerprint(config, *overrides)
         timing = folder / "cpu_seconds"
         if not timing.exists():
-            print("training", folder.name, *overrides, file=sys.stderr, flush=True)
+            sys.stderr.write(" ".join(["training", folder.name, *overrides]) + "\n")
             # A run that was cut short starts again, so that its time is that of all its steps.
             shutil.rmtree(folder, ignore_errors=True)
             config_file = self.file(".txtpb", config.encode())
-            before = children_cpu_s()
-            self.moiety("train", str(config_file), *overrides, f"output={folder}")
+            done = self.moiety("train", str(config_file), *overrides, f"output={folder}")
             if (folder / "status").read_text().strip() != "finished":
                 sys.exit(f"{folder} was stopped before its end")
-            timing.write_text(str(children_cpu_s() - before))
+            timing.write_text(str(done.cpu_s))
         lines = (folder / "metrics.jsonl").read_text().splitlines()
         return Run(folder, [json.loads(line) for line in lines], float(timing.read_text()))
 
@@ -74,18 +113,17 @@ class Lab:
         """What `moiety eval` prints."""
         path = run.folder / f"eval-{fingerprint(*overrides)}.json"
         if not path.exists():
-            path.write_text(self.moiety("eval", str(run.folder), *overrides))
+            path.write_text(self.moiety("eval", str(run.folder), *overrides).output)
         figures: Line = json.loads(path.read_text())
         return figures
 
-    def moiety(self, *arguments: str) -> str:
+    def moiety(self, *arguments: str) -> Finished:
         """Runs on one core, so that CPU time measures work and not waiting threads."""
-        core = max(os.sched_getaffinity(0))
-        command = ["taskset", "-c", str(core), str(self.program), *arguments]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode != 0:
-            sys.exit(f"failed: {' '.join(command)}\n{result.stderr}")
-        return result.stdout
+        core = self.free_cores.get()
+        try:
+            return execute(["taskset", "-c", str(core), str(self.program), *arguments])
+        finally:
+            self.free_cores.put(core)
 
 
 def summary(values: Iterable[float], digits: int = 3, unit: str = "") -> str:
