@@ -237,6 +237,10 @@ TEST_P(RandomJobs, NeedNoMoreThanTheyTookAtStartUp) {
                      .capability = one_of(std::array{80, 90}),
                      .card_gib = one_of(std::array{6.0, 10.0, 24.0})};
   cluster.rank = static_cast<int>(random() % cluster.ranks);
+  overrides +=
+      one_of(std::array{"", "", "optimizer.kind=MUON",
+                        "optimizer.kind=MUON parallel.expert=2 parallel.rebalance_every=0",
+                        "optimizer.kind=MUON optimizer.qk_clip=100 model.attention.qk_norm=NONE"});
   // Neither a teacher nor DPO goes with media, nor DPO with multi-token prediction.
   const auto kind = random() % 4;
   std::string teacher;
