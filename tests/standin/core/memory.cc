@@ -23,18 +23,6 @@ constexpr int64_t kPage = 2 << 20;
 using Address = uintptr_t;
 Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
-// A tensor, or a whole allocation that no pool has divided.
-struct Region {
-  Address start;
-  int64_t bytes;
-  Shadow shadow;
-  bool is_tensor;
-
-  bool holds(Address address, int64_t count) const {
-    return address >= start && address + count <= start + bytes;
-  }
-};
-
 struct sigaction earlier_fault_handler;
 
 void on_fault(int number, siginfo_t* fault, void* /*context*/) {
@@ -153,6 +141,10 @@ int64_t free_device_bytes() {
 }
 
 std::mutex& memory_mutex() { return memory().mutex; }
+
+Region& region_with(const void* address, int64_t bytes, Access access) {
+  return memory().region_with(address, bytes, access);
+}
 
 std::byte* touch(const void* address, int64_t bytes, Access access) {
   if (bytes > 0) {

@@ -11,6 +11,18 @@ namespace moiety::standin {
 
 enum class Place : uint8_t { kDevice, kPinned, kPageable };
 
+// A tensor, or a whole allocation that no pool has divided.
+struct Region {
+  uintptr_t start;
+  int64_t bytes;
+  Shadow shadow;
+  bool is_tensor;
+
+  bool holds(uintptr_t address, int64_t count) const {
+    return address >= start && address + count <= start + bytes;
+  }
+};
+
 Place place_of(const void* address);
 // Unchecked.
 std::byte* bytes_at(const void* address);
@@ -33,6 +45,8 @@ std::mutex& memory_mutex();
 std::byte* touch(const void* address, int64_t bytes, Access access);
 // Both have been touched.
 void inherit_undefined(const void* target, const void* source, int64_t bytes);
+// Reports an access that is in none.
+Region& region_with(const void* address, int64_t bytes, Access access);
 
 // Once an allocation has had a tensor in it, the rest of it is out of bounds.
 void begin_tensor(const void* start, int64_t bytes);

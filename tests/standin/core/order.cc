@@ -29,7 +29,7 @@ bool Clock::covers(const Clock& other) const {
 }
 
 void Execution::begin_op(int stream, const Clock& known, const std::string& name) {
-  now_.stream = stream;
+  stream_ = stream;
   known_ = &known;
   trusts_threads_ = false;
   begin_block();
@@ -40,7 +40,7 @@ void Execution::begin_op(int stream, const Clock& known, const std::string& name
 
 void Execution::begin_block() {
   block_start_ = advance();
-  now_.thread = 0;
+  thread_ = 0;
 }
 
 void Execution::pass_warp_barrier(int warp, uint32_t lanes) {

@@ -40,20 +40,21 @@ class Execution {
   void begin_block();
   void pass_block_barrier() { block_barrier_ = advance(); }
   void pass_warp_barrier(int warp, uint32_t lanes);
-  void set_thread(int thread) { now_.thread = thread; }
+  void set_thread(int thread) { thread_ = thread; }
   // NVIDIA's kernels are trusted within themselves, where they order accesses by other means.
   void trust_threads() { trusts_threads_ = true; }
   bool trusts_threads() const { return trusts_threads_; }
 
-  Stamp now() const { return now_; }
+  Stamp now() const { return {.tick = tick_, .stream = stream_, .thread = thread_}; }
   bool in_this_op(Stamp earlier) const { return earlier.tick >= op_start_; }
-  bool follows(Stamp earlier) const {
+  bool follows(const Clock& earlier) const { return known_->covers(earlier); }
+  [[gnu::always_inline]] bool follows(Stamp earlier) const {
     if (!in_this_op(earlier)) return earlier.tick <= known_->ticks[earlier.stream];
     if (trusts_threads_) return true;
     if (earlier.tick < block_start_) return false;
-    if (earlier.thread == now_.thread || earlier.tick < block_barrier_) return true;
-    const WarpBarrier& passed = warp_barriers_[now_.thread];
-    return earlier.tick < passed.tick && earlier.thread / kWarpSize == now_.thread / kWarpSize &&
+    if (earlier.thread == thread_ || earlier.tick < block_barrier_) return true;
+    const WarpBarrier& passed = warp_barriers_[thread_];
+    return earlier.tick < passed.tick && earlier.thread / kWarpSize == thread_ / kWarpSize &&
            (passed.lanes >> earlier.thread % kWarpSize & 1U) != 0;
   }
 
@@ -66,9 +67,11 @@ class Execution {
     uint32_t lanes;
   };
 
-  Tick advance() { return ++now_.tick; }
+  Tick advance() { return ++tick_; }
 
-  Stamp now_;
+  Tick tick_ = 0;
+  uint32_t stream_ = 0;
+  uint32_t thread_ = 0;
   const Clock* known_ = nullptr;
   Tick op_start_ = 0;
   Tick block_start_ = 0;

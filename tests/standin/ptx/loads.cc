@@ -1,5 +1,7 @@
 // Loads, stores and atomics. A vector's length is that of its list of operands.
+#include <algorithm>
 #include <cstring>
+#include <span>
 #include <unordered_map>
 
 #include "tests/standin/core/findings.h"
@@ -12,63 +14,87 @@ namespace {
 
 enum class Space : uint8_t { kGlobal, kShared, kLocal, kParameter };
 
-template <Space kSpace>
-std::byte* locate(const WarpState& warp, int lane, uint64_t address, int64_t bytes, Access access) {
-  const int thread = warp.first_thread + lane;
-  execution.set_thread(thread);
-  if ((address & (bytes - 1)) != 0) {
-    report("a misaligned access of ", bytes, " bytes in ", Execution::describe(execution.now()));
+[[noreturn]] void report_misaligned(int64_t bytes) {
+  report("a misaligned access of ", bytes, " bytes in ", Execution::describe(execution.now()));
+}
+
+std::byte* within(std::span<std::byte> variables, int64_t offset, int64_t bytes) {
+  if (offset + bytes > std::ssize(variables)) {
+    report("an access past a variable in ", Execution::describe(execution.now()));
   }
-  if constexpr (kSpace == Space::kGlobal)
-    return touch(std::bit_cast<void*>(address), bytes, access);
+  return &variables[offset];
+}
+
+// Checks each lane's access, and calls visit(lane, its bytes).
+template <Space kSpace, Access kAccess>
+void each_access(const Instruction& instruction, const WarpState& warp, Mask lanes,
+                 int address_register, int64_t bytes, const auto& visit) {
   Spaces& spaces = *warp.spaces;
-  const int64_t offset = static_cast<uint32_t>(address);
-  const auto within = [&](std::byte* start, int64_t size) {
-    if (offset + bytes > size) {
-      report("an access past a variable in ", Execution::describe(execution.now()));
+  Region* region = nullptr;  // of the lane before, which is mostly this lane's too
+  std::byte* region_bytes = nullptr;
+  for (; lanes != 0; lanes &= lanes - 1) {
+    const int lane = std::countr_zero(lanes);
+    const int thread = warp.first_thread + lane;
+    const uint64_t address = warp.registers[address_register][lane] + instruction.offset;
+    const int64_t offset = static_cast<uint32_t>(address);
+    if ((address & (bytes - 1)) != 0) report_misaligned(bytes);
+    if constexpr (kSpace == Space::kGlobal) {
+      if (region == nullptr || !region->holds(address, bytes)) {
+        region = &region_with(std::bit_cast<void*>(address), bytes, kAccess);
+        region_bytes = bytes_at(std::bit_cast<void*>(region->start));
+      }
+      execution.set_thread(thread);
+      region->shadow.touch(static_cast<int64_t>(address - region->start), bytes, kAccess);
+      visit(lane, region_bytes + (address - region->start));
+    } else if constexpr (kSpace == Space::kShared) {
+      std::byte* found = within(spaces.shared, offset, bytes);
+      execution.set_thread(thread);
+      spaces.shared_shadow.touch(offset, bytes, kAccess);
+      visit(lane, found);
+    } else if constexpr (kSpace == Space::kLocal) {
+      const auto own = std::span(spaces.local).subspan(thread * spaces.local_bytes);
+      visit(lane, within(own.first(spaces.local_bytes), offset, bytes));
+    } else {
+      visit(lane, within(spaces.parameters, offset, bytes));
     }
-    return start + offset;
-  };
-  if constexpr (kSpace == Space::kParameter) {
-    return within(spaces.parameters.data(), std::ssize(spaces.parameters));
   }
-  if constexpr (kSpace == Space::kLocal) {
-    return within(spaces.local.data() + thread * spaces.local_bytes, spaces.local_bytes);
-  }
-  std::byte* found = within(spaces.shared.data(), std::ssize(spaces.shared));
-  spaces.shared_shadow.touch(offset, bytes, access);
-  return found;
 }
 
 // Operands: the values, and then the address.
 template <Space kSpace, class T>
 void load(const Instruction& instruction, const WarpState& warp, Mask lanes) {
+  const int* operands = instruction.operands.data();
   const int64_t count = std::ssize(instruction.operands) - 1;
-  const Register& addresses = warp.registers[instruction.operands.back()];
-  each_lane(lanes, [&](int lane) {
-    const std::byte* from = locate<kSpace>(warp, lane, addresses[lane] + instruction.offset,
-                                           count * int64_t{sizeof(T)}, Access::kRead);
-    for (int64_t index = 0; index < count; ++index) {
-      T value;
-      memcpy(&value, from + index * sizeof(T), sizeof(T));
-      warp.registers[instruction.operands[index]][lane] = bits_of(value);
-    }
-  });
+  // A whole warp that reads one parameter need read it only once.
+  const Register& addresses = warp.registers[operands[count]];
+  const bool is_uniform = kSpace == Space::kParameter && lanes == ~Mask{0} &&
+                          std::equal(addresses.begin() + 1, addresses.end(), addresses.begin());
+  each_access<kSpace, Access::kRead>(instruction, warp, is_uniform ? 1 : lanes, operands[count],
+                                     count * int64_t{sizeof(T)},
+                                     [&](int lane, const std::byte* from) {
+                                       for (int64_t index = 0; index < count; ++index) {
+                                         T value;
+                                         memcpy(&value, from + index * sizeof(T), sizeof(T));
+                                         Register& result = warp.registers[operands[index]];
+                                         result[lane] = bits_of(value);
+                                         if (is_uniform) result.fill(bits_of(value));
+                                       }
+                                     });
 }
 
 // Operands: the address, and then the values.
 template <Space kSpace, class T>
 void store(const Instruction& instruction, const WarpState& warp, Mask lanes) {
+  const int* operands = instruction.operands.data();
   const int64_t count = std::ssize(instruction.operands) - 1;
-  const Register& addresses = warp.registers[instruction.operands.front()];
-  each_lane(lanes, [&](int lane) {
-    std::byte* to = locate<kSpace>(warp, lane, addresses[lane] + instruction.offset,
-                                   count * int64_t{sizeof(T)}, Access::kWrite);
-    for (int64_t index = 0; index < count; ++index) {
-      const T value = value_in<T>(warp.registers[instruction.operands[1 + index]][lane]);
-      memcpy(to + index * sizeof(T), &value, sizeof(T));
-    }
-  });
+  each_access<kSpace, Access::kWrite>(
+      instruction, warp, lanes, operands[0], count * int64_t{sizeof(T)},
+      [&](int lane, std::byte* to) {
+        for (int64_t index = 0; index < count; ++index) {
+          const T value = value_in<T>(warp.registers[operands[1 + index]][lane]);
+          memcpy(to + index * sizeof(T), &value, sizeof(T));
+        }
+      });
 }
 
 // Operands: the old value, the address and the addend. There is none for floats, whose sum would
@@ -76,14 +102,13 @@ void store(const Instruction& instruction, const WarpState& warp, Mask lanes) {
 template <Space kSpace>
 void add_atomically(const Instruction& instruction, const WarpState& warp, Mask lanes) {
   const auto& operands = instruction.operands;
-  each_lane(lanes, [&](int lane) {
-    auto* counter = reinterpret_cast<uint32_t*>(
-        locate<kSpace>(warp, lane, warp.registers[operands[1]][lane] + instruction.offset,
-                       sizeof(uint32_t), Access::kAtomic));
-    const uint32_t old = *counter;
-    *counter += value_in<uint32_t>(warp.registers[operands[2]][lane]);
-    warp.registers[operands[0]][lane] = old;
-  });
+  each_access<kSpace, Access::kAtomic>(
+      instruction, warp, lanes, operands[1], sizeof(uint32_t), [&](int lane, std::byte* bytes) {
+        auto* counter = reinterpret_cast<uint32_t*>(bytes);
+        const uint32_t old = *counter;
+        *counter += value_in<uint32_t>(warp.registers[operands[2]][lane]);
+        warp.registers[operands[0]][lane] = old;
+      });
 }
 
 struct MemoryTable : std::unordered_map<std::string, Instruction::Step> {
