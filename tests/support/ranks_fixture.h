@@ -51,28 +51,44 @@ class Ranks : public testing::Test {
     on_ranks(count, [&](MPI_Comm ranks) {
       SCOPED_TRACE(concat(count, " ranks, ", testing::PrintToString(settings)));
       Rig spread(small_run(settings), ranks);
-      config::Run plain = spread.run;
-      plain.mutable_train()->clear_micro_batch();
-      Rig alone(plain);
-      if (prepare) {
-        prepare(spread);
-        prepare(alone);
-      }
-      const Samples samples = random_samples(plain, lengths, 1);
+      if (prepare) prepare(spread);
+      const Samples samples = random_samples(spread.run, lengths, 1);
       const StepReport report = spread.gradients(samples);
-      const StepReport expected = alone.gradients(samples);
-      EXPECT_TRUE(all_close({report.loss}, {expected.loss}, 1e-5));
-      EXPECT_TRUE(all_close({report.grad_norm}, {expected.grad_norm}, 1e-5));
-      EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
-      EXPECT_EQ(report.dropped, expected.dropped);
       const Weights gradients = with_betas_joined(spread.gather(kGradients));
-      for (const auto& [key, values] : with_betas_joined(alone.gather(kGradients))) {
-        EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
+      // The gathered gradients are the same everywhere, so only one rank takes the plain step.
+      const Row counts = counts_in(report);
+      Row expected_counts(counts.size());
+      std::array<double, 2> loss_and_norm{};
+      if (spread.world.rank() == 0) {
+        config::Run plain = spread.run;
+        plain.mutable_train()->clear_micro_batch();
+        Rig alone(plain);
+        if (prepare) prepare(alone);
+        const StepReport expected = alone.gradients(samples);
+        loss_and_norm = {expected.loss, expected.grad_norm};
+        EXPECT_EQ(report.expert_tokens, expected.expert_tokens);
+        expected_counts = counts_in(expected);
+        expected_counts.resize(counts.size());
+        for (const auto& [key, values] : with_betas_joined(alone.gather(kGradients))) {
+          EXPECT_TRUE(all_close(gradients.at(key), values, 1e-5)) << key;
+        }
       }
+      spread.world.sum(loss_and_norm, "sharing one rank's report");
+      spread.world.sum(expected_counts, "sharing one rank's counts");
+      EXPECT_TRUE(all_close({report.loss}, {loss_and_norm[0]}, 1e-5));
+      EXPECT_TRUE(all_close({report.grad_norm}, {loss_and_norm[1]}, 1e-5));
+      EXPECT_EQ(counts, expected_counts);
     });
   }
 
  private:
+  static Row counts_in(const StepReport& report) {
+    Row counts{report.dropped};
+    for (const auto& layer : report.expert_tokens)
+      counts.insert(counts.end(), layer.begin(), layer.end());
+    return counts;
+  }
+
   World everyone_;
 };
 
