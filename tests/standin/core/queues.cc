@@ -197,6 +197,7 @@ void enqueue(cudaStream_t stream, const std::string& name, std::function<void()>
 
 void enqueue(cudaStream_t stream, const std::string& name, std::function<void()> start,
              std::function<bool()> is_done) {
+  if (dry_run) return gpu().push(stream, {});
   share();
   std::string path;
   for (const char* interval : intervals) (path += path.empty() ? " (" : " > ") += interval;
