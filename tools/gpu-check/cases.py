@@ -26,6 +26,7 @@ class Case:
     ) -> None:
         self.name = name
         self.quick = quick
+        self.in_fp32 = "FP32" in arguments
         self.run: Callable[[Attempt], str] = lambda attempt: check(attempt, *arguments)
 
 

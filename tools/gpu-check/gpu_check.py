@@ -146,6 +146,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", type=str.lower)
     parser.add_argument("--quick", action="store_true", help="fewer steps, and no slow cases")
     parser.add_argument("--only", default="", metavar="TEXT", help="cases with it in 'part: case'")
+    parser.add_argument("--bf16", action="store_true", help="leave out the training in fp32")
     parser.add_argument("--minutes", type=float, default=USUAL_MINUTES, help="the time for all")
     parser.add_argument(
         "--standin", type=Path, metavar="PROGRAM", help="training and ranks, on a stand-in for GPUs"
@@ -158,6 +159,7 @@ def main() -> int:
         if options.standin and part.name not in STANDIN_PARTS:
             continue
         named = [case for case in part.cases if options.only in f"{part.name}: {case.name}"]
+        named = [case for case in named if not (options.bf16 and case.in_fp32)]
         if cases := [case for case in named if case.quick or not options.quick]:
             parts.append((part, cases))
     if not parts:
