@@ -19,7 +19,9 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 
 if(MOIETY_SANITIZE)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1")
+  # This builds as quickly as -O0, since there is less code to instrument, and runs much faster.
+  # The usual build judges the warnings.
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -fno-omit-frame-pointer -w")
   add_compile_options(-fsanitize=${MOIETY_SANITIZE} -fno-sanitize-recover=all)
   if(MOIETY_SANITIZE MATCHES address)
     # Checks written out at every access would double the build's time. So ASan's are calls, and

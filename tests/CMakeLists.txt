@@ -22,7 +22,10 @@ moiety_add_sources(moiety_test_objects ONLY "support|${folders}"
   EXCEPT "support/plain_attention|system/preload" UNITS runtime "parallel|model" launcher system)
 target_link_libraries(moiety_test_objects PUBLIC moiety_launcher moiety_plain_attention GTest::gmock)
 target_compile_definitions(moiety_test_objects PUBLIC MOIETY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_compile_options(moiety_test_objects PRIVATE -O0)
+# -Og compiles as quickly as -O0, whose slow copies of templates the linker would also give the
+# libraries. GCC guesses badly at that level which values are uninitialized.
+set(test_optimization -Og $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+target_compile_options(moiety_test_objects PRIVATE ${test_optimization})
 add_executable(moiety_tests)
 target_link_libraries(moiety_tests PRIVATE moiety_test_objects)
 
@@ -31,7 +34,9 @@ set(environment
   OMP_WAIT_POLICY=passive
   # Open MPI leaks, and uses its locks in ways that ThreadSanitizer objects to. A failed job joins
   # no threads. A finding must not pass for the status 1 that a test expects.
-  ASAN_OPTIONS=detect_leaks=0:exitcode=66 UBSAN_OPTIONS=print_stacktrace=1:exitcode=66
+  # Recording where each block was allocated is slow, so that is left to a run by hand.
+  ASAN_OPTIONS=detect_leaks=0:exitcode=66:malloc_context_size=0
+  UBSAN_OPTIONS=print_stacktrace=1:exitcode=66
   "TSAN_OPTIONS=halt_on_error=1:report_mutex_bugs=0:report_thread_leaks=0:detect_deadlocks=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")
 
 # Runs the tests that `filter` picks. Further arguments go before the program.

@@ -30,7 +30,7 @@ target_link_libraries(planted_faults PRIVATE moiety_standin moiety_parallel)
 add_executable(moiety_tests-standin)
 moiety_add_sources(moiety_tests-standin ONLY tests/)
 target_link_libraries(moiety_tests-standin PRIVATE moiety_standin moiety_test_objects)
-target_compile_options(moiety_tests-standin PRIVATE -O0)
+target_compile_options(moiety_tests-standin PRIVATE ${test_optimization})
 add_dependencies(moiety_tests-standin moiety moiety-standin planted_faults)
 
 # `tools/test` runs those without the label, and with --standin all.
@@ -48,9 +48,10 @@ set(gpu_check env STANDIN_SELF_TEST=0 python3 -B ${PROJECT_SOURCE_DIR}/tools/gpu
 moiety_standin_test(standin_ops "" 80 ${tests} --gtest_filter=Ops.*_cuda)
 moiety_standin_test(standin_faults "" 80 ${tests} --gtest_filter=PlantedFaults.*)
 moiety_standin_test(standin_ampere standin 80 ${tests} --gtest_filter=*_cuda*-Ops.*:${too_large})
-moiety_standin_test(standin_hopper standin 90 ${tests} --gtest_filter=*_cuda*-${too_large})
+# Only bf16 takes other paths on Hopper than on Ampere, so these run fp32 on one of the two.
+moiety_standin_test(standin_hopper standin 90 ${tests} --gtest_filter=*_cuda*-Ops.*_fp32_on_cuda:${too_large})
+moiety_standin_test(standin_gpu_check_ampere standin 80 ${gpu_check} --out gpu-check-ampere --bf16)
+moiety_standin_test(standin_gpu_check_hopper standin 90 ${gpu_check} --out gpu-check-hopper)
 moiety_standin_test(standin_commands standin 90 ${tests} --gtest_filter=StandInCommands.*)
 moiety_standin_test(standin_memory standin 90 ${tests} --gtest_filter=LargeExamples.*:MemoryPlanOf*:RandomJobs.*/?:RandomJobs.*/??)
-moiety_standin_test(standin_gpu_check_ampere standin 80 ${gpu_check} --out gpu-check-ampere)
-moiety_standin_test(standin_gpu_check_hopper standin 90 ${gpu_check} --out gpu-check-hopper)
 set_tests_properties(standin_gpu_check_ampere standin_gpu_check_hopper standin_ampere PROPERTIES COST 4)
