@@ -12,6 +12,12 @@ usage() {
   exit "$1"
 }
 
+# Runs the command that follows a stage's name, and prints how long it took.
+timed() (
+  TIMEFORMAT="== $1: %0R s, with %0U + %0S s of CPU time"
+  time "${@:2}"
+)
+
 # Asks for no password from someone who may not use sudo at all, as on a cluster.
 can_sudo() {
   command -v sudo >/dev/null || return 1
