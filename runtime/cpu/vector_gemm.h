@@ -30,14 +30,10 @@ static_assert(kMostPanels * kPanelWidth <= kMostColumns &&
 inline constexpr int64_t kFewRows = 12;
 
 MOIETY_SHARED void write_sums(const float* sums, int64_t count, Matrix c, bool accumulate) {
-  const auto write = [&]<class Value>(Value* out) __attribute__((always_inline)) {
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) {
-      const Vector own = load_vector(sums + i);
-      store_vector(out + i, accumulate ? hn::Add(own, load_vector(out + i)) : own);
-    }
-    for (; i < count; ++i)
-      out[i] = from_float<Value>(sums[i] + (accumulate ? to_float(out[i]) : 0));
+  const auto write = [&](auto* out) __attribute__((always_inline)) {
+    VectorTeam<float>{}.each(count, [&](auto at) __attribute__((always_inline)) {
+      at.store(out, accumulate ? at.load(sums) + at.load(out) : at.load(sums));
+    });
   };
   if (c.dtype == DType::kF32) {
     write(c.fp32_row(0));
@@ -94,8 +90,11 @@ class Multiplication {
     return kPanelWidth * (steps() + Format::kScaled) + kGap;
   }
 
-  // One vector holds the last panel's columns, as it does all of a LoRA adapter's.
-  MOIETY_SHARED bool has_thin_edge() const { return (columns_.size() - 1) % kPanelWidth < kLanes; }
+  // The columns that are computed: the last panel takes one vector, two or all of them.
+  MOIETY_SHARED int64_t computed_columns() const {
+    const int64_t rest = columns_.size() % kPanelWidth;
+    return round_up(columns_.size(), rest <= 2 * kLanes ? kLanes : kPanelWidth);
+  }
 
   HWY_NOINLINE void pack_block() const {
     constexpr int64_t kStepsAhead = 4;
@@ -122,7 +121,7 @@ class Multiplication {
   // Columns past the last repeat it. Their sums are never stored.
   HWY_NOINLINE void pack_transposed_block() const {
     const int64_t depth = depth_.size();
-    const int64_t columns = round_up(columns_.size(), has_thin_edge() ? kLanes : kPanelWidth);
+    const int64_t columns = computed_columns();
     for (int64_t column = 0; column < columns; column += 8) {
       Along<B> rows[16];  // these 8, and the next
       for (int i = 0; i < 16; ++i) {
@@ -297,8 +296,14 @@ class Multiplication {
     }
     if (rest == 0) return;
     while (errand < errands.count) prefetch_lines(errands.starts[errand++], errands.length);
-    multiply_edge(has_thin_edge() ? tile_of<kPacked, 1>(rows.size()) : multiply, tile, rows.size(),
-                  rest);
+    const auto narrow = rest <= kLanes       ? tile_of<kPacked, 1>(rows.size())
+                        : rest <= 2 * kLanes ? tile_of<kPacked, 2>(rows.size())
+                                             : multiply;
+    if (computed_columns() == columns_.size()) {
+      narrow(tile);
+    } else {
+      multiply_edge(narrow, tile, rows.size(), rest);
+    }
   }
 
   HWY_NOINLINE static void multiply_edge(void (*multiply)(const Tile&), const Tile& tile,

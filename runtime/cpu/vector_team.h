@@ -13,6 +13,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
+using Halves = hn::Rebind<uint16_t, Floats>;  // a vector's values as bf16
 inline constexpr int64_t kLanes = hn::MaxLanes(Floats{});
 
 struct Pack {
@@ -56,10 +57,14 @@ MOIETY_SHARED hn::Vec<Tag> load_vector(const float* from, Tag tag = {}) {
   return hn::LoadU(tag, from);
 }
 
+template <class Tag>
+MOIETY_SHARED hn::Vec<Tag> widened(hn::Vec<hn::Rebind<uint16_t, Tag>> halves, Tag tag) {
+  return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>{}, halves)));
+}
+
 template <class Tag = Floats>
 MOIETY_SHARED hn::Vec<Tag> load_vector(const BFloat16* from, Tag tag = {}) {
-  const auto halves = hn::LoadU(hn::Rebind<uint16_t, Tag>{}, &from->bits);
-  return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>{}, halves)));
+  return widened(hn::LoadU(hn::Rebind<uint16_t, Tag>{}, &from->bits), tag);
 }
 
 MOIETY_SHARED void store_vector(float* to, Vector v) { hn::StoreU(v, Floats{}, to); }
@@ -72,19 +77,45 @@ MOIETY_SHARED auto rounded_to_bf16(Vector v) {
   return hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7fff));
 }
 
-MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
+MOIETY_SHARED auto narrowed(Vector v) {
   const hn::RebindToUnsigned<Floats> words;
   const hn::Repartition<uint16_t, Floats> halves;
-  const hn::Half<decltype(halves)> stored;
   const auto result =
       hn::BitCast(halves, hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(v)),
                                          hn::Set(words, 0x7fff0000), rounded_to_bf16(v)));
-  hn::StoreU(hn::LowerHalf(stored, hn::ConcatOdd(halves, result, result)), stored, &to->bits);
+  return hn::LowerHalf(Halves{}, hn::ConcatOdd(halves, result, result));
 }
 
-// Whether single lanes of this type can be left out of a load or a store.
-template <class T>
-inline constexpr bool kMasks = std::is_same_v<T, float>;
+MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
+  hn::StoreU(narrowed(v), Halves{}, &to->bits);
+}
+
+// These touch only `count` values. Masks cover whole words, so an odd bf16 value goes by itself.
+MOIETY_SHARED Vector load_first(const float* from, int64_t count) {
+  return hn::MaskedLoad(hn::FirstN(Floats{}, count), Floats{}, from);
+}
+
+MOIETY_SHARED Vector load_first(const BFloat16* from, int64_t count) {
+  const hn::Half<Floats> words;
+  const auto pairs =
+      hn::MaskedLoad(hn::FirstN(words, count / 2), words, reinterpret_cast<const float*>(from));
+  const Vector even = widened(hn::BitCast(Halves{}, pairs), Floats{});
+  if (count % 2 == 0) return even;
+  const auto last = hn::Eq(hn::Iota(Floats{}, 1), hn::Set(Floats{}, static_cast<float>(count)));
+  return hn::IfThenElse(last, hn::Set(Floats{}, to_float(from[count - 1])), even);
+}
+
+MOIETY_SHARED void store_first(float* to, int64_t count, Vector v) {
+  hn::BlendedStore(v, hn::FirstN(Floats{}, count), Floats{}, to);
+}
+
+MOIETY_SHARED void store_first(BFloat16* to, int64_t count, Vector v) {
+  const hn::Half<Floats> words;
+  const auto values = narrowed(v);
+  hn::BlendedStore(hn::BitCast(words, values), hn::FirstN(words, count / 2), words,
+                   reinterpret_cast<float*>(to));
+  if (count % 2 != 0) to[count - 1].bits = hn::ExtractLane(values, count - 1);
+}
 
 // One vector of columns. The last of a row may be partial, and then touches nothing beyond it.
 template <bool kPartial>
@@ -94,12 +125,8 @@ struct At {
 
   template <class T>
   MOIETY_SHARED Pack load(const T* row) const {
-    if constexpr (kPartial && kMasks<T>) {
-      return hn::MaskedLoad(hn::FirstN(Floats{}, count), Floats{}, row + column);
-    } else if constexpr (kPartial) {
-      T padded[kLanes] = {};
-      memcpy(padded, row + column, count * sizeof(T));
-      return load_vector(padded);
+    if constexpr (kPartial) {
+      return load_first(row + column, count);
     } else {
       return load_vector(row + column);
     }
@@ -107,12 +134,8 @@ struct At {
 
   template <class T>
   MOIETY_SHARED void store(T* row, Pack pack) const {
-    if constexpr (kPartial && kMasks<T>) {
-      hn::BlendedStore(pack.v, hn::FirstN(Floats{}, count), Floats{}, row + column);
-    } else if constexpr (kPartial) {
-      T padded[kLanes];
-      store_vector(padded, pack.v);
-      memcpy(row + column, padded, count * sizeof(T));
+    if constexpr (kPartial) {
+      store_first(row + column, count, pack.v);
     } else {
       store_vector(row + column, pack.v);
     }
