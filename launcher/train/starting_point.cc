@@ -167,10 +167,12 @@ class Starter {
   void check_optimizer(const Path& folder) const {
     const config::Optimizer::Kind kind = stored_.run().optimizer().kind();
     if (kind == run_.optimizer().kind()) return;
-    refuse(folder.string(), " has the state of optimizer.kind=", config::Optimizer::Kind_Name(kind),
-           ", not of ", config::Optimizer::Kind_Name(run_.optimizer().kind()),
-           ". Keep that kind, or take the weights to another output with checkpoint.branch_from ",
-           "and checkpoint.branch_optimizer=false");
+    refuse(
+        folder.string(), " has the state of optimizer.kind=", config::Optimizer::Kind_Name(kind),
+        ", not of ", config::Optimizer::Kind_Name(run_.optimizer().kind()),
+        ". To go on as it began, train with that run's own config.txtpb. To change the kind, take ",
+        "the weights to another output with checkpoint.branch_from and ",
+        "checkpoint.branch_optimizer=false");
   }
 
   void load(const Path& folder, bool with_optimizer) const {
