@@ -22,18 +22,28 @@ from .turns import Endings, Turns, endings_of, shared_start
 
 NO_TARGET = -100
 SIDES = ("chosen", "rejected")
+# An added token's place in a text and among its ids. What follows is tokenized as by itself.
+Anchor = tuple[int, int]
 
 
 class Chats:
     def __init__(self, encoder: Encoder, now: datetime) -> None:
         self._encoder, self._now = encoder, now
         self._endings: dict[str, Endings] = {}
+        self._added = {token["id"]: text for text, token in encoder.folder.added.items()}
 
     @cached_property
     def _template(self) -> Template:
         return Template(self._encoder.folder, self._now)
 
+    @cached_property
+    def _usual_turns(self) -> Turns:
+        return self._new_turns({})
+
     def turns(self, settings: Json) -> Turns:
+        return self._new_turns(settings) if settings else self._usual_turns
+
+    def _new_turns(self, settings: Json) -> Turns:
         name = self._template.name_for(settings)
         if name not in self._endings:
             self._endings[name] = endings_of(self._template, self._encoder.folder, settings)
@@ -49,6 +59,22 @@ class Chats:
             said = str(messages)
             if any(folder.is_special(token) and token in said for token in folder.added):
                 raise MalformedRowError("it spells a special token, which this tokenizer escapes")
+
+    def _place(
+        self, text: str, ids: list[int], span: range, anchor: Anchor
+    ) -> tuple[range, Anchor]:
+        """A span's ids, with any that reach across an edge; and the next anchor."""
+        character, token = anchor
+        whole = self._encoder.ids(text[character : span.stop])
+        there = ids[token : token + len(whole)]
+        if token > 0 and whole != there:
+            return self._place(text, ids, span, (0, 0))
+        head, stop = self._encoder.ids(text[character : span.start]), shared_start(whole, there)
+        place = range(token + shared_start(head, there), token + stop + (stop < len(whole)))
+        last = self._added.get(whole[-1], "") if whole and whole == there else ""
+        if last and text.endswith(last, 0, span.stop):
+            anchor = (span.stop - len(last), place.stop - 1)
+        return place, anchor
 
     def _targets(
         self, messages: list[Json], first: int, row: Json, left_out: set[str]
@@ -66,14 +92,13 @@ class Chats:
         self._check_text(messages, text)
         ids = self._encoder.ids(text)
         places = []
+        anchor = (0, 0)
         for index, (start, end) in turns.spans(messages, text).items():
             message = messages[index]
             if index < first or message.get("weight") == 0:
                 continue
-            # A token that reaches across either edge belongs to the turn.
-            head, whole = self._encoder.ids(text[:start]), self._encoder.ids(text[:end])
-            stop = shared_start(whole, ids)
-            places.append(range(shared_start(head, ids), stop + (stop < len(whole))))
+            place, anchor = self._place(text, ids, range(start, end), anchor)
+            places.append(place)
             if message.get("tool_calls") and not turns.endings.renders_calls:
                 left_out.add("tool_calls, which the chat template leaves out")
             if str(message.get("reasoning_content", "")).strip() not in text:

@@ -10,6 +10,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from .errors import MalformedRowError
@@ -20,6 +22,7 @@ from .template import Template
 
 # Characters that no text has.
 MARK, OTHER_MARK = "\U0010fffd", "\U0010fffc"
+FEWEST_ANSWERS_AT_ONCE = 2  # for one, the other way takes fewer renderings
 UNFINISHED_WORD = re.compile(r"[^\s>\]]+\Z")
 QUESTION = {"role": "user", "content": "?"}
 ANSWER = {"role": "assistant", "content": MARK}
@@ -38,6 +41,8 @@ PROBES: tuple[list[Json], ...] = (
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
     sizes = range(1, min(len(one), len(other)) + 1)
+    if one[: len(sizes)] == other[: len(sizes)]:
+        return len(sizes)
     return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])
 
 
@@ -107,27 +112,62 @@ class Turns:
         """The characters of `text` that each of the assistant's messages, by index, makes up."""
         spans: dict[int, tuple[int, int]] = {}
         previous, done = None, 0
+        plain = self._plain_contents(messages, text)
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            end = self._end(messages, index, text, prompts=False)
-            start = done + self._start(messages[:index], previous, text[:done], text[done:end])
+            if index in plain and plain[index][0] >= done:
+                start, end = plain[index][0], self._closed(text, plain[index][1])
+            else:
+                end = self._end(messages, index, text, prompts=False)
+                start = done + self._start(messages[:index], previous, text[:done], text[done:end])
             if start >= end:
                 raise MalformedRowError(f"the chat template renders nothing of message {index + 1}")
             spans[index] = (start, end)
             previous, done = index, end
         return spans
 
+    def _plain_contents(self, messages: list[Json], text: str) -> dict[int, tuple[int, int]]:
+        """Where those answers lie that follow a question and the generation prompt as they are.
+
+        One rendering finds them all, so the time for a conversation is not quadratic.
+        """
+        answers = [
+            index
+            for index, (before, message) in enumerate(pairwise(messages), 1)
+            if (before["role"], message["role"]) == ("user", "assistant")
+            and isinstance(message.get("content"), str)
+            and "tool_calls" not in message
+        ]
+        if len(answers) < FEWEST_ANSWERS_AT_ONCE:
+            return {}
+        marked = [*messages]
+        for index in answers:
+            marked[index] = marked_forms(messages[index])[0]
+        try:
+            header, parts = self.generation_prompt, self.render(marked).split(MARK)
+        except MalformedRowError:
+            return {}
+        if not header.strip() or len(parts) != len(answers) + 1 or "".join(parts) != text:
+            return {}
+        return {
+            index: (end - len(messages[index]["content"]), end)
+            for index, end in zip(answers, accumulate(map(len, parts)), strict=False)
+            if text.endswith(header + messages[index]["content"], 0, end)
+        }
+
+    def _closed(self, text: str, place: int) -> int:
+        """The end of the turn whose message ends at `place`."""
+        if self.endings.tokens is None:
+            return place + shared_start(text[place:], self.endings.closing)
+        token = self.endings.tokens.search(text, place)
+        return token.end() if token else len(text)
+
     def _end(self, messages: list[Json], index: int, text: str, prompts: bool) -> int:
         for form in marked_forms(messages[index]):
             changed = self.render([*messages[:index], form, *messages[index + 1 :]], prompts)
-            if changed == text:
-                continue
-            place = len(text) - shared_start(text[::-1], changed[::-1])
-            if self.endings.tokens is None:
-                return place + shared_start(text[place:], self.endings.closing)
-            token = self.endings.tokens.search(text, place)
-            return token.end() if token else len(text)
+            if changed != text:
+                return self._closed(text, len(text) - shared_start(text[::-1], changed[::-1]))
         raise MalformedRowError(f"the chat template leaves out message {index + 1}")
 
     def _start(self, before: list[Json], previous: int | None, done: str, rest: str) -> int:
@@ -140,7 +180,7 @@ class Turns:
         except MalformedRowError:
             before = []
         if not before:  # few templates render a conversation that has no question
-            header = self.generation_prompt()
+            header = self.generation_prompt
             size = bisect_left(range(len(header)), True, key=lambda n: header[: n + 1] not in rest)
             return rest.index(header[:size]) + size
         begin = 0 if previous is None else self._end(before, previous, prompt, prompts=True)
@@ -153,6 +193,7 @@ class Turns:
         shared = header[: shared_start(rest[place:], header)]
         return place + len(shared if shared == header else UNFINISHED_WORD.sub("", shared))
 
+    @cached_property
     def generation_prompt(self) -> str:
         prompt = self.render([QUESTION], prompts=True)
         return prompt[shared_start(prompt, self.render([QUESTION])) :]
