@@ -49,12 +49,14 @@ install_packages() {
 }
 
 # Makes build/python/NAME, a Python environment with tools/requirements/NAME.txt, unless it is
-# up to date.
+# up to date. Any modules that follow NAME get their bytecode, with all that they import.
 python_environment() {
   local folder=$root/build/python/$1 requirements=$root/tools/requirements/$1.txt
   cmp -s "$requirements" "$folder/requirements.txt" && return
   install_packages python3-venv
   python3 -m venv --clear "$folder"
   "$folder/bin/pip" install --quiet --no-compile --requirement "$requirements"
+  local module
+  for module in "${@:2}"; do env -u PYTHONDONTWRITEBYTECODE "$folder/bin/python" -c "import $module"; done
   cp "$requirements" "$folder/requirements.txt"
 }

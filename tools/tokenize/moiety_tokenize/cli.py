@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.query:
         Server(encoder, arguments.date).serve()
         return
-    # A query need not wait for NumPy to load.
+    # A query need not wait for these to load.
     from .convert import convert
     from .inputs import Layout, expand
     from .outputs import Output, id_type
@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
 def main() -> None:
     # Each worker is a process, with a core of its own.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # pyarrow loads NumPy, if that is installed
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run(parse_arguments())

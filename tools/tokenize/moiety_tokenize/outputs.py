@@ -8,16 +8,15 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
-
-import numpy as np
 
 from .encoder import Encoder
 from .errors import InputError
 from .record import printable, record_name, write_record
 from .shards import END_OF_SHARD
-from .worker import Encoded, Form
+from .worker import Encoded, Form, as_bytes
 
 SUFFIXES = {Form.DOCUMENTS: [".bin", ".idx"], Form.SHARD: [".tar"]}
 MEGATRON_TYPE_CODES = {"uint16": 8, "int32": 4}
@@ -59,12 +58,12 @@ class MegatronIndex:
         self._arrays[2].write(struct.pack("<q", 0))
 
     def add(self, encoded: Encoded, before: Totals) -> None:
-        lengths = np.array(encoded.lengths, "<i4")
-        starts = before.tokens + np.cumsum(lengths, dtype="<i8") - lengths
-        offsets = starts * np.dtype(self._type_name).itemsize
-        ends = before.sequences + np.array(encoded.ends, "<i8")
-        for file, values in zip(self._arrays, (lengths, offsets, ends), strict=True):
-            file.write(values.tobytes())
+        size = len(as_bytes([0], self._type_name))
+        starts = list(accumulate(encoded.lengths, initial=before.tokens))[:-1]
+        lengths, offsets, ends = self._arrays
+        lengths.write(as_bytes(encoded.lengths, "int32"))
+        offsets.write(as_bytes([start * size for start in starts], "int64"))
+        ends.write(as_bytes([before.sequences + end for end in encoded.ends], "int64"))
 
     def write(self, file: IO[bytes], totals: Totals) -> None:
         code = MEGATRON_TYPE_CODES[self._type_name]

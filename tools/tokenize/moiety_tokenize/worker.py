@@ -1,12 +1,11 @@
 """Turns one job into ids."""
 
 import json
+import struct
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from .chats import Chats
 from .encoder import Encoder
@@ -28,6 +27,7 @@ from .pieces import CONTEXT_CHARACTERS, Piece, pieces_of
 from .shards import Sample, packed, row_of_sample
 
 NAMED_ROWS = 5
+STRUCT_CODES = {"uint16": "H", "int32": "i", "int64": "q"}
 
 
 class NeedsRowsError(Exception):
@@ -94,6 +94,10 @@ def form_of(record: Piece | Sample | dict[str, Any], layout: Layout) -> Form:
 
 def parsed(record: Record) -> Piece | Sample | dict[str, Any]:
     return with_usual_keys(row_of(record)) if isinstance(record, bytes | dict) else record
+
+
+def as_bytes(numbers: list[int], type_name: str) -> bytes:
+    return struct.pack(f"<{len(numbers)}{STRUCT_CODES[type_name]}", *numbers)
 
 
 def line_of(row: dict[str, Any]) -> bytes:
@@ -197,7 +201,7 @@ class Worker:
             ids += encoder.missing_end(ids)
             result.ends.append(len(result.lengths) + 1)
         result.lengths.append(len(ids))
-        result.data += np.array(ids, self.id_type).tobytes()
+        result.data += as_bytes(ids, self.id_type)
 
     def _row_of_ids(self, row: dict[str, Any], is_example: bool, result: Encoded) -> dict[str, Any]:
         layout, encoder = self.layout, self.encoder
