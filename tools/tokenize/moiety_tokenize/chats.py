@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .encoder import Encoder
 from .errors import MalformedRowError
@@ -17,8 +17,10 @@ from .messages import (
 )
 from .pieces import CONTEXT_CHARACTERS
 from .steps import Json
-from .template import Template
 from .turns import Endings, Turns, endings_of, shared_start
+
+if TYPE_CHECKING:
+    from .template import Template
 
 NO_TARGET = -100
 SIDES = ("chosen", "rejected")
@@ -33,7 +35,9 @@ class Chats:
         self._added = {token["id"]: text for text, token in encoder.folder.added.items()}
 
     @cached_property
-    def _template(self) -> Template:
+    def _template(self) -> "Template":
+        from .template import Template  # other rows need not wait for Jinja to load
+
         return Template(self._encoder.folder, self._now)
 
     @cached_property

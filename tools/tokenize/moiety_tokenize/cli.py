@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
     from .convert import convert
     from .inputs import Layout, expand
     from .outputs import Output, id_type
-    from .template import has_template
+    from .template_sources import has_template
 
     if encoder.end_token is None and arguments.end_token is None:
         raise InputError(

@@ -3,15 +3,14 @@
 import ctypes
 import multiprocessing
 import signal
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-
-from tqdm import tqdm
 
 from .chats import Chats
 from .encoder import Encoder
@@ -51,6 +50,18 @@ def in_order(pool: ProcessPoolExecutor, jobs: Iterable[Job], window: int) -> Ite
         yield running.popleft().result()
 
 
+@contextmanager
+def progress_bar(size: int) -> Iterator[Callable[[int], object]]:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from tqdm import tqdm  # slow to load
+
+    tqdm.monitor_interval = 0  # its thread would make forking unsafe
+    with tqdm(total=size, unit="B", unit_scale=True, leave=False) as bar:
+        yield bar.update
+
+
 def first_form(job: Job, layout: Layout) -> Form:
     """That of the first row which has any text."""
     for _, record in job.records:
@@ -80,10 +91,8 @@ def convert_once(
     inputs: list[Path], layout: Layout, encoder: Encoder, output: Output, workers: int
 ) -> tuple[str, list[str]]:
     tally = Tally()
-    size = sum(path.stat().st_size for path in inputs)
-    tqdm.monitor_interval = 0  # its thread would make forking unsafe
-    with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        jobs = read_jobs(inputs, layout, bar.update)
+    with progress_bar(sum(path.stat().st_size for path in inputs)) as advance:
+        jobs = read_jobs(inputs, layout, advance)
         first = next(jobs)
         form = first_form(first, layout)
         chats = Chats(encoder, layout.now)

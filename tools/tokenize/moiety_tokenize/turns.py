@@ -12,13 +12,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import MalformedRowError
 from .folder import Folder
 from .messages import message_of
 from .steps import Json
-from .template import Template
+
+if TYPE_CHECKING:
+    from .template import Template
 
 # Characters that no text has.
 MARK, OTHER_MARK = "\U0010fffd", "\U0010fffc"
@@ -75,7 +77,7 @@ class Endings:
     renders_calls: bool
 
 
-def endings_of(template: Template, folder: Folder, settings: Json) -> Endings:
+def endings_of(template: "Template", folder: Folder, settings: Json) -> Endings:
     known = folder.declared_end_tokens()
     tails, found = [], []
     for probe in PROBES:
@@ -101,7 +103,7 @@ def endings_of(template: Template, folder: Folder, settings: Json) -> Endings:
 class Turns:
     """A template with one row's settings."""
 
-    template: Template
+    template: "Template"
     settings: Json
     endings: Endings
 
