@@ -2,6 +2,7 @@
 #include <csignal>
 #include <filesystem>
 #include <iostream>
+#include <optional>
 
 #include "absl/strings/str_format.h"
 #include "launcher/commands/command.h"
@@ -97,7 +98,12 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): see end
     // Starting MPI can take a large job a minute, and a request to stop must not kill it meanwhile.
     moiety::catch_stop_signals();
   }
-  const moiety::MpiSession session;
+  std::optional<moiety::MpiSession> session;
+  if (moiety::needs_mpi()) {
+    session.emplace();
+  } else {
+    moiety::refuse_separate_copies();
+  }
   moiety::World world;
   try {
     moiety::run(world, words);

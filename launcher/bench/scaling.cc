@@ -10,6 +10,7 @@ constexpr std::array kSweeps{"strong", "weak"};
 
 // Runs `action` on the job's first `count` ranks, while the rest sleep.
 void on_first_ranks(World& world, int count, const std::function<void(World&)>& action) {
+  if (world.size() == 1) return action(world);
   MPI_Comm first = MPI_COMM_NULL;
   MPI_Comm_split(world.handle(), world.rank() < count ? 0 : MPI_UNDEFINED, 0, &first);
   std::exception_ptr failure;

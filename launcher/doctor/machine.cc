@@ -13,9 +13,9 @@
 #include "runtime/base/error.h"
 
 #ifdef MOIETY_WITH_CUDA
-#include <cublasLt.h>
 #include <nccl.h>
 
+#include "runtime/cuda/cublas_library.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/versions.h"
 #endif
@@ -34,7 +34,7 @@ void add_gpu_libraries(Record& versions) {
   versions["CUDA"] = of_cuda(CUDART_VERSION);
   int driver = 0;
   versions["CUDA driver"] = of_cuda(cudaDriverGetVersion(&driver) == cudaSuccess ? driver : 0);
-  versions["cuBLASLt"] = dotted(cublasLtGetVersion());
+  versions["cuBLASLt"] = dotted(MOIETY_CUBLAS(cublasLtGetVersion)());
   if (int nccl = 0; ncclGetVersion(&nccl) == ncclSuccess) versions["NCCL"] = dotted(nccl);
   const auto or_none = [](const std::string& version) {
     return version.empty() ? "none" : version;

@@ -11,6 +11,7 @@ constexpr std::chrono::milliseconds kLookEvery{5};
 
 // Out of the watchdog's sight, since a rank that no signal has reached joins only as the job ends.
 void all_reduce_min_unwatched(std::span<int64_t> values, MPI_Comm ranks) {
+  if (ranks == MPI_COMM_NULL) return;
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T, MPI_MIN,
                  ranks, &request);
@@ -33,7 +34,7 @@ UrgentStop::~UrgentStop() {
   }
   changed_.notify_all();
   thread_.join();
-  MPI_Comm_free(&ranks_);
+  if (ranks_ != MPI_COMM_NULL) MPI_Comm_free(&ranks_);
 }
 
 bool UrgentStop::interrupts(const std::function<void()>& work) {

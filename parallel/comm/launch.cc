@@ -1,5 +1,6 @@
 #include "parallel/comm/launch.h"
 
+#include <mpi.h>
 #include <unistd.h>
 
 #include <array>
@@ -40,6 +41,14 @@ std::string host_name() {
 bool started_by_mpi_launcher() {
   return is_set("PMIX_RANK") || is_set("PMI_RANK") || is_set("OMPI_COMM_WORLD_RANK") ||
          is_set("PALS_RANKID");  // all that Slurm 22.05 sets for Cray's MPI
+}
+
+bool needs_mpi() {
+#ifdef OPEN_MPI
+  return started_by_mpi_launcher();
+#else
+  return true;  // other MPIs have launchers that we may not recognise
+#endif
 }
 
 bool runs_alone_in_larger_job() {

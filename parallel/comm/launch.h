@@ -11,6 +11,9 @@ std::string host_name();
 // Whether mpirun, or srun with an MPI plugin, started it.
 bool started_by_mpi_launcher();
 
+// Whether it may have peers. One that has none starts sooner without an MpiSession.
+bool needs_mpi();
+
 // Whether it is one rank, though its Slurm job has room for more.
 bool runs_alone_in_larger_job();
 

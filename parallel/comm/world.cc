@@ -45,7 +45,11 @@ std::string message_of(const std::exception& error) {
          "checkpoint.background=false";
 }
 
-World::World(MPI_Comm ranks) : handle_(ranks) {
+World::World(MPI_Comm ranks) {
+  int has_session = 0;
+  MPI_Initialized(&has_session);
+  if (has_session == 0) return;
+  handle_ = ranks;
   MPI_Comm_rank(handle_, &rank_);
   MPI_Comm_size(handle_, &size_);
   const WatchedWait watched("finding each host's ranks", timeout_s_);
@@ -58,12 +62,15 @@ World::World(MPI_Comm ranks) : handle_(ranks) {
 
 World World::duplicate() const {
   World other = *this;
+  if (handle_ == MPI_COMM_NULL) return other;
   const WatchedWait watched("making a communicator", timeout_s_);
   MPI_Comm_dup(handle_, &other.handle_);
   return other;
 }
 
+// A lone rank's input is its result.
 void World::finish(const char* what, const std::function<void(MPI_Request*)>& start) const {
+  if (size_ == 1) return;
   const WatchedWait watched(what, timeout_s_);
   MPI_Request request = MPI_REQUEST_NULL;
   start(&request);
@@ -83,7 +90,7 @@ void World::sum(std::span<double> values, const char* what) const {
 }
 
 int64_t World::minimum(int64_t value, const char* what) const {
-  int64_t least = 0;
+  int64_t least = value;
   finish(what, [&](MPI_Request* request) {
     MPI_Iallreduce(&value, &least, 1, MPI_INT64_T, MPI_MIN, handle_, request);
   });
@@ -114,6 +121,7 @@ std::string World::broadcast(std::string text, int from, const char* what) const
 }
 
 std::vector<std::string> World::gather_to_all(const std::string& text, const char* what) const {
+  if (size_ == 1) return {text};
   const auto length = static_cast<int>(text.size());
   std::vector<int> lengths(size_);
   finish(what, [&](MPI_Request* request) {

@@ -13,7 +13,7 @@ namespace moiety {
 
 class Watchdog;
 
-// Starts and ends MPI and the watchdog. A program has one, for its whole life.
+// Starts and ends MPI and the watchdog. A program has at most one, for its whole life.
 class MpiSession {
  public:
   MpiSession();
@@ -40,7 +40,8 @@ class AgreedFailure : public std::runtime_error {
 int exit_status_of(const std::exception& error);
 std::string message_of(const std::exception& error);
 
-// The ranks of a job, and small blocking collectives on host memory.
+// The ranks of a job, and small blocking collectives on host memory. Without an MpiSession, it is
+// this process alone.
 class World {
  public:
   explicit World(MPI_Comm ranks = MPI_COMM_WORLD);
@@ -49,6 +50,7 @@ class World {
   // together.
   World duplicate() const;
 
+  // MPI_COMM_NULL without an MpiSession.
   MPI_Comm handle() const { return handle_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -80,7 +82,7 @@ class World {
  private:
   void finish(const char* what, const std::function<void(MPI_Request*)>& start) const;
 
-  MPI_Comm handle_;
+  MPI_Comm handle_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 1;
   int local_rank_ = 0;

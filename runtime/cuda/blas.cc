@@ -2,6 +2,7 @@
 
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/column_major.h"
+#include "runtime/cuda/cublas_library.h"
 
 namespace moiety::cuda {
 namespace {
@@ -10,18 +11,20 @@ constexpr uint64_t kWorkspaceBytes = 32 << 20;  // what NVIDIA advises for Hoppe
 
 void check_blas(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS) {
-    fail("cuBLASLt failed while ", action, ": ", cublasLtGetStatusString(status));
+    fail("cuBLASLt failed while ", action, ": ", MOIETY_CUBLAS(cublasLtGetStatusString)(status));
   }
 }
 
 cublasLtMatrixLayoutOpaque_t layout_of(const ColumnMajorMatrix& matrix, int64_t batch) {
   cublasLtMatrixLayoutOpaque_t layout{};
-  check_blas(cublasLtMatrixLayoutInit(&layout, by_storage(matrix.dtype, CUDA_R_32F, CUDA_R_16BF),
-                                      matrix.rows, matrix.columns, matrix.leading),
+  check_blas(MOIETY_CUBLAS(cublasLtMatrixLayoutInit_internal)(
+                 &layout, sizeof layout, by_storage(matrix.dtype, CUDA_R_32F, CUDA_R_16BF),
+                 matrix.rows, matrix.columns, matrix.leading),
              "describing a matrix");
   const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
-    check_blas(cublasLtMatrixLayoutSetAttribute(&layout, attribute, &value, sizeof value),
-               "describing a batch");
+    check_blas(
+        MOIETY_CUBLAS(cublasLtMatrixLayoutSetAttribute)(&layout, attribute, &value, sizeof value),
+        "describing a batch");
   };
   if (batch > 1) {
     set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
@@ -33,12 +36,14 @@ cublasLtMatrixLayoutOpaque_t layout_of(const ColumnMajorMatrix& matrix, int64_t 
 // CUBLAS_COMPUTE_32F never rounds fp32 inputs to TF32.
 cublasLtMatmulDescOpaque_t operation_of(const ColumnMajorGemm& product) {
   cublasLtMatmulDescOpaque_t operation{};
-  check_blas(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+  check_blas(MOIETY_CUBLAS(cublasLtMatmulDescInit_internal)(&operation, sizeof operation,
+                                                            CUBLAS_COMPUTE_32F, CUDA_R_32F),
              "describing a product");
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, bool is_transposed) {
     const int32_t value = is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check_blas(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof value),
-               "setting a transpose");
+    check_blas(
+        MOIETY_CUBLAS(cublasLtMatmulDescSetAttribute)(&operation, attribute, &value, sizeof value),
+        "setting a transpose");
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, product.a.transposed);
   set(CUBLASLT_MATMUL_DESC_TRANSB, product.b.transposed);
@@ -47,9 +52,11 @@ cublasLtMatmulDescOpaque_t operation_of(const ColumnMajorGemm& product) {
 
 cublasLtMatmulPreferenceOpaque_t preference_of(const ColumnMajorGemm& product) {
   cublasLtMatmulPreferenceOpaque_t preference{};
-  check_blas(cublasLtMatmulPreferenceInit(&preference), "making a preference");
+  check_blas(MOIETY_CUBLAS(cublasLtMatmulPreferenceInit_internal)(&preference, sizeof preference),
+             "making a preference");
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    check_blas(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
+    check_blas(MOIETY_CUBLAS(cublasLtMatmulPreferenceSetAttribute)(&preference, attribute, &value,
+                                                                   sizeof value),
                "setting a preference");
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
@@ -66,10 +73,10 @@ cublasLtMatmulPreferenceOpaque_t preference_of(const ColumnMajorGemm& product) {
 }  // namespace
 
 Blas::Blas() : workspace_(make_workspace(kWorkspaceBytes)) {
-  check_blas(cublasLtCreate(&handle_), "starting");
+  check_blas(MOIETY_CUBLAS(cublasLtCreate)(&handle_), "starting");
 }
 
-Blas::~Blas() { cublasLtDestroy(handle_); }
+Blas::~Blas() { MOIETY_CUBLAS(cublasLtDestroy)(handle_); }
 
 void Blas::gemm(const Gemm& product, cudaStream_t stream) {
   const ColumnMajorGemm call = to_column_major(product);
@@ -81,17 +88,18 @@ void Blas::gemm(const Gemm& product, cudaStream_t stream) {
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   // cuBLASLt caches these answers itself.
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle_, &operation, &a, &b, &c, &c,
-                                                               &preference, 1, &best, &found);
+  const cublasStatus_t status = MOIETY_CUBLAS(cublasLtMatmulAlgoGetHeuristic)(
+      handle_, &operation, &a, &b, &c, &c, &preference, 1, &best, &found);
   if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
     fail("cuBLASLt has no kernel for a product of ", product.m, " x ", product.n, " x ", product.k,
-         " (", cublasLtGetStatusString(status), ")");
+         " (", MOIETY_CUBLAS(cublasLtGetStatusString)(status), ")");
   }
   const float alpha = 1;
-  check_blas(cublasLtMatmul(handle_, &operation, &alpha, call.a.data, &a, call.b.data, &b,
-                            &call.beta, call.c.data, &c, call.c.data, &c, &best.algo,
-                            workspace_.get(), kWorkspaceBytes, stream),
-             "multiplying");
+  check_blas(
+      MOIETY_CUBLAS(cublasLtMatmul)(handle_, &operation, &alpha, call.a.data, &a, call.b.data, &b,
+                                    &call.beta, call.c.data, &c, call.c.data, &c, &best.algo,
+                                    workspace_.get(), kWorkspaceBytes, stream),
+      "multiplying");
 }
 
 }  // namespace moiety::cuda

@@ -7,6 +7,8 @@ target_link_libraries(moiety_standin PUBLIC moiety_parallel moiety_plain_attenti
 target_compile_definitions(moiety_standin PRIVATE MOIETY_PTX_FOLDER="${MOIETY_PTX_FOLDER}")
 # Each PTX instruction rounds by itself, so the compiler must fuse none.
 target_compile_options(moiety_standin PRIVATE -O2 -ftree-vectorize -march=haswell -ffp-contract=off)
+# The program looks these up by name.
+target_link_options(moiety_standin PUBLIC LINKER:--export-dynamic-symbol=cublasLt*)
 
 # Sends the program's calls of one of its own functions, by its symbol, to the stand-in.
 function(moiety_standin_wraps target name symbol)
@@ -18,8 +20,9 @@ moiety_standin_wraps(moiety_standin HOPPER_GEMM
 moiety_standin_wraps(moiety_standin CUDNN_ATTENTION
   _ZN6moiety4cuda20make_cudnn_attentionEP11CUstream_stRKNS_15AttentionLimitsE)
 
-add_executable(moiety-standin $<TARGET_OBJECTS:moiety> self_test_switch.cc)
+add_executable(moiety-standin $<TARGET_OBJECTS:moiety> mpi_switch.cc self_test_switch.cc)
 target_link_libraries(moiety-standin PRIVATE moiety_standin moiety_launcher)
+moiety_standin_wraps(moiety-standin NEEDS_MPI _ZN6moiety9needs_mpiEv)
 moiety_standin_wraps(moiety-standin SELF_TEST
   _ZN6moiety21require_right_answersERKNS_5WorldERNS_6DeviceENS_5DTypeE)
 
