@@ -24,6 +24,12 @@ void read_scales(const StoredWeight::Entry& entry, int64_t first, std::span<floa
       });
 }
 
+QuantizedRows rows_around(const StoredWeight& weight, Range elements) {
+  QuantizedRows rows{*weight.blocks, weight.shape.back()};
+  weight.append_quantized({elements.begin / rows.width, divide_up(elements.end, rows.width)}, rows);
+  return rows;
+}
+
 }  // namespace
 
 std::vector<float> whole_tensor(const SafetensorsFile& file, const std::string& key,
@@ -60,16 +66,22 @@ void StoredWeight::check(const Shape& wanted) const {
 }
 
 void StoredWeight::append_quantized(Range rows, QuantizedRows& result) const {
+  if (rows.size() <= 0) return;
   const int64_t height = shape[shape.size() - 2];
   const int64_t stride = entry.tensor().bytes.size() / (element_count(shape) / shape.back());
   const std::string_view codes = entry.bytes({rows.begin * stride, rows.end * stride});
   const int64_t count = result.scales_per_row();
+  const auto first_scale = [&](int64_t row) {
+    const int64_t block = result.format.rows;
+    return (row / height * divide_up(height, block) + row % height / block) * count;
+  };
+  const int64_t skipped = first_scale(rows.begin);
+  std::vector<float> stored(first_scale(rows.end - 1) + count - skipped);
+  read_scales(scales, skipped, stored);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     result.codes += codes.substr((row - rows.begin) * stride, result.bytes_per_row());
-    const int64_t block_row =
-        row / height * divide_up(height, result.format.rows) + row % height / result.format.rows;
-    result.scales.resize(result.scales.size() + count);
-    read_scales(scales, block_row * count, std::span(result.scales).last(count));
+    const auto own = stored.begin() + (first_scale(row) - skipped);
+    result.scales.insert(result.scales.end(), own, own + count);
   }
 }
 
@@ -78,9 +90,7 @@ std::vector<float> StoredWeight::read(Range elements) const {
   if (!in_memory.empty()) {
     std::ranges::copy(in_memory.subspan(elements.begin, values.size()), values.begin());
   } else if (blocks) {
-    QuantizedRows rows{*blocks, shape.back()};
-    append_quantized({elements.begin / rows.width, divide_up(elements.end, rows.width)}, rows);
-    rows.decode(elements.begin % rows.width, values);
+    rows_around(*this, elements).decode(elements.begin % shape.back(), values);
   } else {
     read_floats(entry, elements.begin, values);
   }
@@ -92,8 +102,17 @@ std::vector<float> StoredWeight::read(Range elements) const {
 std::vector<float> StoredWeight::read_rows(int64_t first, int64_t width,
                                            std::span<const int64_t> rows) const {
   const auto [least, greatest] = std::ranges::minmax(rows);
-  const std::vector<float> all = read({first + least * width, first + (greatest + 1) * width});
+  const Range elements{first + least * width, first + (greatest + 1) * width};
   std::vector<float> values(rows.size() * width);
+  if (blocks) {
+    const QuantizedRows all = rows_around(*this, elements);
+    for (int64_t index = 0; index < std::ssize(rows); ++index) {
+      all.decode(elements.begin % all.width + (rows[index] - least) * width,
+                 std::span(values).subspan(index * width, width));
+    }
+    return values;
+  }
+  const std::vector<float> all = read(elements);
   for (int64_t index = 0; index < std::ssize(rows); ++index)
     std::copy_n(&all[(rows[index] - least) * width], width, &values[index * width]);
   return values;

@@ -25,6 +25,31 @@ auto small_floats() {
   return values;
 }
 
+using Pairs = std::array<std::array<float, 2>, 256>;
+
+// What the two 4-bit codes of each byte stand for.
+Pairs pairs_of(CodeFormat format) {
+  const std::span<const float> values = values_of_codes(format);
+  Pairs pairs{};
+  for (size_t byte = 0; byte < pairs.size(); ++byte)
+    pairs[byte] = {values[byte & 15], values[byte >> 4]};
+  return pairs;
+}
+
+// Returns the end of what it wrote.
+float* decode_pairs(const Pairs& pairs, const uint8_t* bytes, Range columns, float factor,
+                    float* next) {
+  int64_t column = columns.begin;
+  if (column % 2 == 1) *next++ = factor * pairs[bytes[column++ / 2]][1];
+  for (const uint8_t* byte = bytes + column / 2; column + 2 <= columns.end; column += 2) {
+    const auto [low, high] = pairs[*byte++];
+    *next++ = factor * low;
+    *next++ = factor * high;
+  }
+  if (column < columns.end) *next++ = factor * pairs[bytes[column / 2]][0];
+  return next;
+}
+
 }  // namespace
 
 std::span<const float> values_of_codes(CodeFormat format) {
@@ -38,6 +63,9 @@ std::span<const float> values_of_codes(CodeFormat format) {
 
 void QuantizedRows::decode(int64_t first, std::span<float> values) const {
   const float* table = values_of_codes(format.codes).data();
+  static const Pairs kFp4 = pairs_of(CodeFormat::kE2M1);
+  static const Pairs kIntegers = pairs_of(CodeFormat::kInt4);
+  const Pairs& pairs = format.codes == CodeFormat::kE2M1 ? kFp4 : kIntegers;
   float* next = values.data();
   int64_t left = std::ssize(values);
   for (int64_t row = first / width, column = first % width; left > 0; ++row, column = 0) {
@@ -52,8 +80,8 @@ void QuantizedRows::decode(int64_t first, std::span<float> values) const {
       if (format.codes == CodeFormat::kE4M3) {
         for (; column < end; ++column) *next++ = factor * table[bytes[column]];
       } else {
-        for (; column < end; ++column)
-          *next++ = factor * table[bytes[column >> 1] >> (column & 1) * 4 & 15];
+        next = decode_pairs(pairs, bytes, {column, end}, factor, next);
+        column = end;
       }
     }
   }

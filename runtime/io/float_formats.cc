@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <functional>
 
 #include "runtime/base/dtype.h"
 
@@ -39,6 +40,15 @@ template <class T>
   return value;
 }
 
+template <class Storage>
+void decode_each(std::string_view from, std::span<float> values, auto decode) {
+  const char* source = from.data();
+  float* target = values.data();
+  const size_t count = values.size();
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) target[i] = decode(load_unaligned<Storage>(source, i));
+}
+
 // `infinity` is the format's own, so also the mask of its exponent.
 template <class Storage>
 bool encode_each(std::string_view from, char* to, uint32_t infinity, auto encode) {
@@ -57,14 +67,10 @@ bool encode_each(std::string_view from, char* to, uint32_t infinity, auto encode
 }  // namespace
 
 void decode_floats(FloatFormat format, std::string_view bytes, std::span<float> values) {
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (format == FloatFormat::kF32) {
-      values[i] = load_unaligned<float>(bytes.data(), i);
-    } else {
-      const auto bits = load_unaligned<uint16_t>(bytes.data(), i);
-      values[i] = format == FloatFormat::kF16 ? from_half(bits) : to_float(BFloat16{bits});
-    }
-  }
+  if (format == FloatFormat::kF32) return decode_each<float>(bytes, values, std::identity());
+  if (format == FloatFormat::kF16)
+    return decode_each<uint16_t>(bytes, values, [](uint16_t bits) { return from_half(bits); });
+  decode_each<uint16_t>(bytes, values, [](uint16_t bits) { return to_float(BFloat16{bits}); });
 }
 
 bool all_finite(std::span<const float> values) {

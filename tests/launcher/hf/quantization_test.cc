@@ -18,6 +18,31 @@ TEST(Quantization, CodesHaveTheirFormatsValues) {
               testing::ElementsAre(0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5));
 }
 
+// Odd widths make blocks begin and end inside a byte.
+TEST(Quantization, AnyRangeOfFourBitCodesIsDecoded) {
+  constexpr int64_t kWidth = 11;
+  constexpr int64_t kSize = 2 * kWidth;
+  for (const CodeFormat codes : {CodeFormat::kE2M1, CodeFormat::kInt4}) {
+    QuantizedRows rows{{codes, 1, 5}, kWidth, {}, {1, 2, 3, 4, 5, 6}};
+    for (int i = 0; i < 12; ++i) rows.codes += static_cast<char>(random_bits(2, i));
+    std::vector<float> expected;
+    for (int64_t row = 0; row < 2; ++row) {
+      for (int64_t column = 0; column < kWidth; ++column) {
+        const auto byte = static_cast<uint8_t>(rows.codes[row * 6 + column / 2]);
+        expected.push_back(rows.scales[row * 3 + column / 5] *
+                           values_of_codes(codes)[column % 2 == 0 ? byte % 16 : byte / 16]);
+      }
+    }
+    for (int64_t begin = 0; begin < kSize; ++begin) {
+      for (int64_t size = 0; begin + size <= kSize; ++size) {
+        std::vector<float> decoded(size);
+        rows.decode(begin, decoded);
+        EXPECT_THAT(decoded, testing::ElementsAreArray(std::span(expected).subspan(begin, size)));
+      }
+    }
+  }
+}
+
 // A matrix of ours whose rows are those of the second of two, in reverse. Blocks fit neither side.
 TEST(Quantization, AnyRangeAndAnyRowsOfAReorderedMatrixHaveTheirBlocksScale) {
   constexpr int64_t kRows = 5;
