@@ -21,7 +21,9 @@ class StateWriter::PartFile {
         checksums_(written.files.emplace_back(
             blank_checksums(file_name_of(writer.parts_[part]), layout_.bytes))),
         file_(open_shared_file(folder / checksums_.name(), writer.rank_)) {
-    if (writer.rank_ == 0) write_bytes(0, layout_.header);
+    if (writer.rank_ != 0) return;
+    file_->expect_size(layout_.bytes);
+    write_bytes(0, layout_.header);
   }
 
   void write(int64_t offset, std::span<const float> values) {
@@ -85,6 +87,15 @@ void StateWriter::lay_out() {
   }
 }
 
+std::map<int64_t, Tensor> StateWriter::by_offset(size_t part) const {
+  std::map<int64_t, Tensor> values;
+  for (const Slice& slice : optimizer_.slices(parts_[part])) {
+    if (slice.data.size() > 0)
+      values.emplace(bytes_of_slice(layouts_[part].tensors, slice).begin, slice.data);
+  }
+  return values;
+}
+
 StateWriter::Written StateWriter::write(const std::filesystem::path& folder) {
   lay_out();
   make_shared_folder(folder, layouts_.front().bytes);
@@ -92,9 +103,7 @@ StateWriter::Written StateWriter::write(const std::filesystem::path& folder) {
   std::deque<PartFile> files;  // synced last, so that the disk works on one while we fill the next
   for (size_t part = 0; part < parts_.size(); ++part) {
     PartFile& file = files.emplace_back(*this, part, folder, written);
-    for (const Slice& slice : optimizer_.slices(parts_[part])) {
-      file.write(bytes_of_slice(layouts_[part].tensors, slice).begin, slice.data);
-    }
+    for (const auto& [offset, values] : by_offset(part)) file.write(offset, values);
   }
   for (PartFile& file : files) file.sync();
   return written;
@@ -106,11 +115,9 @@ std::function<StateWriter::Written()> StateWriter::copy(const std::filesystem::p
   std::vector<std::vector<std::pair<int64_t, std::span<const float>>>> pieces(parts_.size());
   char* next = copy_.get();
   for (size_t part = 0; part < parts_.size(); ++part) {
-    for (const Slice& slice : optimizer_.slices(parts_[part])) {
-      const Tensor& data = slice.data;
-      pieces[part].emplace_back(
-          bytes_of_slice(layouts_[part].tensors, slice).begin,
-          std::span(reinterpret_cast<const float*>(next), static_cast<size_t>(data.size())));
+    for (const auto& [offset, data] : by_offset(part)) {
+      pieces[part].emplace_back(offset, std::span(reinterpret_cast<const float*>(next),
+                                                  static_cast<size_t>(data.size())));
       data.device().compute().download(next, data.raw(), data.bytes());
       next += data.bytes();
     }

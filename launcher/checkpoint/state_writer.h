@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <future>
+#include <map>
 #include <memory>
 
 #include "launcher/checkpoint/checkpoint.h"
@@ -40,6 +41,8 @@ class StateWriter {
   class PartFile;
 
   void lay_out();
+  // This rank's slices of a part, by their places in its file.
+  std::map<int64_t, Tensor> by_offset(size_t part) const;
   void reserve(int64_t bytes);
 
   const ShardedOptimizer& optimizer_;

@@ -40,16 +40,21 @@ struct NumberWriter {
   std::string encoded = {};
 
   void write(int64_t first, std::string_view fp32_bytes) {
-    encoded.resize(fp32_bytes.size() / sizeof(float) * bytes_of_one(format));
-    if (!encode_floats(format, fp32_bytes, encoded)) {
-      refuse(name, " has a value that is not finite in ", stored_name_of(format),
-             format == FloatFormat::kF16 ? ". Use --dtype bf16 or fp32" : "");
+    constexpr int64_t kCachedValues = 1 << 17;  // to encode and write them from the cache
+    for (; !fp32_bytes.empty(); first += kCachedValues) {
+      const std::string_view part = fp32_bytes.substr(0, kCachedValues * sizeof(float));
+      fp32_bytes.remove_prefix(part.size());
+      encoded.resize(part.size() / sizeof(float) * bytes_of_one(format));
+      if (!encode_floats(format, part, encoded)) {
+        refuse(name, " has a value that is not finite in ", stored_name_of(format),
+               format == FloatFormat::kF16 ? ". Use --dtype bf16 or fp32" : "");
+      }
+      file.write_at(offset + first * bytes_of_one(format), encoded);
     }
-    file.write_at(offset + first * bytes_of_one(format), encoded);
   }
 
-  void write(int64_t first, const std::vector<float>& values) {
-    write(first, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+  void write(int64_t first, std::span<const float> values) {
+    write(first, {reinterpret_cast<const char*>(values.data()), values.size_bytes()});
   }
 };
 
@@ -167,10 +172,12 @@ void WeightExport::write_piece(const HfPiece& piece, OutputFile& file, int64_t o
   StoredWeight ours{{&checkpoint_, piece.key}, piece.key_shape};
   if (is_merged(piece)) ours.in_memory = merged_->values(piece.key);
   if (tensor.is_rearranged()) return write_rearranged(ours, tensor, writer);
-  for (const Range band : bands_of(tensor.ours.size())) {
-    writer.write(tensor.first + band.begin,
-                 ours.read({tensor.ours.begin + band.begin, tensor.ours.begin + band.end}));
-  }
+  if (is_merged(piece))
+    return writer.write(tensor.first,
+                        ours.in_memory.subspan(tensor.ours.begin, tensor.ours.size()));
+  checkpoint_.stream(piece.key, piece.key_shape, tensor.ours, [&](auto fp32_bytes, Range part) {
+    writer.write(tensor.first + part.begin, fp32_bytes);
+  });
 }
 
 // The export declares no quantisation, so codes become numbers.
@@ -188,9 +195,13 @@ void WeightExport::write_shard(int64_t index, const std::filesystem::path& folde
   StoredTensors stored = shards_.at(index).tensors;
   OutputFile file(folder / name_of_shard(index), OutputFile::Mode::kCreateNew);
   file.append(lay_out_safetensors(stored));
-  for (const HfPiece& piece : shards_[index].pieces) {
-    write_piece(piece, file, stored[piece.tensors[0].name].bytes.begin);
-  }
+  int64_t end = 0;
+  for (const auto& [name, tensor] : stored) end = larger(end, tensor.bytes.end);
+  file.expect_size(end);
+  std::multimap<int64_t, const HfPiece*> by_offset;
+  for (const HfPiece& piece : shards_[index].pieces)
+    by_offset.emplace(stored[piece.tensors[0].name].bytes.begin, &piece);
+  for (const auto& [offset, piece] : by_offset) write_piece(*piece, file, offset);
   for (const auto& [name, tensor] : stored) {
     if (carried_.contains(name)) write_carried(carried_.at(name), file, tensor.bytes.begin);
   }

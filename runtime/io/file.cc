@@ -1,8 +1,10 @@
 #include "runtime/io/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 
 #include <array>
 #include <system_error>
@@ -12,7 +14,7 @@
 namespace moiety {
 namespace {
 
-constexpr int64_t kWriteBackBytes = 16 << 20;
+constexpr int64_t kWriteBackBytes = 4 << 20;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -71,7 +73,16 @@ OutputFile::OutputFile(std::filesystem::path path, Mode mode)
   check_written(file_.number() >= 0, path_);
 }
 
+// ext4 would account for each block as it is written, which takes a third of the time. Elsewhere
+// the call may write zeros. If it fails, so will a write.
+void OutputFile::expect_size(int64_t bytes) const {
+  struct statfs system{};
+  if (fstatfs(file_.number(), &system) == 0 && system.f_type == EXT4_SUPER_MAGIC)
+    fallocate(file_.number(), FALLOC_FL_KEEP_SIZE, 0, bytes);
+}
+
 void OutputFile::write_at(int64_t offset, std::string_view bytes) {
+  unflushed_ += std::ssize(bytes);
   for (end_ = offset; !bytes.empty();) {
     const ssize_t written = pwrite(file_.number(), bytes.data(), bytes.size(), end_);
     if (written < 0 && errno == EINTR) continue;
@@ -79,10 +90,12 @@ void OutputFile::write_at(int64_t offset, std::string_view bytes) {
     bytes.remove_prefix(written);
     end_ += written;
   }
-  // The disk would otherwise stand idle until `sync`, which also reports any failure of this.
-  if (end_ / kWriteBackBytes != offset / kWriteBackBytes) {
-    sync_file_range(file_.number(), 0, 0, SYNC_FILE_RANGE_WRITE);
-  }
+  if (unflushed_ < kWriteBackBytes) return;
+  unflushed_ = 0;
+  // This starts the disk, which would stand idle until `sync`, and frees the pages that it has
+  // written. Fresh pages for a whole file can cost more than the disk does, and push others out of
+  // the cache. `sync` reports any failure.
+  posix_fadvise(file_.number(), 0, 0, POSIX_FADV_DONTNEED);
 }
 
 void OutputFile::sync() { check_written(fsync(file_.number()) == 0, path_); }

@@ -28,7 +28,8 @@ std::string_view without_byte_order_mark(std::string_view text);
 // A settings file of at most 16 MiB, less any byte order mark. It may be a pipe.
 std::string read_small_file(const std::filesystem::path& path);
 
-// A file to write. Every failure is an error that names it.
+// A file to write. Every failure is an error that names it. A large one does not stay in the page
+// cache, so it is best written in order.
 class OutputFile {
  public:
   // kWriteThrough is kOpenOrCreate, and each write waits for the disk.
@@ -36,6 +37,8 @@ class OutputFile {
 
   OutputFile(std::filesystem::path path, Mode mode);
 
+  // A hint that the file will have this many bytes.
+  void expect_size(int64_t bytes) const;
   void write_at(int64_t offset, std::string_view bytes);
   // Writes after the bytes that this object wrote last.
   void append(std::string_view bytes) { write_at(end_, bytes); }
@@ -51,6 +54,7 @@ class OutputFile {
   std::filesystem::path path_;
   Descriptor file_;
   int64_t end_ = 0;
+  int64_t unflushed_ = 0;  // bytes written since the disk was last started
 };
 
 // With its parents. Others may be making it at the same moment.

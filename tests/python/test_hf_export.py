@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from hf_support import VOCABULARY, Workspace, logits_of, loss_of
+from safetensors.torch import load_file
 
 # Large weights and a fast bias, so that any difference shows in the loss.
 SMALL = [
@@ -81,3 +82,13 @@ def test_a_model_of_bytes_gets_a_tokenizer(tmp_path):
     # Back here it is still a model of bytes.
     again = ["model.pretrained=exported", "output=again", "data.train.path=text.txt"]
     work.run("train", "run.txtpb", *again, "train.steps=1")
+
+
+@pytest.mark.parametrize(("option", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_a_tensor_that_is_written_in_many_pieces_is_whole(tmp_path, option, dtype):
+    work = Workspace(tmp_path)
+    work.train(*SMALL, "model.vocabulary=40001", "train.steps=1")
+    work.run("export", "run", "exported", "--dtype", option)
+    saved = load_file(next(tmp_path.glob("run/**/weights.safetensors")))
+    exported = load_file(tmp_path / "exported/model.safetensors")
+    assert torch.equal(exported["model.embed_tokens.weight"], saved["embedding"].to(dtype))
