@@ -27,6 +27,12 @@ void WeightGatherer::prefetch(int unit, bool /*with_gradients*/) {
   while (next() != nullptr && next()->unit <= unit) start_through(next()->index);
 }
 
+// The next unit has just started its dispatches, and the link is free while its experts run. A
+// unit's own prefetch would come between a combine and the dispatch that waits behind it.
+void WeightGatherer::release(int unit) {
+  if (experts_.offload() == nullptr) prefetch(unit + 3, false);
+}
+
 void WeightGatherer::acquire(const Parameter& parameter, bool /*with_gradient*/) {
   if (parameter.of_experts() && experts_.offload() != nullptr) flush();
   if (!parameter.trained) return;

@@ -21,6 +21,7 @@ class WeightGatherer final : public ParameterKeeper {
 
   void acquire(const Parameter& parameter, bool with_gradient) override;
   void prefetch(int unit, bool with_gradients) override;
+  void release(int unit) override;
   void flush() override;
 
  private:
