@@ -15,15 +15,20 @@ MPIRUN = ["mpirun", "-np", "2", "--mca", "pml", "ob1", "--mca", "btl", "tcp,self
 MPIRUN += ["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]
 
 
-def limit_link(limited: bool) -> None:
-    queue = "tbf rate 1gbit burst 256kb latency 100ms" if limited else "pfifo"
+def limit_link(gigabits: float | None) -> None:
+    queue = f"tbf rate {gigabits}gbit burst 256kb latency 100ms" if gigabits else "pfifo"
     subprocess.run(f"tc qdisc replace dev lo root {queue}".split(), check=True)
+
+
+def bytes_sent() -> int:
+    return int(Path("/proc/net/dev").read_text().partition("lo:")[2].split()[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark slow-link", description=__doc__)
     parser.add_argument("settings", nargs="*", help="key=value overrides for moiety")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--gigabits", type=float, default=1, help="both directions together")
     parser.add_argument("--peer-rounds", type=int, default=1)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -45,16 +50,20 @@ def main() -> None:
             "peer": (True, options.peer_rounds, lambda: time_script(work, peer)),
         }
         seconds: dict[str, list[float]] = {}
+        link_s: dict[str, float] = {}
         for round_ in range(options.rounds):
             for name, (limited, rounds, measure) in cases.items():
                 if round_ < rounds:
-                    limit_link(limited)
+                    limit_link(options.gigabits if limited else None)
+                    before = bytes_sent()
                     step_s = work.batch * work.length / measure().tokens_per_s
                     seconds.setdefault(name, []).append(step_s)
+                    link_s[name] = (bytes_sent() - before) / work.steps / (options.gigabits * 125e6)
 
     step = {name: statistics.median(values) for name, values in seconds.items()}
     for name, values in seconds.items():
         print(f"{name:15} {step[name]:.3f} s a step ({min(values):.3f} to {max(values):.3f})")
+    print(f"{'the link alone':15} {link_s['overlapped']:.3f} s a step, for the bytes sent")
     hidden = (step["serial"] - step["overlapped"]) / (step["serial"] - step["unlimited link"])
     print(f"hidden: {hidden:.0%}")
     if "peer" in step:
