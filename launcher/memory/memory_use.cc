@@ -2,17 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "launcher/config/gpu_settings.h"
 #include "launcher/config/preferences.h"
-#include "launcher/memory/paths.h"
+#include "launcher/memory/pass_memory.h"
 #include "launcher/memory/teacher_memory.h"
 #include "model/config/media_shape.h"
 #include "parallel/sharding/buckets.h"
 #include "runtime/kernels/team.h"
+#include "runtime/ops/attention/largest_logits.h"
 #include "runtime/optim/offloaded_update.h"
 
 namespace moiety {
@@ -23,71 +20,27 @@ namespace {
 constexpr double kShareOfGaps = 0.25;
 constexpr double kLeastGaps = 32 << 20;
 
-GroupShape largest_group(const ExpertLayout& layout) {
-  GroupShape largest;
-  for (int index = 0; index < layout.ep_groups(); ++index) {
-    const Range group = layout.ep_group(index);
-    std::map<int, int64_t> ranks_by_host;
-    for (auto rank = static_cast<int>(group.begin); rank < group.end; ++rank)
-      ++ranks_by_host[layout.host_of(rank)];
-    const int64_t hosts = std::ssize(ranks_by_host);
-    largest.ranks = larger(largest.ranks, group.size());
-    largest.hosts = larger(largest.hosts, hosts);
-    if (hosts == 1 || hosts == group.size()) continue;
-    // The relays of the host with the fewest ranks have the most senders.
-    int64_t fewest = group.size();
-    for (const auto& [host, ranks] : ranks_by_host) fewest = smaller(fewest, ranks);
-    int64_t senders = 0;
-    for (const auto& [host, ranks] : ranks_by_host) senders += divide_up(ranks, fewest);
-    largest.senders = larger(largest.senders, senders);
-  }
-  return largest;
-}
-
-// Rows of JSONL or tar files attend separately. A plan reads no data, so it goes by their names.
-bool may_have_short_documents(const config::Run& run) {
-  const auto may_have_rows = [](const config::Source& source) {
-    const std::string path = absl::AsciiStrToLower(source.path());
-    return absl::StrContains(path, "json") || absl::StrContains(path, ".tar") ||
-           path.ends_with('*');
-  };
-  return run.data().isolate_documents() || takes_media(run.model()) ||
-         std::ranges::any_of(run.data().train(), may_have_rows) ||
-         std::ranges::any_of(run.data().validation(), may_have_rows);
-}
-
 // The most experts that a rank starts with in a layer. The first group is a small one.
 int64_t starting_experts(const ExpertLayout& layout) {
   return divide_up(layout.experts(), layout.ep_group(0).size());
 }
 
-}  // namespace
-
-Workload training_workload(const config::Run& run, const Resources& ranks, const Choices& choices,
-                           ItemCounts items) {
-  const auto is_fused = [&run, &ranks](const AttentionSite& site) {
-    return ranks.gpu_capability > 0 &&
-           attention_is_fused(run, ranks.precision, {ranks.gpu_capability}, site);
-  };
-  Tiling tiling = ranks.tiling;  // `plan` has no device to ask
-  tiling.grouped_gemm = ranks.gpu_capability > 0 &&
-                        fast_paths_of(run.gpu())
-                            .grouped_gemm_obstacle(ranks.gpu_capability, GpuKind{}.libraries)
-                            .empty();
-  return {.sequences = choices.micro_batch,
-          .length = run.data().sequence_length(),
-          .items = items,
-          .packed = may_have_short_documents(run),
-          .keeps_expert_outputs = run.model().router().top_k() > 1 && run.loss().diversity() != 0,
-          .precision = ranks.precision,
-          .tiling = tiling,
-          .workers = ranks.workers,
-          .is_fused = is_fused,
-          .repeatable = run.gpu().attention() == config::Gpu::REPEATABLE,
-          .options = choices.options,
-          .group = largest_group(choices.layout),
-          .items_in_sequence = items.sides};
+// Each key head's largest logit, and the scores that those are found in.
+double qk_clip_bytes(const config::Run& run, const ParameterStore& store, const Tiling& tiling) {
+  if (run.optimizer().qk_clip() == 0) return 0;
+  int64_t all = 0;
+  int64_t most = 0;
+  for (const Parameter& parameter : store.all()) {
+    for (const LogitRows& rows : parameter.logit_rows) {
+      all += rows.runs.count;
+      most = larger(most, rows.runs.count);
+    }
+  }
+  const int64_t length = takes_media(run.model()) ? INT32_MAX : run.data().sequence_length();
+  return kWord * real(all) + real(ops::largest_logits_bytes(most, length, tiling));
 }
+
+}  // namespace
 
 // Bytes of the optimizer's state for the routed experts.
 struct MemoryModel::ExpertState {
@@ -132,19 +85,13 @@ void MemoryModel::count_in_slot(const Parameter& parameter) {
   slot_ += real(size);
   if (expert_tensors_.empty() || size > *expert_tensors_.rbegin()) largest_of_experts_ = &parameter;
   expert_tensors_.insert(size);
+  if (optimizer_->needs_whole_matrices(parameter)) whole_slot_ += real(size);
   if (parameter.always_fp32) always_fp32_in_slots_ += real(size);
   moved_ = std::max(moved_, kWord * real(1 + std::ssize(optimizer_->state_of(parameter))));
 }
 
 double MemoryModel::most_load(const ExpertLayout& layout) const {
-  if (purpose_.kind == Purpose::Kind::kGeneration) return 1;
-  const GroupShape group = largest_group(layout);
-  const double k = model_.router().top_k();
-  const double slots = layout.slots_of(layout.ranks() - 1);
-  const double in_small_group =
-      real(layout.ep_group(0).size()) * std::min<double>(k, layout.slots_of(0)) / k;
-  return std::max(
-      {1.0, real(group.ranks) * std::min(k, slots) / k, in_small_group, real(group.senders)});
+  return PassMemory(run_, ranks_, purpose_, outline_).most_load(layout);
 }
 
 // A rank owns at most one share of an expert for each expert-parallel group. Rebalancing may fill
@@ -155,11 +102,16 @@ MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices,
   if (!trains()) return {};
   const ExpertLayout& layout = choices.layout;
   const double slots = layers_ * layout.slots_of(0);
-  const double held = after_moves ? slots : layers_ * real(starting_experts(layout));
+  double held = after_moves ? slots : layers_ * real(starting_experts(layout));
   const double resident = std::floor(choices.options.resident_share * slots);
-  // At worst, a rank owns all of an expert that the optimizer will not split.
-  const int64_t owners = learning.experts.largest_whole > 0 ? 1 : layout.ep_groups();
+  // The groups take turns to own experts that the optimizer will not split. After moves, all that a
+  // rank holds may be its own, and so may all that are resident.
+  const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
   const double owned = real(round_up(divide_up(std::llround(slot_), owners), 128));
+  if (whole_slot_ > 0 && (!after_moves || layout.ep_groups() == layout.ranks())) {
+    held = layers_ * real(divide_up(starting_experts(layout), layout.ep_groups())) +
+           held * (slot_ - whole_slot_) / slot_;
+  }
   const double states = learning.experts.state / std::max(1.0, learning.experts.learning);
   const double master = ranks_.precision == DType::kF32 ? 0 : kWord;
   const double learns = learning.share_of_experts();
@@ -179,23 +131,23 @@ double MemoryModel::buffers(const Choices& choices, const TrainableCounts& learn
                           2;
   const double tables = layers_ * kWord * layout.experts() * (kShareParts + 10) +
                         3 * kWord * real(layout.ep_group(0).size() + 1) * layout.slots_of(0);
-  if (!trains() || layout.ranks() == 1) return rounding + tables;
+  if (!trains()) return rounding + tables;
+  const double clipping = qk_clip_bytes(run_, outline_.parameters, ranks_.tiling);
+  if (layout.ranks() == 1) return rounding + tables + clipping;
   // The reduce-scatter's workspace for the largest bucket of gradients, in which each rank's part
   // is aligned.
   const double learns = learning.replicated.learning;
   double bucket =
       std::min(real(bucket_capacity(std::llround(replicated_))), learns) + 128.0 * layout.ranks();
-  bucket = std::max(bucket, (learning.replicated.largest_whole + 64) * layout.ranks());
+  bucket = std::max(bucket, learning.replicated.whole > 0 ? whole_.workspace : 0);
   const bool has_replicas = layout.ep_groups() > 1 || layout.slots_of(0) > starting_experts(layout);
   if (has_replicas && learning.share_of_experts() > 0 && layers_ > 0) {
     for (const int64_t size : expert_tensors_) {
       const int64_t experts = smaller(experts_in_bucket(size), layout.slots_of(0));
-      bucket =
-          std::max(bucket, real(experts * (size + 64 * int64_t{layout.ranks()})) *
-                               (learning.experts.largest_whole > 0 ? layout.ep_groups() + 1 : 1));
+      bucket = std::max(bucket, real(experts * (size + 64 * int64_t{layout.ranks()})));
     }
   }
-  return rounding + tables + kWord * bucket;
+  return rounding + tables + clipping + kWord * bucket;
 }
 
 // The update, the gradient's norm, the moving of experts and the loading of weights.
@@ -211,91 +163,18 @@ double MemoryModel::between_passes(const Choices& choices, bool with_moves) cons
   const double owned =
       replicated_ / layout.ranks() + layers_ * slot_ * layout.slots_of(0) / layout.ep_groups();
   bytes = std::max(bytes, 2 * kWord * owned / kernels::kFlatWidth);
+  const double scratch =
+      whole_.scratch_bytes(layout.slots_of(0), ranks_.precision, ranks_.tiling, ranks_.workers);
+  bytes = std::max(bytes, scratch);
+  const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
   if (choices.options.resident_share < 1 && largest_of_experts_ != nullptr) {
-    const int64_t owners =
-        optimizer_->needs_whole_matrices(*largest_of_experts_) ? 1 : layout.ep_groups();
-    return std::max(bytes,
-                    real(offloaded_update_bytes(*optimizer_, *largest_of_experts_,
-                                                divide_up(*expert_tensors_.rbegin(), owners) + 64,
-                                                ranks_.precision)));
+    return std::max(
+        bytes, scratch + real(offloaded_update_bytes(
+                             *optimizer_, *largest_of_experts_,
+                             divide_up(*expert_tensors_.rbegin(), owners) + 64, ranks_.precision)));
   }
   // A layer's arriving state lies beside its leaving state.
-  return std::max(bytes, with_moves ? moved_ * slot_ * layout.slots_of(0) / layout.ep_groups() : 0);
-}
-
-// What any pass takes beyond the model's own cost.
-double MemoryModel::for_lora(const Choices& choices, double load) const {
-  if (!is_on(run_.lora())) return 0;
-  Workload work = training_workload(run_, ranks_, choices, purpose_.items);
-  work.load = load;
-  if (purpose_.kind == Purpose::Kind::kGeneration) {
-    work.sequences = purpose_.prompts * (is_latent(model_) ? heads_of(model_).queries : 1);
-    work.length = purpose_.prompt_length;
-  }
-  return lora_cost(outline_.parameters, model_, work, choices.layout.slots_of(0)).scratch;
-}
-
-// The cache, and the pass over the prompts. Their heads' answers may use the library's attention.
-double MemoryModel::generation(Workload pass) const {
-  pass.sequences = purpose_.prompts;
-  pass.length = purpose_.prompt_length;
-  pass.packed = true;
-  const double for_heads = outline_.decoder.cost(pass).peak();
-  pass.is_fused = Workload().is_fused;
-  const Cost cached = outline_.decoder.cost(pass);
-  // A position also has its modality, its scores and its angles, and each prompt its logits.
-  const Heads heads = heads_of(model_);
-  const double position =
-      real(purpose_.prompts) * (cached.cache + kWord) +
-      4 * kWord * real(larger(heads.keys, ranks_.workers) + heads.size) +
-      (is_latent(model_) ? 2 * kWord * real(heads.queries * ranks_.workers) : 0);
-  return std::max(for_heads, cached.peak()) + real(purpose_.cache_length) * position +
-         kWord * real(purpose_.prompts) * model_.vocabulary();
-}
-
-double MemoryModel::passes(const Choices& choices, double load, bool worst_routing) const {
-  const ExpertLayout& layout = choices.layout;
-  Workload training = training_workload(run_, ranks_, choices, purpose_.items);
-  training.load = load;
-  training.worst_routing = worst_routing;
-  // The other passes take a whole micro-batch at once, under the limit on rows that a half has.
-  Workload whole = training;
-  whole.options.halves = whole.keeps_expert_outputs = whole.with_backward = false;
-  if (purpose_.kind == Purpose::Kind::kGeneration) return generation(whole);
-  if (choices.options.halves && load < most_load(layout)) {
-    whole.load *= real(divide_up(choices.micro_batch, 2)) / real(choices.micro_batch);
-  }
-  double bytes = outline_.decoder.cost(whole).peak();
-  if (trains()) bytes = std::max(bytes, outline_.decoder.cost(training).peak());
-  if (trains() && run_.diagnostics().every() > 0) {
-    Workload probing = whole;
-    probing.keeps_expert_outputs = model_.router().top_k() > 1;
-    const double widened = kWord * whole.tokens() * model_.width();
-    bytes = std::max(bytes, outline_.decoder.cost(probing).peak() + widened);
-  }
-  if (model_.heads().contrastive_width() == 0) return bytes;
-  // The contrastive loss's passes. Every rank has all embeddings, and its own scores.
-  whole.with_backward = trains();
-  const double pairs = real(larger(run_.train().global_batch(), purpose_.validation_samples));
-  const double own = std::max(256.0, real(divide_up(run_.train().global_batch(), layout.ranks())));
-  return std::max(bytes, outline_.decoder.cost(whole).peak()) +
-         kWord * pairs * (4.0 * model_.heads().contrastive_width() + std::min(own, pairs));
-}
-
-// A rank holds its whole share of a step, and reads the next one meanwhile.
-double MemoryModel::samples(const ExpertLayout& layout) const {
-  if (!trains()) return 0;
-  // A token has an id, a target, a weight and a modality, in lists that grow by doubling.
-  constexpr double kTokenBytes = 2 * 13;
-  constexpr double kSampleBytes = 256;
-  double each =
-      kSampleBytes + kTokenBytes * real(purpose_.items.sides * run_.data().sequence_length());
-  for (const Modality modality : kMedia) {
-    const MediaShape shape(model_, modality);
-    if (shape.enabled())
-      each += kWord * real(shape.patches(shape.most_frames()) * shape.patch_width());
-  }
-  return 2 * each * real(divide_up(run_.train().global_batch(), layout.ranks()));
+  return std::max(bytes, with_moves ? moved_ * slot_ * layout.slots_of(0) / real(owners) : 0);
 }
 
 // All but what depends on the passes.
@@ -322,29 +201,35 @@ MemoryUse MemoryModel::use_in_stage(const Choices& choices, const TrainableCount
   use.gradients = gradient * (learns + slot_ * (std::min(experts_learn * slots, resident) +
                                                 (experts_learn > 0 ? staged : 0)));
   // A rank's share of what is replicated, and more if a whole matrix does not divide.
-  const double owned =
-      1.0 / layout.ranks() + learning.replicated.largest_whole / std::max(1.0, learns);
-  use.optimizer =
-      (gradient * learning.replicated.state + master * learns) * owned + at_start.on_device;
+  const double owned = 1.0 / layout.ranks();
+  const double beyond =
+      std::min(whole_.owned, learning.replicated.whole) - learning.replicated.whole * owned;
+  use.optimizer = (gradient * learning.replicated.state + master * learns) * owned +
+                  (gradient + master) * beyond + at_start.on_device;
   use.buffers = buffers(choices, learning);
   use.uneven_load = at_worst.on_device - at_start.on_device;
 
   use.on_host = (kWord - stored) * always_fp32_in_slots_ * (slots - resident) +
                 slot_ * (stored * (slots - resident) +
                          gradient * std::min(experts_learn * slots, slots - resident)) +
-                at_worst.on_host + master * learning.replicated.frozen / layout.ranks();
+                at_worst.on_host +
+                master * (learning.replicated.frozen * owned +
+                          std::min(whole_.owned, learning.replicated.frozen));
   use.on_host +=
       base_slot_bytes_ * (slots - resident + (offloads && moves ? layout.slots_of(0) + 2 : 0));
   // While experts change places, some are in both.
   if (offloads && moves)
     use.on_host +=
-        slot_ * (2 * (stored + kWord + moved_) + moved_ * layout.slots_of(0) / layout.ep_groups());
+        slot_ * (2 * (stored + kWord + moved_) +
+                 moved_ * layout.slots_of(0) / (whole_slot_ > 0 ? 1 : layout.ep_groups()));
   if (stages_.size() > 1)
-    use.on_host += 2 * master * std::max(slot_, real(bucket_capacity(std::llround(replicated_))));
+    use.on_host += 2 * master *
+                   std::max({slot_, real(bucket_capacity(std::llround(replicated_))),
+                             std::min(whole_.owned, largest_tensor_)});
   if (use.on_host > 0) use.on_host += use.on_host / 64 + use.buffers;
 
-  const double saved =
-      gradient * (replicated_ + learning.replicated.state) * owned + at_worst.saved;
+  const double saved = gradient * (replicated_ + learning.replicated.state) * owned +
+                       gradient * (whole_.beyond_share + beyond) + at_worst.saved;
   if (choices.saves_in_background) use.save_copy = saved;
   // The cosines keep a gradient for each modality, which is a third of the state.
   const config::Diagnostics& diagnostics = run_.diagnostics();
@@ -362,19 +247,17 @@ MemoryUse MemoryModel::use(const Choices& choices, double load_limit) const {
     use.*part = std::ranges::max(stages, {}, part).*part;
 
   const ExpertLayout& layout = choices.layout;
-  use.samples = samples(layout);
+  const PassMemory passes(run_, ranks_, purpose_, outline_);
+  use.samples = passes.samples(layout);
   const double even =
       layout.experts() == 0
           ? 1
           : real(starting_experts(layout) * layout.ep_group(0).size()) / layout.experts();
   const bool moves = run_.parallel().rebalance_every() > 0 && layout.ep_groups() < layout.ranks();
-  const auto at_load = [&](double load, bool worst_routing) {
-    return passes(choices, load, worst_routing) + for_lora(choices, load);
-  };
-  use.activations =
-      std::max(at_load(std::min(even, load_limit), false), between_passes(choices, false));
-  const double at_worst =
-      std::max({use.activations, at_load(load_limit, true), between_passes(choices, moves)});
+  use.activations = std::max(passes.peak(choices, std::min(even, load_limit), false),
+                             between_passes(choices, false));
+  const double at_worst = std::max(
+      {use.activations, passes.peak(choices, load_limit, true), between_passes(choices, moves)});
   use.uneven_load += at_worst - use.activations;
   if (teacher_) teacher_->add_to(use, choices);
   use.gaps = kLeastGaps + kShareOfGaps * (use.activations + use.uneven_load);

@@ -6,6 +6,7 @@
 #include "launcher/config/config.pb.h"
 #include "launcher/config/optimizer.h"
 #include "launcher/memory/trainable.h"
+#include "launcher/memory/whole_matrices.h"
 #include "model/config/architecture.h"
 
 namespace moiety {
@@ -63,10 +64,6 @@ struct Choices {
   bool saves_in_background = false;
 };
 
-// A micro-batch of the run's training, with an even load.
-Workload training_workload(const config::Run& run, const Resources& ranks, const Choices& choices,
-                           ItemCounts items);
-
 // In bytes, on the fullest rank.
 struct MemoryUse {
   // On the device, with an even load.
@@ -111,12 +108,8 @@ class MemoryModel {
   ExpertState expert_state(const Choices& choices, const TrainableCounts& learning,
                            bool after_moves) const;
   MemoryUse use_in_stage(const Choices& choices, const TrainableCounts& learning) const;
-  double passes(const Choices& choices, double load, bool worst_routing) const;
   double between_passes(const Choices& choices, bool with_moves) const;
-  double for_lora(const Choices& choices, double load) const;
   double buffers(const Choices& choices, const TrainableCounts& learning) const;
-  double generation(Workload pass) const;
-  double samples(const ExpertLayout& layout) const;
   bool trains() const { return purpose_.trains(); }
 
   const config::Run& run_;
@@ -128,9 +121,11 @@ class MemoryModel {
   double layers_ = moe_layer_count(model_);
   // Of one expert in a layer that has every kind of tensor.
   double slot_ = 0;             // the weights that are trained
+  double whole_slot_ = 0;       // those of them that the optimizer needs whole
   double base_slot_bytes_ = 0;  // LoRA's base
   int64_t tensors_in_slot_ = 0;
   std::unique_ptr<Optimizer> optimizer_ = make_optimizer(run_.optimizer());
+  WholeMatrices whole_{outline_.parameters, *optimizer_, static_cast<int>(ranks_.hosts.size())};
   double moved_ = 0;                  // the bytes of an expert's element with its optimizer state
   std::set<int64_t> expert_tensors_;  // the sizes that those have
   const Parameter* largest_of_experts_ = nullptr;
