@@ -119,6 +119,11 @@ CASES = {
         (dict(messages=said("a", "b", "c", "d")), ["b;\n", "d;\n"]),
         (dict(messages=said("a", "b", "c", "d")[1:]), ["b;\n", "d;\n"]),
     ),
+    # Two line ends are one token at the end of a text, but two before a word.
+    "spaced": (
+        PLAIN.replace("\n", "\n\n"),
+        (dict(messages=said("a", "b", "c", "d")), ["b;\n\n", "d;\n\n"]),
+    ),
 }
 
 
@@ -154,6 +159,13 @@ def test_other_spellings_give_the_same_ids(tmp_path):
     first, *others = tokenized(tmp_path, rows)
     assert others == [first] * 3
     assert tokenized(tmp_path, rows[2:3], name="rows.parquet") == [first]
+
+
+def test_a_table_gives_no_call_the_arguments_of_another(tmp_path):
+    write_chat_tokenizer(tmp_path, THINKING)
+    calls = [dict(function=dict(name="f", arguments={key: 1})) for key in ("at", "to")]
+    rows = [dict(messages=[CALLING[0], CALLING[1] | dict(tool_calls=[call])]) for call in calls]
+    assert tokenized(tmp_path, rows, name="rows.parquet") == tokenized(tmp_path, rows)
 
 
 def test_a_null_content_is_empty_and_a_template_may_have_roles_of_its_own(tmp_path):

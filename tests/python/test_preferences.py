@@ -203,6 +203,30 @@ def test_distillation_on_answers_only(tmp_path):
     assert_close(metrics, take_steps(model, terms_of, batches_of(rows)))
 
 
+def planned(path, *overrides):
+    options = ["--json", "--ranks=2", "--hardware=h100", "precision=BF16"]
+    return json.loads(Workspace(path).run("plan", "run.txtpb", *options, *overrides))["configured"]
+
+
+def test_a_teacher_like_the_student_sends_what_a_second_forward_pass_does(tmp_path):
+    random_model("mixtral").config.save_pretrained(tmp_path / "start")
+    alone, taught, recomputed = (
+        planned(tmp_path, *SETTINGS, *more)["sent_bytes"]["within_host"]
+        for more in ([], ["loss.distill.teacher=start"], ["memory.recompute=BLOCKS"])
+    )
+    assert alone < taught == pytest.approx(recomputed)
+
+
+def test_rows_have_the_same_room_in_any_file(tmp_path):
+    def memory(name, *more):
+        sizes = ["data.sequence_length=4096", "model.attention.head_size=64"]
+        return planned(tmp_path, f"data.train.path={name}", *sizes, *more)["memory_bytes"]["total"]
+
+    (tmp_path / "saved").mkdir()
+    assert memory("a.bin") < memory("a.jsonl") == memory("a.parquet") == memory("saved")
+    assert memory("pairs", "loss.dpo.beta=0.1") == memory("a.jsonl", "loss.dpo.beta=0.1")
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(tmp_path):
     for name, is_byte_level in dict(start=True, teacher=False, same=True).items():
         random_model("llama", vocab_size=340).save_pretrained(tmp_path / name)

@@ -1,7 +1,7 @@
 """Conversations and preference pairs, as rows of ids."""
 
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from .encoder import Encoder
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .template import Template
 
 NO_TARGET = -100
+CONTEXT_TOKENS = 4  # enough for the bytes of a character
 SIDES = ("chosen", "rejected")
 # An added token's place in a text and among its ids. What follows is tokenized as by itself.
 Anchor = tuple[int, int]
@@ -64,21 +65,34 @@ class Chats:
             if any(folder.is_special(token) and token in said for token in folder.added):
                 raise MalformedRowError("it spells a special token, which this tokenizer escapes")
 
+    def _cut(self, own: list[int], ids: list[int]) -> tuple[int, int]:
+        """How many of a text's `ids` end within its head, whose ids are `own`, and begin there."""
+        shared = size = shared_start(own, ids)
+        if shared == len(own):
+            return size, size
+        # What follows the head may split its last characters in another way.
+        decode = partial(self._encoder.decode, after=ids[max(shared - CONTEXT_TOKENS, 0) : shared])
+        rest = decode(own[shared:])
+        while size < len(ids) and decode(ids[shared:size]) != rest:
+            if not rest.startswith(decode(ids[shared : size + 1])):
+                return size, size + 1
+            size += 1
+        return size, size
+
     def _place(
         self, text: str, ids: list[int], span: range, anchor: Anchor
     ) -> tuple[range, Anchor]:
         """A span's ids, with any that reach across an edge; and the next anchor."""
         character, token = anchor
-        whole = self._encoder.ids(text[character : span.stop])
-        there = ids[token : token + len(whole)]
-        if token > 0 and whole != there:
+        whole = ids[:token] + self._encoder.ids(text[character : span.stop])
+        is_prefix = whole == ids[: len(whole)]
+        if token > 0 and not is_prefix:
             return self._place(text, ids, span, (0, 0))
-        head, stop = self._encoder.ids(text[character : span.start]), shared_start(whole, there)
-        place = range(token + shared_start(head, there), token + stop + (stop < len(whole)))
-        last = self._added.get(whole[-1], "") if whole and whole == there else ""
+        head = ids[:token] + self._encoder.ids(text[character : span.start])
+        last = self._added.get(whole[-1], "") if whole and is_prefix else ""
         if last and text.endswith(last, 0, span.stop):
-            anchor = (span.stop - len(last), place.stop - 1)
-        return place, anchor
+            anchor = (span.stop - len(last), len(whole) - 1)
+        return range(self._cut(head, ids)[0], self._cut(whole, ids)[1]), anchor
 
     def _targets(
         self, messages: list[Json], first: int, row: Json, left_out: set[str]
