@@ -89,6 +89,6 @@ def test_a_tensor_that_is_written_in_many_pieces_is_whole(tmp_path, option, dtyp
     work = Workspace(tmp_path)
     work.train(*SMALL, "model.vocabulary=40001", "train.steps=1")
     work.run("export", "run", "exported", "--dtype", option)
-    saved = load_file(next(tmp_path.glob("run/**/weights.safetensors")))
+    saved = load_file(next(tmp_path.glob("run/**/model.safetensors")))
     exported = load_file(tmp_path / "exported/model.safetensors")
     assert torch.equal(exported["model.embed_tokens.weight"], saved["embedding"].to(dtype))
