@@ -1,3 +1,4 @@
+#include <future>
 #include <iostream>
 
 #include "absl/strings/ascii.h"
@@ -151,10 +152,7 @@ class Export {
                  static_cast<int64_t>(arguments.number("shard-gb", 5, 1e-6, 1e6) * 1e9),
                  merged_.get()) {}
 
-  void check() const {
-    check_weights(stored_.checkpoint);
-    carried_.check();
-  }
+  void check_carried() const { carried_.check(); }
 
   void write_tokenizer() {
     const fs::path source = tokenizer_of(stored_);
@@ -166,10 +164,19 @@ class Export {
     notes_ = settle_exported_tokenizer(source, folder_, model_, family, transformers_only_);
   }
 
+  // Another thread compares the checkpoint with its checksums meanwhile.
   void write_weights(const World& world) const {
-    for (int64_t shard = world.rank(); shard < weights_.shards(); shard += world.size()) {
-      weights_.write_shard(shard, folder_);
+    auto checked = std::async([&] {
+      if (world.leads()) check_weights(stored_.checkpoint);
+    });
+    try {
+      for (int64_t shard = world.rank(); shard < weights_.shards(); shard += world.size())
+        weights_.write_shard(shard, folder_);
+    } catch (const InputError&) {
+      checked.get();  // damage is the cause, if there is any
+      throw;
     }
+    checked.get();
   }
 
   // config.json comes last, so that nothing loads a folder whose export was cut short.
@@ -230,7 +237,7 @@ void run_export(World& world, const Arguments& arguments) {
     check_base(stored.manifest, stored.run, base);
     job = std::make_unique<Export>(stored, arguments);
   });
-  world.on_leader("checking the weights", [&] { job->check(); });
+  world.on_leader("checking the weights", [&] { job->check_carried(); });
   ExportFolder(arguments.operand(1)).write(world, [&] {
     world.on_leader("writing the tokenizer", [&] { job->write_tokenizer(); });
     world.together("writing the weights", [&] { job->write_weights(world); });

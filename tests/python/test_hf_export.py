@@ -92,3 +92,13 @@ def test_a_tensor_that_is_written_in_many_pieces_is_whole(tmp_path, option, dtyp
     saved = load_file(next(tmp_path.glob("run/**/model.safetensors")))
     exported = load_file(tmp_path / "exported/model.safetensors")
     assert torch.equal(exported["model.embed_tokens.weight"], saved["embedding"].to(dtype))
+
+
+@pytest.mark.parametrize("damage", [b"\0\0\x80\x3f", b"\xff" * 4], ids=["one", "nan"])
+def test_a_damaged_checkpoint_is_named_and_leaves_no_export(tmp_path, damage):
+    work = Workspace(tmp_path)
+    work.train(*SMALL, f"model.vocabulary={VOCABULARY}", "train.steps=1")
+    path = next(tmp_path.glob("run/**/model.safetensors"))
+    path.write_bytes(path.read_bytes()[:-4] + damage)
+    assert "fail their checksum" in work.run("export", "run", "exported", status=2)
+    assert not (tmp_path / "exported").exists()
