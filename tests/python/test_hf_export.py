@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from hf_support import VOCABULARY, Workspace, logits_of, loss_of
+from safetensors.torch import load_file
 
 # Large weights and a fast bias, so that any difference shows in the loss.
 SMALL = [
@@ -81,3 +82,23 @@ def test_a_model_of_bytes_gets_a_tokenizer(tmp_path):
     # Back here it is still a model of bytes.
     again = ["model.pretrained=exported", "output=again", "data.train.path=text.txt"]
     work.run("train", "run.txtpb", *again, "train.steps=1")
+
+
+@pytest.mark.parametrize(("option", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_a_tensor_that_is_written_in_many_pieces_is_whole(tmp_path, option, dtype):
+    work = Workspace(tmp_path)
+    work.train(*SMALL, "model.vocabulary=40001", "train.steps=1")
+    work.run("export", "run", "exported", "--dtype", option)
+    saved = load_file(next(tmp_path.glob("run/**/model.safetensors")))
+    exported = load_file(tmp_path / "exported/model.safetensors")
+    assert torch.equal(exported["model.embed_tokens.weight"], saved["embedding"].to(dtype))
+
+
+@pytest.mark.parametrize("damage", [b"\0\0\x80\x3f", b"\xff" * 4], ids=["one", "nan"])
+def test_a_damaged_checkpoint_is_named_and_leaves_no_export(tmp_path, damage):
+    work = Workspace(tmp_path)
+    work.train(*SMALL, f"model.vocabulary={VOCABULARY}", "train.steps=1")
+    path = next(tmp_path.glob("run/**/model.safetensors"))
+    path.write_bytes(path.read_bytes()[:-4] + damage)
+    assert "fail their checksum" in work.run("export", "run", "exported", status=2)
+    assert not (tmp_path / "exported").exists()

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .encoder import Encoder
 from .errors import MalformedRowError
@@ -17,24 +17,38 @@ from .messages import (
 )
 from .pieces import CONTEXT_CHARACTERS
 from .steps import Json
-from .template import Template
 from .turns import Endings, Turns, endings_of, shared_start
+
+if TYPE_CHECKING:
+    from .template import Template
 
 NO_TARGET = -100
 CONTEXT_TOKENS = 4  # enough for the bytes of a character
 SIDES = ("chosen", "rejected")
+# An added token's place in a text and among its ids. What follows is tokenized as by itself.
+Anchor = tuple[int, int]
 
 
 class Chats:
     def __init__(self, encoder: Encoder, now: datetime) -> None:
         self._encoder, self._now = encoder, now
         self._endings: dict[str, Endings] = {}
+        self._added = {token["id"]: text for text, token in encoder.folder.added.items()}
 
     @cached_property
-    def _template(self) -> Template:
+    def _template(self) -> "Template":
+        from .template import Template  # other rows need not wait for Jinja to load
+
         return Template(self._encoder.folder, self._now)
 
+    @cached_property
+    def _usual_turns(self) -> Turns:
+        return self._new_turns({})
+
     def turns(self, settings: Json) -> Turns:
+        return self._new_turns(settings) if settings else self._usual_turns
+
+    def _new_turns(self, settings: Json) -> Turns:
         name = self._template.name_for(settings)
         if name not in self._endings:
             self._endings[name] = endings_of(self._template, self._encoder.folder, settings)
@@ -51,10 +65,11 @@ class Chats:
             if any(folder.is_special(token) and token in said for token in folder.added):
                 raise MalformedRowError("it spells a special token, which this tokenizer escapes")
 
-    def _cut(self, head: str, ids: list[int]) -> tuple[int, int]:
-        """How many of a text's `ids` end within its `head`, and how many begin there."""
-        own = self._encoder.ids(head)
+    def _cut(self, own: list[int], ids: list[int]) -> tuple[int, int]:
+        """How many of a text's `ids` end within its head, whose ids are `own`, and begin there."""
         shared = size = shared_start(own, ids)
+        if shared == len(own):
+            return size, size
         # What follows the head may split its last characters in another way.
         decode = partial(self._encoder.decode, after=ids[max(shared - CONTEXT_TOKENS, 0) : shared])
         rest = decode(own[shared:])
@@ -63,6 +78,21 @@ class Chats:
                 return size, size + 1
             size += 1
         return size, size
+
+    def _place(
+        self, text: str, ids: list[int], span: range, anchor: Anchor
+    ) -> tuple[range, Anchor]:
+        """A span's ids, with any that reach across an edge; and the next anchor."""
+        character, token = anchor
+        whole = ids[:token] + self._encoder.ids(text[character : span.stop])
+        is_prefix = whole == ids[: len(whole)]
+        if token > 0 and not is_prefix:
+            return self._place(text, ids, span, (0, 0))
+        head = ids[:token] + self._encoder.ids(text[character : span.start])
+        last = self._added.get(whole[-1], "") if whole and is_prefix else ""
+        if last and text.endswith(last, 0, span.stop):
+            anchor = (span.stop - len(last), len(whole) - 1)
+        return range(self._cut(head, ids)[0], self._cut(whole, ids)[1]), anchor
 
     def _targets(
         self, messages: list[Json], first: int, row: Json, left_out: set[str]
@@ -80,12 +110,13 @@ class Chats:
         self._check_text(messages, text)
         ids = self._encoder.ids(text)
         places = []
+        anchor = (0, 0)
         for index, (start, end) in turns.spans(messages, text).items():
             message = messages[index]
             if index < first or message.get("weight") == 0:
                 continue
-            # A token that reaches across either edge belongs to the turn.
-            places.append(range(self._cut(text[:start], ids)[0], self._cut(text[:end], ids)[1]))
+            place, anchor = self._place(text, ids, range(start, end), anchor)
+            places.append(place)
             if message.get("tool_calls") and not turns.endings.renders_calls:
                 left_out.add("tool_calls, which the chat template leaves out")
             if str(message.get("reasoning_content", "")).strip() not in text:
