@@ -109,7 +109,8 @@ MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices,
   const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
   const double owned = real(round_up(divide_up(std::llround(slot_), owners), 128));
   if (whole_slot_ > 0 && (!after_moves || layout.ep_groups() == layout.ranks())) {
-    held = layers_ * real(divide_up(starting_experts(layout), layout.ep_groups())) +
+    held = real(most_owned_experts(starting_experts(layout), std::llround(layers_),
+                                   layout.ep_groups())) +
            held * (slot_ - whole_slot_) / slot_;
   }
   const double states = learning.experts.state / std::max(1.0, learning.experts.learning);

@@ -7,6 +7,7 @@
 #include "launcher/memory/pass_memory.h"
 #include "launcher/memory/teacher_memory.h"
 #include "launcher/memory/trainable.h"
+#include "parallel/sharding/buckets.h"
 
 namespace moiety {
 namespace {
@@ -69,9 +70,10 @@ class Predictor {
   double whole_matrices_s(const TrainableCounts& learning) const {
     if (learning.replicated.whole + learning.experts.whole == 0) return 0;
     const auto optimizer = make_optimizer(run_.optimizer());
-    const int64_t experts = divide_up(divide_up(layout_.experts(), peers_), layout_.ep_groups());
+    const int64_t owned = most_owned_experts(divide_up(layout_.experts(), peers_),
+                                             std::llround(layers_), layout_.ep_groups());
     return WholeMatrices(outline_.parameters, *optimizer, layout_.ranks())
-               .flops(real(experts) * learning.share_of_experts()) /
+               .flops(real(owned) / std::max(1.0, layers_) * learning.share_of_experts()) /
            flops_per_s();
   }
 

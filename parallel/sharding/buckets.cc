@@ -104,9 +104,13 @@ Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_
   const int64_t size = element_count(parameter.shape);
   const int64_t index = rank_in(group, rank);
   if (optimizer.needs_whole_matrices(parameter))
-    return {0, index == expert % std::ssize(group) ? size : 0};
+    return {0, index == (expert + parameter.placement.layer) % std::ssize(group) ? size : 0};
   const int64_t each = shard_size(size, std::ssize(group));
   return {smaller(size, index * each), smaller(size, (index + 1) * each)};
+}
+
+int64_t most_owned_experts(int64_t experts, int64_t layers, int64_t groups) {
+  return smaller(layers * divide_up(experts, groups), experts * divide_up(layers, groups));
 }
 
 std::vector<Bucket> whole_matrix_buckets(const ParameterStore& store, const Optimizer& optimizer,

@@ -58,4 +58,8 @@ std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& op
 Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_t expert,
                   const ProcessGroup& group, int rank);
 
+// Groups take turns to own whole experts, by expert and by layer. This is the most that a rank then
+// owns in all layers, if it holds the same run of `experts` in each.
+int64_t most_owned_experts(int64_t experts, int64_t layers, int64_t groups);
+
 }  // namespace moiety

@@ -135,11 +135,11 @@ struct Int16Pairs : Pairs {
     } else if constexpr (kVnni) {
       asm("vpdpwssd %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
     } else {
-      const hn::Repartition<int16_t, Floats> halves;
-      auto unused = hn::Zero(Sums{});
-      sums = hn::ReorderWidenMulAccumulate(Sums{}, hn::BitCast(halves, a), hn::BitCast(halves, b),
-                                           sums, unused);
-      asm("" : "+v"(sums.raw));  // or the compiler regroups the sums, and runs out of registers
+      // As two intrinsics, the compiler hoists the products and runs out of registers.
+      decltype(sums.raw) products;
+      asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+          : "+x"(sums.raw), "=&x"(products)
+          : "x"(a.raw), "x"(b.raw));
     }
     return sums;
   }
@@ -172,7 +172,10 @@ class IntegerScale {
     const auto half = hn::ShiftRight<1>(hn::Add(exponent, hn::Set(Bits{}, 1)));
     const auto power = [](auto biased) { return hn::BitCast(Tag{}, hn::ShiftLeft<23>(biased)); };
     factor_ = power(hn::Sub(hn::Set(Bits{}, 127 + 78), half));
-    unit_ = hn::MulAdd(squares, hn::Zero(Tag{}), power(hn::Add(hn::Set(Bits{}, 127 - 78), half)));
+    // A NaN of its own, since that of the squares may end in the bits of a neighbour.
+    unit_ = hn::IfThenElse(hn::Lt(squares, hn::Set(Tag{}, kernels::kInfinity)),
+                           power(hn::Add(hn::Set(Bits{}, 127 - 78), half)),
+                           hn::BitCast(Tag{}, hn::Set(Bits{}, 0x7fc00000)));
   }
 
   // What an integer's 1 stands for.

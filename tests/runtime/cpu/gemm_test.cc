@@ -112,7 +112,7 @@ TEST_P(CpuArithmetic, GemmIsExactAcrossEveryEdgeOfItsBlocks) {
 class Bf16Gemm
     : public testing::TestWithParam<std::pair<const cpu::KernelTable*, cpu::Bf16Method>> {
  protected:
-  static constexpr int64_t kSide = 20;
+  static constexpr int64_t kSide = 32;
 
   static auto all() {
     std::vector<ParamType> methods;
@@ -125,7 +125,8 @@ class Bf16Gemm
 
   // a · bᵀ, from rows that each run along the sum, and from their transposes.
   std::array<std::vector<double>, 2> products(const std::vector<double>& a,
-                                              const std::vector<double>& b) {
+                                              const std::vector<double>& b,
+                                              DType result = DType::kF32) {
     const int64_t depth = std::ssize(a) / kSide;
     std::array<std::vector<double>, 2> results;
     for (const bool turned : {false, true}) {
@@ -137,7 +138,7 @@ class Bf16Gemm
                       turned ? Shape{depth, kSide} : Shape{kSide, depth}, DType::kBF16);
       };
       const Tensor left = stored(a), right = stored(b);
-      const Tensor c(device_, DType::kF32, {kSide, kSide});
+      const Tensor c(device_, result, {kSide, kSide});
       device_.compute().gemm({kSide,
                               kSide,
                               depth,
@@ -170,7 +171,7 @@ TEST_P(Bf16Gemm, IsCloseWhateverTheRowsSizesAndOutliers) {
   const auto draw = [&] {
     std::vector<double> values(kSide * kDepth);
     for (int64_t i = 0; i < std::ssize(values); ++i) {
-      const double size = std::pow(10, i / kDepth - 12) * (random() % 200 == 0 ? 30 : 1);
+      const double size = std::pow(10, i / kDepth - 16) * (random() % 200 == 0 ? 30 : 1);
       values[i] = to_float(
           from_float<BFloat16>(static_cast<float>(size * std::normal_distribution<>()(random))));
     }
@@ -183,7 +184,7 @@ TEST_P(Bf16Gemm, IsCloseWhateverTheRowsSizesAndOutliers) {
       const auto left = a.begin() + i / kSide * kDepth;
       const double exact =
           std::inner_product(left, left + kDepth, b.begin() + i % kSide * kDepth, 0.0);
-      const double size = std::pow(10, i / kSide + i % kSide - 24);
+      const double size = std::pow(10, i / kSide + i % kSide - 32);
       errors += std::pow((c[i] - exact) / size, 2);
       squares += std::pow(exact / size, 2);
     }
@@ -210,13 +211,13 @@ TEST_P(Bf16Gemm, SumsNeverOverflow) {
 TEST_P(Bf16Gemm, ANonFiniteValueSpoilsItsOwnResultsAndNoOthers) {
   constexpr int64_t kDepth = 41;
   for (const double bad : {NAN, INFINITY, -INFINITY}) {
-    std::vector<double> a(kSide * kDepth, 1), b = a;
+    std::vector<double> a(kSide * kDepth, -1), b = a;
     a[3 * kDepth + 40] = bad;
-    b[17 * kDepth + 7] = bad;
+    b[7 * kDepth + 7] = bad;
     std::fill_n(&a[5 * kDepth], kDepth, 0);
-    for (const std::vector<double>& c : products(a, b)) {
+    for (const std::vector<double>& c : products(a, b, DType::kBF16)) {
       for (int64_t i = 0; i < kSide * kSide; ++i) {
-        if (i / kSide == 3 || i % kSide == 17) {
+        if (i / kSide == 3 || i % kSide == 7) {
           ASSERT_FALSE(std::isfinite(c[i])) << i;
         } else {
           ASSERT_EQ(c[i], i / kSide == 5 ? 0 : kDepth) << i;
