@@ -104,13 +104,13 @@ MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices,
   const double slots = layers_ * layout.slots_of(0);
   double held = after_moves ? slots : layers_ * real(starting_experts(layout));
   const double resident = std::floor(choices.options.resident_share * slots);
-  // The groups take turns to own experts that the optimizer will not split. After moves, all that a
-  // rank holds may be its own, and so may all that are resident.
+  // The groups take turns to own experts that the optimizer will not split. All that are resident
+  // may be a rank's own.
   const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
   const double owned = real(round_up(divide_up(std::llround(slot_), owners), 128));
-  if (whole_slot_ > 0 && (!after_moves || layout.ep_groups() == layout.ranks())) {
-    held = real(most_owned_experts(starting_experts(layout), std::llround(layers_),
-                                   layout.ep_groups())) +
+  if (whole_slot_ > 0) {
+    const int64_t in_layer = after_moves ? layout.slots_of(0) : starting_experts(layout);
+    held = real(most_owned_experts(layout, in_layer, std::llround(layers_))) +
            held * (slot_ - whole_slot_) / slot_;
   }
   const double states = learning.experts.state / std::max(1.0, learning.experts.learning);

@@ -70,8 +70,8 @@ class Predictor {
   double whole_matrices_s(const TrainableCounts& learning) const {
     if (learning.replicated.whole + learning.experts.whole == 0) return 0;
     const auto optimizer = make_optimizer(run_.optimizer());
-    const int64_t owned = most_owned_experts(divide_up(layout_.experts(), peers_),
-                                             std::llround(layers_), layout_.ep_groups());
+    const int64_t owned =
+        most_owned_experts(layout_, divide_up(layout_.experts(), peers_), std::llround(layers_));
     return WholeMatrices(outline_.parameters, *optimizer, layout_.ranks())
                .flops(real(owned) / std::max(1.0, layers_) * learning.share_of_experts()) /
            flops_per_s();

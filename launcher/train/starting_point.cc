@@ -180,10 +180,7 @@ class Starter {
     if (with_optimizer) {
       check_optimizer(folder);
       trainer_.restore(stored_.recipe(), stored_.step());
-      // With no rebalancing, Muon's memory is planned for the even placement.
-      if (run_.optimizer().kind() != config::Optimizer::MUON ||
-          run_.parallel().rebalance_every() > 0)
-        trainer_.rebalancer().restore(stored_.balance());
+      trainer_.rebalancer().restore(stored_.balance());
     }
     trainer_.load_weights(folder);
     if (!with_optimizer) return;

@@ -1,6 +1,7 @@
 #include "parallel/sharding/buckets.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "parallel/comm/collectives.h"
 
@@ -38,18 +39,18 @@ Bucket sharded(const std::vector<Run>& runs, const SharedGroup& group) {
   return bucket;
 }
 
-void add_expert_buckets(const Parameter& parameter, const std::vector<ProcessGroup>& groups,
+void add_expert_buckets(const Parameter& parameter, const std::vector<ExpertHolders>& holders,
                         const Optimizer& optimizer, std::vector<Bucket>& buckets) {
   const int64_t size = element_count(parameter.shape);
-  for (int32_t expert = 0; expert < std::ssize(groups); ++expert) {
+  for (int32_t expert = 0; expert < std::ssize(holders); ++expert) {
     if (expert % experts_in_bucket(size) == 0) buckets.push_back({{&parameter}, {}});
     if (optimizer.needs_whole_matrices(parameter))
-      buckets.back().rounds = larger(buckets.back().rounds, std::ssize(groups[expert]));
+      buckets.back().rounds = larger(buckets.back().rounds, std::ssize(holders[expert].group));
     const int64_t slot = parameter.slot_of(expert);
     if (slot == parameter.slots()) continue;
-    const SharedGroup group = std::make_shared<ProcessGroup>(groups[expert]);
+    const SharedGroup group = std::make_shared<ProcessGroup>(holders[expert].group);
     for (const int owner : *group) {
-      const Range part = owned_range(optimizer, parameter, expert, *group, owner);
+      const Range part = holders[expert].owned_range(optimizer, parameter, owner);
       if (part.size() == 0) continue;
       buckets.back().shards.push_back(
           {&parameter, expert, {slot * size + part.begin, slot * size + part.end}, owner, group});
@@ -99,18 +100,53 @@ int64_t reduction_workspace(const Bucket& bucket, int rank) {
   return size;
 }
 
-Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_t expert,
-                  const ProcessGroup& group, int rank) {
+Range ExpertHolders::owned_range(const Optimizer& optimizer, const Parameter& parameter,
+                                 int rank) const {
   const int64_t size = element_count(parameter.shape);
+  if (optimizer.needs_whole_matrices(parameter)) return {0, rank == owner ? size : 0};
   const int64_t index = rank_in(group, rank);
-  if (optimizer.needs_whole_matrices(parameter))
-    return {0, index == (expert + parameter.placement.layer) % std::ssize(group) ? size : 0};
   const int64_t each = shard_size(size, std::ssize(group));
   return {smaller(size, index * each), smaller(size, (index + 1) * each)};
 }
 
-int64_t most_owned_experts(int64_t experts, int64_t layers, int64_t groups) {
-  return smaller(layers * divide_up(experts, groups), experts * divide_up(layers, groups));
+// Each expert goes to the holder that owns the fewest so far. Among equals, the expert-parallel
+// groups take turns to be first, layer by layer.
+std::vector<int> owners_of_whole_experts(const ExpertLayout& layout,
+                                         const ExpertPlacement& placement, int layer) {
+  const int64_t first = layout.ep_group(layer % layout.ep_groups()).begin;
+  std::vector<int> owners;
+  std::vector<int> owned(layout.ranks());
+  for (const ProcessGroup& group : placement.expert_data_parallel_groups(layout.experts())) {
+    owners.push_back(std::ranges::min(
+        group, {}, [&](int rank) { return std::tuple(owned[rank], rank < first, rank); }));
+    ++owned[owners.back()];
+  }
+  return owners;
+}
+
+std::vector<ExpertHolders> holders_of(const ExpertGroup& experts, int layer,
+                                      const ExpertPlacement& placement,
+                                      const Optimizer& optimizer) {
+  const ExpertLayout& layout = experts.layout();
+  std::vector<int> owners(layout.experts(), -1);
+  const auto is_whole = [&](const Parameter* each) {
+    return each->trained && optimizer.needs_whole_matrices(*each);
+  };
+  if (std::ranges::any_of(experts.parameters(layer), is_whole))
+    owners = owners_of_whole_experts(layout, placement, layer);
+  std::vector<ExpertHolders> all;
+  for (ProcessGroup& group : placement.expert_data_parallel_groups(layout.experts()))
+    all.push_back({std::move(group), owners[all.size()]});
+  return all;
+}
+
+// Groups of one size are placed alike, so each rank shares its experts with its likes in the
+// others.
+int64_t most_owned_experts(const ExpertLayout& layout, int64_t held, int64_t layers) {
+  const int64_t groups = layout.ep_groups();
+  if (const int64_t larger_groups = layout.ranks() % groups; larger_groups > 0)
+    return layers * divide_up(held, smaller(larger_groups, groups - larger_groups));
+  return smaller(layers * divide_up(held, groups), held * divide_up(layers, groups));
 }
 
 std::vector<Bucket> whole_matrix_buckets(const ParameterStore& store, const Optimizer& optimizer,
@@ -142,10 +178,9 @@ std::vector<Bucket> whole_matrix_buckets(const ParameterStore& store, const Opti
 std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& optimizer) {
   std::vector<Bucket> buckets;
   for (int layer = 0; layer < experts.layers(); ++layer) {
-    const auto groups =
-        experts.placements()[layer].expert_data_parallel_groups(experts.layout().experts());
+    const auto holders = holders_of(experts, layer, experts.placements()[layer], optimizer);
     for (const Parameter* parameter : experts.parameters(layer)) {
-      if (parameter->trained) add_expert_buckets(*parameter, groups, optimizer, buckets);
+      if (parameter->trained) add_expert_buckets(*parameter, holders, optimizer, buckets);
     }
   }
 

@@ -53,13 +53,24 @@ std::vector<Bucket> whole_matrix_buckets(const ParameterStore& store, const Opti
 // In the order of their first parameters.
 std::vector<Bucket> make_buckets(const ExpertGroup& experts, const Optimizer& optimizer);
 
-// The part of one expert's tensor that `rank` owns. It is empty for a rank outside the expert's
-// data-parallel group, and may be for one inside.
-Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int32_t expert,
-                  const ProcessGroup& group, int rank);
+// The ranks that hold one expert.
+struct ExpertHolders {
+  ProcessGroup group;
+  int owner = -1;  // of its matrices, if the optimizer needs them whole
 
-// Groups take turns to own whole experts, by expert and by layer. This is the most that a rank then
-// owns in all layers, if it holds the same run of `experts` in each.
-int64_t most_owned_experts(int64_t experts, int64_t layers, int64_t groups);
+  // The part of one of its tensors that `rank` owns. It is empty for a rank outside the group, and
+  // may be for one inside.
+  Range owned_range(const Optimizer& optimizer, const Parameter& parameter, int rank) const;
+  bool operator==(const ExpertHolders&) const = default;
+};
+
+// These give one for each expert of a layer.
+std::vector<int> owners_of_whole_experts(const ExpertLayout& layout,
+                                         const ExpertPlacement& placement, int layer);
+std::vector<ExpertHolders> holders_of(const ExpertGroup& experts, int layer,
+                                      const ExpertPlacement& placement, const Optimizer& optimizer);
+
+// The most experts that a rank owns whole in all layers, if it holds up to `held` in each.
+int64_t most_owned_experts(const ExpertLayout& layout, int64_t held, int64_t layers);
 
 }  // namespace moiety

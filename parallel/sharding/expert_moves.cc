@@ -21,10 +21,10 @@ struct MovingShard {
   }
 
   // Calls post(peer, tensor) for the parts of it that the ranks of another group own.
-  void each_overlap(const Optimizer& optimizer, const ProcessGroup& others,
+  void each_overlap(const Optimizer& optimizer, const ExpertHolders& others,
                     const auto& post) const {
-    for (const int peer : others) {
-      const Range theirs = owned_range(optimizer, *parameter, expert, others, peer);
+    for (const int peer : others.group) {
+      const Range theirs = others.owned_range(optimizer, *parameter, peer);
       const Range both{larger(range.begin, theirs.begin) - range.begin,
                        smaller(range.end, theirs.end) - range.begin};
       if (both.size() <= 0) continue;
@@ -64,9 +64,8 @@ int64_t ShardedOptimizer::move_layer(int layer, const ExpertPlacement& placement
     if (parameter->in_base) move_base(*parameter, placement);
   }
   const int rank = communicator_.world().rank();
-  const auto before =
-      experts_.placements()[layer].expert_data_parallel_groups(experts_.layout().experts());
-  const auto after = placement.expert_data_parallel_groups(experts_.layout().experts());
+  const auto before = holders_of(experts_, layer, experts_.placements()[layer], optimizer_);
+  const auto after = holders_of(experts_, layer, placement, optimizer_);
   const Memory inbox = experts_.offload() != nullptr ? Memory::kHost : Memory::kDevice;
   Exchange exchange{"the moving of experts"};
   std::vector<MovingShard> leaving;
@@ -74,10 +73,10 @@ int64_t ShardedOptimizer::move_layer(int layer, const ExpertPlacement& placement
   int64_t moved = 0;
   for (int32_t expert = 0; expert < std::ssize(before); ++expert) {
     if (before[expert] == after[expert]) continue;
-    ++moved;
+    if (before[expert].group != after[expert].group) ++moved;
     for (const Parameter* parameter : experts_.parameters(layer)) {
       if (parameter->in_base) continue;
-      if (const Range old = owned_range(optimizer_, *parameter, expert, before[expert], rank);
+      if (const Range old = before[expert].owned_range(optimizer_, *parameter, rank);
           old.size() > 0) {
         MovingShard& shard = leaving.emplace_back(MovingShard{parameter, expert, old});
         for (const std::string& part : parts_of(*parameter))
@@ -86,7 +85,7 @@ int64_t ShardedOptimizer::move_layer(int layer, const ExpertPlacement& placement
         shard.each_overlap(optimizer_, after[expert],
                            [&](int peer, const Tensor& part) { exchange.send(peer, part); });
       }
-      if (const Range own = owned_range(optimizer_, *parameter, expert, after[expert], rank);
+      if (const Range own = after[expert].owned_range(optimizer_, *parameter, rank);
           own.size() > 0) {
         // Not straight into the slot, whose last expert may still be on its way out.
         MovingShard& shard = arriving.emplace_back(MovingShard{parameter, expert, own});

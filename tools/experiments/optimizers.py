@@ -32,7 +32,7 @@ QUICKSTART_STEPS = 500
 
 MODEL = ROOT / "tools/experiments/race.json"
 LENGTH = 128
-BATCHES = (16, 32)
+BATCHES = (8, 16)
 RACE_TOKENS = 1_800_000  # AdamW's
 SHARES = (0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.9, 1)  # of those, for Muon
 RACE = f"precision: BF16 data {{ sequence_length: {LENGTH} }} loss {{ balance: 0.01 }}"

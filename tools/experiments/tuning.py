@@ -8,8 +8,8 @@ from lab import Lab, Run, table
 
 TUNING_SEED = 0
 HELD_OUT_BYTES = 1 << 17
-# Muon bears higher rates, so its grid lies one place further up.
-RATES = {"ADAMW": (2e-3, 4e-3, 8e-3, 1.6e-2), "MUON": (4e-3, 8e-3, 1.6e-2, 3.2e-2)}
+# Muon bears higher rates, so its grid lies two places further up.
+RATES = {"ADAMW": (5e-4, 1e-3, 2e-3, 4e-3, 8e-3), "MUON": (2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2)}
 DECAY_SHARE = 0.6
 
 

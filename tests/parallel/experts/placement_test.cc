@@ -2,9 +2,11 @@
 
 #include <cmath>
 #include <numeric>
+#include <random>
 
 #include "launcher/memory/memory_plan.h"
 #include "parallel/experts/balancer.h"
+#include "parallel/sharding/buckets.h"
 #include "tests/support/reference.h"
 
 namespace moiety::test {
@@ -45,6 +47,24 @@ TEST(ExpertPlacement, EveryRankHoldsAnExpertAndEverySetHoldsAll) {
       }
     }
   }
+}
+
+TEST(ExpertPlacement, NoRankOwnsMoreWholeExpertsThanPlannedHoweverTheyMove) {
+  constexpr int kLayers = 13;
+  std::mt19937 random(1);
+  for (const auto [ranks, experts, group] :
+       {std::array{64, 8, 8}, {12, 30, 4}, {14, 30, 4}, {6, 5, 1}}) {
+    const ExpertLayout layout(std::vector<int>(ranks), experts, group, 1);
+    std::vector<int> owned(ranks);
+    for (int layer = 0; layer < kLayers; ++layer) {
+      std::vector<double> rows(experts);
+      for (double& each : rows) each = std::lognormal_distribution<>(5, 1.5)(random);
+      const ExpertPlacement moved = rebalanced(ExpertPlacement::even(layout), layout, rows);
+      for (const int owner : owners_of_whole_experts(layout, moved, layer)) ++owned[owner];
+    }
+    EXPECT_LE(std::ranges::max(owned), most_owned_experts(layout, layout.slots_of(0), kLayers));
+  }
+  EXPECT_EQ(most_owned_experts(ExpertLayout(std::vector<int>(64), 8, 8, 0), 1, 32), 4);
 }
 
 TEST(Balancer, LeavesANearlyEvenLoadAlone) {
