@@ -72,11 +72,12 @@ cublasLtMatmulPreferenceOpaque_t preference_of(const ColumnMajorGemm& product) {
 
 }  // namespace
 
-Blas::Blas() : workspace_(make_workspace(kWorkspaceBytes)) {
+Blas::Blas()
+    : workspace_(make_workspace(kWorkspaceBytes)), destroy_(MOIETY_CUBLAS(cublasLtDestroy)) {
   check_blas(MOIETY_CUBLAS(cublasLtCreate)(&handle_), "starting");
 }
 
-Blas::~Blas() { MOIETY_CUBLAS(cublasLtDestroy)(handle_); }
+Blas::~Blas() { destroy_(handle_); }
 
 void Blas::gemm(const Gemm& product, cudaStream_t stream) {
   const ColumnMajorGemm call = to_column_major(product);

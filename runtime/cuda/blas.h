@@ -19,6 +19,7 @@ class Blas {
  private:
   OwnedMemory workspace_;
   cublasLtHandle_t handle_ = nullptr;
+  decltype(&cublasLtDestroy) destroy_;  // found early, since a search can fail
 };
 
 }  // namespace moiety::cuda

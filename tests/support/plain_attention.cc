@@ -43,7 +43,8 @@ struct PlainSequence {
     const int64_t width = std::ssize(values) / rows;
     for (int64_t i = 0; i < rows; ++i) {
       std::transform(&values[i * width], &values[i * width] + width,
-                     row(first, rows, strides, head, i), from_float<BFloat16>);
+                     row(first, rows, strides, head, i),
+                     [](float value) { return from_float<BFloat16>(value); });
     }
   }
 
