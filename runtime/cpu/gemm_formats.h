@@ -130,10 +130,12 @@ struct Int16Pairs : Pairs {
   using Sums = Integers;
 
   MOIETY_SHARED static hn::Vec<Sums> add_products(Vector a, Vector b, hn::Vec<Sums> sums) {
-    if constexpr (kVnni && HWY_TARGET == HWY_AVX2) {
+    if constexpr (kVnni) {
+#if HWY_TARGET == HWY_AVX2
       asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums.raw) : "x"(a.raw), "x"(b.raw));
-    } else if constexpr (kVnni) {
+#else
       asm("vpdpwssd %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
+#endif
     } else {
       // As two intrinsics, the compiler hoists the products and runs out of registers.
       decltype(sums.raw) products;

@@ -19,6 +19,8 @@ MOIETY = HERE.parent.parent / "build" / "moiety"
 WARM_STEPS = 2
 # These keep glibc from returning the peer's large buffers to the system after every op.
 PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+# And these keep all its bf16 kernels.
+PEER_ENVIRONMENT |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "100000", "LRU_CACHE_CAPACITY": "100000"}
 LIMITED_TO_AVX2 = os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2"
 
 

@@ -91,6 +91,11 @@ def measure(options: argparse.Namespace, batch: int) -> dict[str, Any]:
     figures: dict[str, Any] = {"batch": batch}
     seconds = []
     on_gpu = options.device == "cuda"
+    if training.mixed and not on_gpu:
+        # oneDNN compiles a kernel for each number of rows that an expert gets. A long run has met
+        # them all, as this one has once it repeats a batch and keeps its weights.
+        steps = steps[:1].expand_as(steps)
+        training.optimizer.param_groups[0]["lr"] = 0
     for ids in steps:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()

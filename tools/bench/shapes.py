@@ -119,13 +119,15 @@ def time_peer(work: Workload, setting: PeerSetting, whole_process: bool) -> Meas
 def compare_shape(shape: Shape, folder: Path, rounds: int, peak: Callable[[], float]) -> Row:
     work = workload_of(shape, folder)
     # A forked process leaves out some of PyTorch's own memory.
-    whole_process = shape.name == shape.base
+    whole_process = shape.name == shape.base and not LIMITED_TO_AVX2
     results: dict[str | PeerSetting, list[Measurement]] = defaultdict(list)
 
     def rates(side: str | PeerSetting) -> list[float]:
         return [each.tokens_per_s for each in results[side]]
 
     settings = peer_settings()
+    if shape.changes.get("moe_intermediate_size", 0) % 8 != 0:  # grouped_mm needs rows of 16 bytes
+        settings = [each for each in settings if each != PeerSetting("bf16", "grouped_mm")]
     peaks = []
     for _ in range(rounds):
         for precision in ("FP32", "BF16"):

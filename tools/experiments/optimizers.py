@@ -143,8 +143,11 @@ class Race:
 
             def measure() -> Line:
                 print("timing transformers", *words[4:], file=sys.stderr, flush=True)
-                # As in tools/bench, glibc keeps the peer's buffers.
+                # As in tools/bench, the peer keeps its buffers and its kernels.
                 keep = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+                keep |= dict.fromkeys(
+                    ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "100000"
+                )
                 done = execute([str(self.python), *words], os.environ | keep)
                 return {**json.loads(done.output), "command_s": done.wall_s}
 
