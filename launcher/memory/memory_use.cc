@@ -94,6 +94,11 @@ double MemoryModel::most_load(const ExpertLayout& layout) const {
   return PassMemory(run_, ranks_, purpose_, outline_).most_load(layout);
 }
 
+// The ranks that share out one expert's state.
+int64_t MemoryModel::owners_of_expert(const ExpertLayout& layout) const {
+  return whole_slot_ > 0 ? 1 : layout.ep_groups();
+}
+
 // A rank owns at most one share of an expert for each expert-parallel group. Rebalancing may fill
 // every slot.
 MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices,
@@ -106,7 +111,7 @@ MemoryModel::ExpertState MemoryModel::expert_state(const Choices& choices,
   const double resident = std::floor(choices.options.resident_share * slots);
   // The groups take turns to own experts that the optimizer will not split. All that are resident
   // may be a rank's own.
-  const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
+  const int64_t owners = owners_of_expert(layout);
   const double owned = real(round_up(divide_up(std::llround(slot_), owners), 128));
   if (whole_slot_ > 0) {
     const int64_t in_layer = after_moves ? layout.slots_of(0) : starting_experts(layout);
@@ -167,7 +172,7 @@ double MemoryModel::between_passes(const Choices& choices, bool with_moves) cons
   const double scratch =
       whole_.scratch_bytes(layout.slots_of(0), ranks_.precision, ranks_.tiling, ranks_.workers);
   bytes = std::max(bytes, scratch);
-  const int64_t owners = whole_slot_ > 0 ? 1 : layout.ep_groups();
+  const int64_t owners = owners_of_expert(layout);
   if (choices.options.resident_share < 1 && largest_of_experts_ != nullptr) {
     return std::max(
         bytes, scratch + real(offloaded_update_bytes(
@@ -220,9 +225,8 @@ MemoryUse MemoryModel::use_in_stage(const Choices& choices, const TrainableCount
       base_slot_bytes_ * (slots - resident + (offloads && moves ? layout.slots_of(0) + 2 : 0));
   // While experts change places, some are in both.
   if (offloads && moves)
-    use.on_host +=
-        slot_ * (2 * (stored + kWord + moved_) +
-                 moved_ * layout.slots_of(0) / (whole_slot_ > 0 ? 1 : layout.ep_groups()));
+    use.on_host += slot_ * (2 * (stored + kWord + moved_) +
+                            moved_ * layout.slots_of(0) / real(owners_of_expert(layout)));
   if (stages_.size() > 1)
     use.on_host += 2 * master *
                    std::max({slot_, real(bucket_capacity(std::llround(replicated_))),

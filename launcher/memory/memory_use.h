@@ -105,6 +105,7 @@ class MemoryModel {
   struct ExpertState;
 
   void count_in_slot(const Parameter& parameter);
+  int64_t owners_of_expert(const ExpertLayout& layout) const;
   ExpertState expert_state(const Choices& choices, const TrainableCounts& learning,
                            bool after_moves) const;
   MemoryUse use_in_stage(const Choices& choices, const TrainableCounts& learning) const;
