@@ -15,13 +15,19 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// std::bit_cast is not for device code.
+template <class To, class From>
+MOIETY_SHARED To bit_copy(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &value, sizeof result);
+  return result;
+}
+
 MOIETY_SHARED float to_float(float value) { return value; }
 
 MOIETY_SHARED float to_float(BFloat16 value) {
-  const uint32_t bits = static_cast<uint32_t>(value.bits) << 16U;
-  float result = 0;
-  memcpy(&result, &bits, sizeof result);
-  return result;
+  return bit_copy<float>(static_cast<uint32_t>(value.bits) << 16U);
 }
 
 // Rounds to nearest, ties to even, and keeps a NaN a NaN.
@@ -30,8 +36,7 @@ MOIETY_SHARED Storage from_float(float value) {
   if constexpr (std::is_same_v<Storage, float>) {
     return value;
   } else {
-    uint32_t bits = 0;
-    memcpy(&bits, &value, sizeof bits);
+    const auto bits = bit_copy<uint32_t>(value);
     const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
     return {static_cast<uint16_t>(is_nan ? 0x7fffU : (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U)};
   }

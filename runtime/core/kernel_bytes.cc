@@ -43,6 +43,12 @@ int64_t bytes_of(const ScaleRows& it, Extent all) {
 int64_t bytes_of(const Dequantize& it, Extent all) {
   return all.grid + all.rows * it.in.layout.words() * kFp32;
 }
+int64_t bytes_of(const RowsToFp8& /*kernel*/, Extent all) {
+  return all.rows * (kFp8Block * (all.value + 1) + kFp32);
+}
+int64_t bytes_of(const WeightsToFp8& it, Extent all) {
+  return all.rows * kFp8Block * kFp8Block * (all.value + count_present(it.out, it.transposed));
+}
 
 // With `starts`, only the device knows the rows. Callers take about as many for a part as parts.
 int64_t bytes_of(const SumSegments& it, Extent all) {
@@ -139,7 +145,7 @@ int64_t bytes_of(const MuonNormalize& /*kernel*/, Extent all) {
   return all.values * (2 * kFp32 + all.value);
 }
 int64_t bytes_of(const MirrorStrips& it, Extent all) {
-  return all.grid / it.size * (it.size - it.strip);
+  return all.rows / divide_up(it.size, MirrorStrips::kRows) * it.size * (it.size - it.strip) * all.value;
 }
 int64_t bytes_of(const MuonPolynomial& /*kernel*/, Extent all) {
   return all.values * (kFp32 + 2 * all.value);

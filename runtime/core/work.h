@@ -21,7 +21,7 @@ struct KernelWork {
 };
 
 // Each has a rate of its own.
-enum class Arithmetic : uint8_t { kFp32, kBf16, kGrouped, kAttention };
+enum class Arithmetic : uint8_t { kFp32, kBf16, kGrouped, kAttention, kFp8 };
 
 struct DeclaredWork : KernelWork {
   Arithmetic arithmetic = Arithmetic::kFp32;
@@ -35,7 +35,7 @@ double bytes_moved(const Launch& launch);
 DeclaredWork work_of(const Gemm& product);
 // As if every group had rows.
 DeclaredWork work_of(const GroupedGemm& product);
-DeclaredWork work_of(const GroupedGemm& product, const SwiGluEpilogue& swiglu);
+DeclaredWork work_of(const GroupedGemm& product, const SwiGluEpilogue& swiglu, bool in_fp8);
 
 // Of a copy or a fill, which count in the interval around them.
 inline DeclaredWork moving(int64_t bytes) { return {{.bytes = static_cast<double>(bytes)}}; }

@@ -1,7 +1,8 @@
 // Muon's work between its GEMMs, on a batch of matrices of one shape. A team takes one row.
 #pragma once
 
-#include "runtime/kernels/team.h"
+#include "runtime/kernels/eight_values.h"
+#include "runtime/kernels/held.h"
 
 namespace moiety::kernels {
 
@@ -73,15 +74,37 @@ struct MuonNormalize {
 };
 
 // Completes symmetric matrices, of which each strip of rows begins at its first diagonal element.
+// A team takes kRows rows, and a lane 8 × 8 values.
 struct MirrorStrips {
   Matrix values;
   int64_t size, strip;
 
-  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
-    const int64_t own = row % size;
-    auto* out = team.row(values, row);
-    const auto* column = team.row(values, row - own) + own;
-    team.each_index(own / strip * strip, [&](int64_t at) { out[at] = column[at * values.stride]; });
+  static constexpr int64_t kRows = 16;  // which divides `strip`, and fills a sector in bf16
+
+  template <class Stored>
+  MOIETY_SHARED void mirror(Stored* matrix, int64_t row, int64_t column) const {
+    Stored* to = matrix + row * values.stride + column;
+    const Stored* from = matrix + column * values.stride + row;
+    if (row + 8 > size || !is_aligned(values)) {
+      for (int64_t i = 0; i < 8 * smaller(8, size - row); ++i)
+        to[i / 8 * values.stride + i % 8] = from[i % 8 * values.stride + i / 8];
+      return;
+    }
+    EightValues<Stored> patch[8];
+    for (int i = 0; i < 8; ++i) patch[i] = EightValues<Stored>::at(from + i * values.stride);
+    for (int j = 0; j < 8; ++j) {
+      EightValues<Stored> turned;
+      for (int i = 0; i < 8; ++i) turned.values[i] = patch[i].values[j];
+      turned.store(to + j * values.stride);
+    }
+  }
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
+    const int64_t teams = divide_up(size, kRows);
+    const int64_t first = index % teams * kRows;
+    auto* matrix = team.row(values, index / teams * size);
+    team.each_index(first / strip * strip / 8 * 2,
+                    [&](int64_t patch) { mirror(matrix, first + patch % 2 * 8, patch / 2 * 8); });
   }
 };
 

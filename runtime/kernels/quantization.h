@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/base/quantization.h"
-#include "runtime/kernels/team.h"
+#include "runtime/kernels/eight_values.h"
 
 namespace moiety::kernels {
 
@@ -71,11 +71,6 @@ struct Dequantize {
 
   static constexpr int64_t kRun = 8;  // values that are stored together, 16 bytes at a time
 
-  template <class Stored>
-  struct alignas(16) Run {
-    Stored values[kRun];
-  };
-
   template <uint32_t kBits, class Stored>
   MOIETY_SHARED void expand(const auto& team, int64_t row, Stored* values) const {
     constexpr int64_t kInWord = 32 / kBits;
@@ -84,7 +79,7 @@ struct Dequantize {
     const float* levels = in.levels;
     const int64_t width = in.layout.width;
     const int log_of_block = in.layout.block == 32 ? 5 : 6;
-    const bool is_aligned = reinterpret_cast<uintptr_t>(values) % alignof(Run<Stored>) == 0;
+    const bool is_aligned = reinterpret_cast<uintptr_t>(values) % alignof(EightValues<Stored>) == 0;
     team.each_index(divide_up(width, kRun), [&](int64_t index) {
       const int64_t first = index * kRun;
       const uint32_t* own = codes + index * (kRun / kInWord);
@@ -92,13 +87,13 @@ struct Dequantize {
       const uint32_t bits = scales[first >> log_of_block];
       float scale = 0;
       memcpy(&scale, &bits, sizeof scale);
-      Run<Stored> run;
+      EightValues<Stored> run;
       for (int64_t i = 0; i < kRun; ++i) {
         const uint32_t code = (words[i / kInWord] >> i % kInWord * kBits) % (1U << kBits);
         run.values[i] = from_float<Stored>(levels[code] * scale);
       }
       if (is_aligned && first + kRun <= width) {
-        *reinterpret_cast<Run<Stored>*>(values + first) = run;
+        run.store(values + first);
         return;
       }
       for (int64_t i = 0; i < kRun; ++i) {

@@ -10,12 +10,14 @@
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/hopper/load.h"
 #include "runtime/cuda/hopper/multiply.h"
+#include "runtime/cuda/hopper/scales.h"
 #include "runtime/cuda/hopper/store.h"
 
 namespace moiety::cuda {
 namespace hopper {
 namespace {
 
+int knobs = 8 << 8;
 constexpr int kThreads = 3 * kWarpgroup;
 
 template <Form kForm>
@@ -25,7 +27,8 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
   auto& shared = *reinterpret_cast<Shared<kForm>*>(memory);
   if (threadIdx.x == 0) {
     const int gatherers = problem.gather.order == nullptr ? 0 : 32 * kLoadWarps;
-    for (auto& barrier : shared.stage_full) barrier.init(1 + gatherers);
+    const int scalers = kForm == Form::kFp8 ? kStoreWarps : 0;
+    for (auto& barrier : shared.stage_full) barrier.init(1 + gatherers + scalers);
     for (auto& barrier : shared.stage_free) barrier.init(kClusterSize * kMmaWarps);
     shared.piece_full.init(kMmaWarps);
     shared.piece_free.init(kStoreWarps);
@@ -34,15 +37,18 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
   cute::cluster_sync();
 
   // A thread of each warpgroup has 168 registers at first.
-  constexpr int kToMultiply = Traits<kForm>::kSumsRows ? 208 : 184;
+  constexpr int kToMultiply = Traits<kForm>::kStoresItself ? 216 : Traits<kForm>::kSumsRows ? 208 : 184;
+  if (problem.knobs & 16) __nanosleep((blockIdx.x / 2 % 4) * 4500);
   if (warp() < kMmaWarps) {
     cutlass::arch::warpgroup_reg_alloc<kToMultiply>();
-    Multiplier<kForm>(shared).run(problem.thin);
+    Multiplier<kForm>(problem, shared).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<3 * 168 - 2 * kToMultiply>();
     if (warp() < kMmaWarps + kLoadWarps) {
       Loader<kForm>(problem, shared).run();
-    } else {
+    } else if constexpr (kForm == Form::kFp8) {
+      ScaleLoader(problem, shared).run();
+    } else if constexpr (!Traits<kForm>::kStoresItself) {
       Storer<kForm>(problem, shared).run();
     }
   }
@@ -88,14 +94,19 @@ CUtensorMap map_of_weights(const Gemm& whole, int64_t groups) {
 }
 
 template <Form kForm>
-void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, int multiprocessors,
-            cudaStream_t stream) {
+void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8,
+            int multiprocessors, cudaStream_t stream) {
   constexpr bool kSumsRows = Traits<kForm>::kSumsRows;
   Gemm whole = product.whole;
   if (kForm == Form::kTransposedGradient) {
     std::swap(whole.a, whole.b);
     std::swap(whole.a.transposed, whole.b.transposed);
     std::swap(whole.m, whole.n);
+  }
+  if (kForm == Form::kFp8) {
+    whole.k /= 2;
+    whole.a.matrix = {fp8.rows.codes, whole.k, DType::kBF16};
+    whole.b = transposed({fp8.weights.codes, whole.k, DType::kBF16});
   }
   require(whole.b.order == nullptr && product.groups.begin == 0,
           "grouped gemm: only one operand can be gathered, and all groups are taken");
@@ -113,8 +124,9 @@ void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, int multip
       .k = kSumsRows ? 0 : static_cast<int>(whole.k),
       .c = whole.c.matrix,
       .accumulate = whole.accumulate,
-      .thin = whole.n <= kBox && swiglu.pass != SwiGluEpilogue::Pass::kForward,
-      .swiglu = swiglu};
+      .thin = whole.n <= kBox && swiglu.pass == SwiGluEpilogue::Pass::kNone,
+      .swiglu = swiglu,
+      .fp8 = fp8, .knobs = knobs};
   if (whole.a.order == nullptr)
     problem.a = map_of_rows(whole.a.matrix, kSumsRows ? whole.m : whole.k);
 
@@ -131,13 +143,15 @@ void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, int multip
 }  // namespace hopper
 
 void launch_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
-                        int multiprocessors, cudaStream_t stream) {
+                        const Fp8Operands& fp8, int multiprocessors, cudaStream_t stream) {
   using hopper::Form;
   using hopper::launch;
   const Gemm& whole = product.whole;
   if (!whole.a.transposed) {
-    const auto run = whole.b.transposed ? launch<Form::kForward> : launch<Form::kInputGradient>;
-    run(product, swiglu, multiprocessors, stream);
+    auto run = whole.b.transposed ? launch<Form::kForward> : launch<Form::kInputGradient>;
+    if (swiglu.pass == SwiGluEpilogue::Pass::kBackward) run = launch<Form::kThroughSwiGlu>;
+    if (fp8.present()) run = launch<Form::kFp8>;
+    run(product, swiglu, fp8, multiprocessors, stream);
     return;
   }
   require(whole.accumulate && !whole.b.transposed && whole.c.matrix.dtype == DType::kF32,
@@ -145,7 +159,7 @@ void launch_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu
   const bool swaps =
       whole.a.order == nullptr && (whole.b.order != nullptr || whole.m <= hopper::kBox);
   const auto run = swaps ? launch<Form::kTransposedGradient> : launch<Form::kWeightGradient>;
-  run(product, swiglu, multiprocessors, stream);
+  run(product, swiglu, fp8, multiprocessors, stream);
 }
 
 }  // namespace moiety::cuda
