@@ -74,14 +74,6 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
 }
 
 // A CPU is not measured, so that the same command makes the same choices.
-config::Hardware assumed_hardware(const Backend& backend) {
-  if (backend.gpu_capability > 0)
-    return hardware_named(hardware_like(*backend.device, backend.gpu_capability), 1);
-  config::Hardware cores;
-  cores.set_gpu(false);
-  return cores;
-}
-
 void train(World& world, const Arguments& arguments) {
   config::Run given;
   world.together("reading the configuration", [&] {
@@ -111,11 +103,13 @@ void train(World& world, const Arguments& arguments) {
                               .with(inputs.training->most_items())
                               .with(inputs.validation->most_items());
   // The run keeps its own settings, so that a resume on other ranks chooses again.
-  const config::Run laid_out =
-      with_layout_that_fits(inputs.run, assumed_hardware(backend), resources, purpose);
+  std::optional<config::Hardware> gpu;
+  if (backend.gpu_capability > 0)
+    gpu = hardware_named(hardware_like(*backend.device, backend.gpu_capability), 1);
+  const config::Run laid_out = with_chosen_layout(inputs.run, gpu ? &*gpu : nullptr, resources, purpose);
   const MemoryPlan memory_plan = reserve_memory(laid_out, backend, resources, purpose);
   if (laid_out.parallel().SerializeAsString() != inputs.run.parallel().SerializeAsString())
-    inputs.notices.push_back(concat("to fit, the job takes ", settings_of(memory_plan.layout)));
+    inputs.notices.push_back(concat("the job takes the layout ", settings_of(memory_plan.layout)));
   if (inputs.run.checkpoint().background() && !memory_plan.saves_in_background) {
     inputs.run.mutable_checkpoint()->set_background(false);
     inputs.notices.emplace_back(

@@ -1,5 +1,8 @@
 #include "launcher/memory/nccl_buffers.h"
 
+#include <set>
+
+#include "parallel/comm/channels.h"
 #include "parallel/comm/nccl_channels.h"
 
 namespace moiety {
@@ -10,27 +13,18 @@ int64_t nccl_buffer_bytes(const config::Run& run, const Mesh& mesh, bool trains)
   constexpr int64_t kConnection = int64_t{12} << 20;
   constexpr int kUsualChannels = 32;
   const int multiprocessors = nccl_multiprocessors(run);
-  const auto bytes_of = [&](Lane lane, int64_t ranks, int64_t on_host) {
+  std::vector<LaneGroup> all = groups_of_passes(mesh, 0);
+  if (trains) std::ranges::move(groups_of_update(mesh, 0), std::back_inserter(all));
+  int64_t bytes = 0;
+  for (const auto& [lane, group] : std::set(all.begin(), all.end())) {
+    // The whole job's communicator is among what the libraries are left.
+    if (group.size() == 1 || (lane == Lane::kTokens && std::ssize(group) == mesh.ranks())) continue;
+    const auto is_near = [&](int rank) { return mesh.host_of(rank) == mesh.host_of(0); };
     const int channels =
         multiprocessors > 0 ? nccl_channels(lane, multiprocessors) : kUsualChannels;
-    return ranks > 1 ? smaller(ranks, on_host) * channels * kConnection : 0;
-  };
-  int64_t near = 1;
-  while (near < mesh.ranks() && mesh.host_of(static_cast<int>(near)) == mesh.host_of(0)) ++near;
-  const int64_t peers = mesh.largest_ep_group();
-  const int64_t context = mesh.axes().context;
-
-  int64_t bytes = peers < mesh.ranks() ? bytes_of(Lane::kTokens, peers, near) : 0;
-  if (peers > near && near != context) bytes += bytes_of(Lane::kHost, near, near);
-  bytes += bytes_of(Lane::kHost, context, near);
-  bytes += bytes_of(Lane::kPipeline, mesh.axes().pipeline, divide_up(near, mesh.stage_size()));
-  if (!trains) return bytes;
-  const auto in_two_levels = [&](int64_t ranks, int64_t on_host) {
-    return bytes_of(Lane::kWeights, smaller(ranks, on_host), on_host) +
-           bytes_of(Lane::kWeights, divide_up(ranks, on_host), 1);
-  };
-  bytes += in_two_levels(mesh.stage_size(), near);
-  return bytes + (peers > 1 ? in_two_levels(mesh.ep_groups_in_stage(), divide_up(near, peers)) : 0);
+    bytes += std::ranges::count_if(group, is_near) * channels * kConnection;
+  }
+  return bytes;
 }
 
 }  // namespace moiety

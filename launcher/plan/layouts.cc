@@ -11,6 +11,8 @@ namespace moiety {
 namespace {
 
 constexpr size_t kOtherLayouts = 3;  // that `plan` shows
+// A predicted gain below this may be the prediction's own error.
+constexpr double kSureGain = 1.2;
 
 bool is_resident(const MemoryPlan& plan) { return plan.fits() && plan.options.resident_share == 1; }
 
@@ -80,17 +82,24 @@ std::string other_axes_as_text(const Axes& axes) {
   return absl::StrJoin(parts, ", ");
 }
 
-config::Run with_layout_that_fits(const config::Run& run, const config::Hardware& hardware,
+config::Run with_chosen_layout(const config::Run& run, const config::Hardware* gpu,
                                   const Resources& ranks, Purpose purpose) {
   const MemoryPlan plain = plan_memory(run, ranks, purpose);
-  if (ranks.hosts.size() == 1 || is_resident(plain) ||
+  // Within a host, the plain layout is close to the fastest.
+  const bool spans_hosts = gpu != nullptr && std::ranges::max(ranks.hosts) > 0;
+  if (ranks.hosts.size() == 1 || (is_resident(plain) && !spans_hosts) ||
       (plain.fits() && run.memory().has_resident_share()))
     return run;
   // A CPU's rates are measured, and would differ from job to job.
-  config::Hardware rates = hardware.gpu() ? hardware : config::Hardware();
-  rates.set_gpu(hardware.gpu());
+  config::Hardware rates = gpu != nullptr ? *gpu : config::Hardware();
+  rates.set_gpu(gpu != nullptr);
   const std::vector<Prediction> found = search(run, rates, ranks, purpose);
-  return found.empty() || !found.front().fits() ? run : with_layout(run, found.front().layout);
+  if (found.empty() || !found.front().fits()) return run;
+  if (is_resident(plain) &&
+      predict_roughly(run, rates, ranks, plain, purpose.items).step_s() <
+          kSureGain * found.front().step_s())
+    return run;
+  return with_layout(run, found.front().layout);
 }
 
 std::vector<Prediction> rank_layouts(config::Run run, const config::Hardware& hardware, int ranks,

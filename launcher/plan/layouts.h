@@ -12,10 +12,11 @@ std::string settings_of(const ExpertLayout& layout);
 // Such as "4 pipeline stages, sharded weights". Empty if there is none of the three.
 std::string other_axes_as_text(const Axes& axes);
 
-// What `train` does with the settings of the layout that the run leaves open: nothing, if the run
-// then fits with all its experts on the device. Otherwise it takes the layout that is predicted to
-// be fastest. The choice follows from the arguments alone.
-config::Run with_layout_that_fits(const config::Run& run, const config::Hardware& hardware,
+// What `train` does with the settings of `parallel` that are open. It keeps the plain layout if the
+// run then fits with all its experts on the device, unless GPUs on several hosts are predicted to be
+// much faster in another. Otherwise it takes the fastest. The choice follows from the arguments
+// alone. `gpu` is null on the CPU.
+config::Run with_chosen_layout(const config::Run& run, const config::Hardware* gpu,
                                   const Resources& ranks, Purpose purpose);
 
 // One prediction for each useful `parallel.expert`, and for the best few layouts that also use a

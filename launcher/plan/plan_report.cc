@@ -27,7 +27,7 @@ const char* recompute_name(const Prediction& prediction) {
 struct PlanReport : PlanRequest {
   ModelOutline outline{run.model()};
   Prediction configured =
-      predict(with_layout_that_fits(run, hardware, resources_of(hardware, run, ranks),
+      predict(with_chosen_layout(run, hardware.gpu() ? &hardware : nullptr, resources_of(hardware, run, ranks),
                                     Purpose::training().with(items)),
               hardware, ranks, items);
   std::vector<Prediction> layouts = rank_layouts(run, hardware, ranks, items);

@@ -1,19 +1,12 @@
 #include "parallel/experts/expert_group.h"
 
-#include <set>
 #include <utility>
 
+#include "parallel/comm/channels.h"
 #include "runtime/kernels/dispatch.h"
 
 namespace moiety {
 namespace {
-
-// Relaying saves traffic if the group spans hosts and some host has several of its ranks.
-bool relays(const Mesh& mesh, int rank) {
-  std::set<int> hosts;
-  for (const int other : mesh.expert_parallel_group(rank)) hosts.insert(mesh.host_of(other));
-  return hosts.size() > 1 && std::ssize(hosts) < mesh.ep_group_of(rank).size();
-}
 
 // An odd step near the golden ratio visits every part, and spreads any run of them evenly. A few
 // tokens in a row are then divided in the right proportions too.
@@ -41,8 +34,9 @@ ExpertGroup::ExpertGroup(Communicator& communicator, ParameterStore& store, Expe
       layout_(std::move(layout)),
       options_(options),
       direct_(communicator, layout_, false) {
-  if (relays(layout_, rank())) relayed_.emplace(communicator, layout_, true);
-  open_groups();
+  if (relays_tokens(layout_, rank())) relayed_.emplace(communicator, layout_, true);
+  for (const auto& [lane, group] : groups_of_passes(layout_, rank())) communicator.open(lane, group);
+  communicator.expect_traffic(always_communicates());
   assign_to_stage(store, layout_.axes(), stage());
   const bool offloads = options.resident_share < 1;
   const bool shards =
@@ -71,16 +65,6 @@ ExpertGroup::ExpertGroup(Communicator& communicator, ParameterStore& store, Expe
 bool ExpertGroup::always_communicates() const {
   const Axes& axes = layout_.axes();
   return !alone() || axes.pipeline > 1 || axes.context > 1 || axes.shards_weights;
-}
-
-// Every rank makes the same calls, with only itself where it has no group.
-void ExpertGroup::open_groups() const {
-  if (layout_.ranks() == 1) return;
-  communicator_.open(Lane::kTokens, direct_.first().peers);
-  communicator_.open(Lane::kHost, relayed_ ? relayed_->second().peers : ProcessGroup{rank()});
-  communicator_.open(Lane::kHost, layout_.context_parallel_group(rank()));
-  communicator_.open(Lane::kPipeline, layout_.pipeline_group(rank()));
-  communicator_.expect_traffic(always_communicates());
 }
 
 void ExpertGroup::set_placement(int layer, ExpertPlacement placement) {

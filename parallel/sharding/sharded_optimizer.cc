@@ -1,6 +1,7 @@
 #include "parallel/sharding/sharded_optimizer.h"
 
 #include "absl/algorithm/container.h"
+#include "parallel/comm/channels.h"
 #include "parallel/experts/memory_swap.h"
 #include "runtime/kernels/update.h"
 #include "runtime/math/arithmetic.h"
@@ -8,34 +9,14 @@
 #include "runtime/optim/offloaded_update.h"
 
 namespace moiety {
-namespace {
-
-// Experts that have not moved are held at the same place in each expert-parallel group.
-void open_groups(const ExpertGroup& experts) {
-  const ExpertLayout& layout = experts.layout();
-  if (layout.ranks() == 1) return;
-  const int rank = experts.rank();
-  const ProcessGroup stage = layout.data_parallel_group(experts.stage());
-  const int64_t size = layout.largest_ep_group();
-  ProcessGroup alike = stage;
-  std::erase_if(alike, [&](int other) {
-    return layout.stage_size() % size == 0 ? other % size != rank % size : other != rank;
-  });
-  for (const ProcessGroup& group : {stage, alike}) {
-    const Levels levels(layout, group, rank);
-    experts.communicator().open(Lane::kWeights, levels.host);
-    experts.communicator().open(Lane::kWeights, levels.rail);
-  }
-}
-
-}  // namespace
 
 ShardedOptimizer::ShardedOptimizer(ExpertGroup& experts, const Optimizer& optimizer)
     : experts_(experts),
       optimizer_(optimizer),
       store_(experts.store()),
       communicator_(experts.communicator()) {
-  open_groups(experts);
+  for (const auto& [lane, group] : groups_of_update(experts.layout(), experts.rank()))
+    communicator_.open(lane, group);
   store_.allocate_gradients();
   assign_shards();
   add_missing_state();
