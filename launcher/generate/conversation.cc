@@ -99,6 +99,7 @@ ChatAnswer Conversation::answer(const std::string& question, const Stream& strea
   // A template may render earlier turns anew. The last token is always fed, for its logits.
   const auto shared = std::ranges::mismatch(cached_, tokens).in1 - cached_.begin();
   answer.cached = smaller(shared, std::ssize(tokens) - 1);
+  if (!cache_.states.empty() && answer.cached < std::ssize(cached_)) answer.cached = 0;
   cached_.resize(answer.cached);
   TextStream text(transcript_, stream);
   while (answer.end == ChatAnswer::End::kStopToken) {

@@ -8,6 +8,7 @@ namespace {
 
 // Those of the model that the adapter is for, which may wrap the text model.
 std::vector<HfPiece> pieces_in_base(const config::Model& model, HfFamily family) {
+  family.stored_prefix = "model.";  // PEFT names modules, not files
   const HfWrapper* wrapper =
       model.pretrained_config().empty()
           ? nullptr

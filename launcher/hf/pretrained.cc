@@ -10,7 +10,6 @@
 namespace moiety {
 namespace {
 
-constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
 
 // An expert's matrix starts from the dense layer's. The router and shared experts start fresh.
@@ -29,14 +28,16 @@ PretrainedWeights::PretrainedWeights(const config::Model& model) : model_(model)
   model_.mutable_heads()->set_language(true);
   // Nor has it rows for new tokens.
   model_.set_vocabulary(std::min(model.vocabulary(), folder_.architecture().vocabulary()));
-  for (HfPiece& piece : folder_.pieces_of(model_)) {
+  std::vector<HfPiece> pieces = folder_.pieces_of(model_);
+  const std::string embedding = std::ranges::find(pieces, "embedding", &HfPiece::key)->tensors.front().name;
+  for (HfPiece& piece : pieces) {
     if (is_upcycled(model)) upcycle(piece);
     if (piece.mtp_layer >= 0 && !folder_.has_part_of_mtp_layer(piece.mtp_layer))
       piece.tensors.front().name.clear();
     if (folder_.architecture().tie_embeddings() &&
         (piece.key == "embedding" || piece.key == "head")) {
       piece.tensors.push_back(piece.tensors.front());
-      piece.tensors.back().name = folder_.name_of(piece.key == "head" ? kEmbeddingName : kHeadName);
+      piece.tensors.back().name = piece.key == "head" ? embedding : folder_.name_of(kHeadName);
     }
     match(piece);
   }
@@ -63,7 +64,7 @@ void PretrainedWeights::check_tied_head(const Shape& shape) {
   const StoredWeight* head = folder_.files().find(name);
   if (head == nullptr || !used_.insert(name).second) return;
   head->check(shape);
-  const StoredWeight& embedding = *folder_.files().find(folder_.name_of(kEmbeddingName));
+  const StoredWeight& embedding = *token_rows_.at("embedding");
   for (const Range band : bands_of(element_count(shape))) {
     if (head->read(band) == embedding.read(band)) continue;
     refuse(model_.pretrained(), ": ", name, " differs from ", embedding.entry.key,

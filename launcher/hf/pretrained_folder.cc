@@ -41,7 +41,7 @@ void PretrainedFolder::find_mtp_layers() {
   const HfFamily& family = *find_hf_family(architecture_.family());
   for (int layer = 0; family.has_mtp() && layer < family.mtp.most_layers; ++layer) {
     bool is_mtp = false;  // and not a stray ordinary layer
-    for (const std::string part : {"", "enorm.", "hnorm.", "eh_proj."}) {
+    for (const std::string part : {"", "enorm.", "hnorm.", "eh_proj.", "shared_head.norm."}) {
       const std::string prefix = name_of(family.mtp.name_of(architecture_.layers(), layer, part));
       if (!has_prefix(prefix)) continue;
       mtp_prefixes_.emplace_back(prefix, layer);

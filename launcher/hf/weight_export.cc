@@ -65,7 +65,7 @@ void write_rearranged(const StoredWeight& ours, const HfTensor& tensor, NumberWr
   std::vector<int64_t> rows = indices_in({0, height});  // ours, for each of theirs
   for (int64_t row = 0; row < std::ssize(tensor.rows_there); ++row)
     rows.at(tensor.rows_there[row]) = row;
-  if (tensor.layout == HfLayout::kTransposed) {
+  if (tensor.is_transposed()) {
     for (const Range band : bands_of(width, height)) {
       writer.write(tensor.first + band.begin * height,
                    ours.read_transposed(tensor.ours.begin, width, rows, indices_in(band)));

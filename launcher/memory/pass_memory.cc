@@ -125,7 +125,7 @@ double PassMemory::generation(Workload pass) const {
       4 * kWord * real(larger(heads.keys, ranks_.workers) + heads.size) +
       (is_latent(model_) ? 2 * kWord * real(heads.queries * ranks_.workers) : 0);
   return std::max(for_heads, cached.peak()) + real(purpose_.cache_length) * position +
-         kWord * real(purpose_.prompts) * model_.vocabulary();
+         real(purpose_.prompts) * (kWord * model_.vocabulary() + cached.state);
 }
 
 // What passes between two chunks.

@@ -182,7 +182,7 @@ class Predictor {
         tokens_ * groups_reached(layout_.experts(), model_.router().top_k(), peers_);
     const double exchanges = layers_ * (recomputes_blocks() ? 6 : 4);
     lines.push_back(line("dispatch and combine", exchanges * turns() * kLaunches,
-                         exchanges * 2 * rows * stored_ * model_.width()));
+                         exchanges * 2 * rows * stored_ * real(routed_width(model_))));
     return lines;
   }
 
@@ -207,7 +207,7 @@ class Predictor {
     const double to_hosts = unmixed ? k : groups_reached(experts, model.router().top_k(), hosts);
     // A row's gates, their gradient and its addresses take about 3k bytes in each exchange.
     const double bytes = tokens_ * moe_layer_count(model) / axes_.pipeline * exchanges *
-                         (stored_ * model.width() + (unmixed ? 1 : 3 * k));
+                         (stored_ * real(routed_width(model)) + (unmixed ? 1 : 3 * k));
     // Unmixed rows are not relayed, so only those for this host use its links.
     return {bytes * to_ranks * (1 - real(hosts) / real(peers)) / (unmixed ? real(hosts) : 1),
             bytes * to_hosts * (1 - 1 / real(hosts))};

@@ -16,8 +16,8 @@ class Sublayer {
  private:
   SublayerSpec spec_;
   uint64_t dropout_site_;
-  Norm norm_;
-  std::optional<Norm> output_norm_;
+  std::optional<Norm> norm_, output_norm_;
+  Parameter* scale_ = nullptr;
   std::unique_ptr<Module> module_;
 };
 

@@ -2,17 +2,40 @@
 
 #include "model/config/architecture.h"
 #include "model/config/expert_sets.h"
+#include "model/config/recurrence.h"
 
 namespace moiety {
 namespace {
 
 Bias bias_if(bool has_one) { return has_one ? Bias::kSuffix : Bias::kNone; }
 
+RopeSpec rope_of(const config::Model& model, int layer) {
+  const config::Attention& settings = model.attention();
+  const config::FullAttention& own =
+      window_of(model, layer) == 0 ? settings.full() : config::FullAttention::default_instance();
+  const int64_t size = settings.has_rope_size() ? settings.rope_size() : heads_of(model, layer).size;
+  RopeSpec rope = rope_spec(size, own.has_rope_theta() ? own.rope_theta() : settings.rope_theta(), settings.rope_scaling());
+  const auto turning = static_cast<int64_t>(own.turning_share() * real(size) / 2);
+  std::fill(rope.frequencies.begin() + turning, rope.frequencies.end(), 0);
+  return rope;
+}
+
+RecurrenceSpec recurrence_spec(const config::Model& model) {
+  const config::Recurrence& own = model.recurrence();
+  return {.width = model.width(),
+          .heads = {own.key_heads(), own.heads(), own.key_size(), own.head_size()},
+          .delta_rule = own.kind() == config::Recurrence::DELTA_NET,
+          .taps = own.taps(),
+          .convolution_bias = own.convolution_bias(),
+          .bias = bias_if(own.bias()),
+          .epsilon = static_cast<float>(model.norm_epsilon()),
+          .least_step = static_cast<float>(own.least_step()),
+          .most_step = own.has_most_step() ? static_cast<float>(own.most_step()) : INFINITY};
+}
+
 ModuleSpec attention_spec(const config::Model& model, int layer) {
   const config::Attention& settings = model.attention();
-  const Heads heads = heads_of(model);
-  const RopeSpec rope =
-      rope_spec(rope_size_of(model), settings.rope_theta(), settings.rope_scaling());
+  const Heads heads = heads_of(model, layer);
   const float scale =
       settings.has_scale() ? static_cast<float>(settings.scale()) : ops::softmax_scale(heads.size);
   if (!is_latent(model)) {
@@ -20,13 +43,17 @@ ModuleSpec attention_spec(const config::Model& model, int layer) {
                              .heads = heads,
                              .scale = scale,
                              .window = window_of(model, layer),
-                             .rope = rope,
+                             .rope = settings.rope() ? std::optional(rope_of(model, layer)) : std::nullopt,
                              .qk_norm = settings.qk_norm(),
                              .epsilon = model.norm_epsilon(),
                              .qkv_bias = bias_if(settings.qkv_bias()),
                              .output_bias = bias_if(settings.output_bias()),
                              .modality_bias = settings.modality_bias(),
-                             .sinks = settings.sinks()};
+                             .sinks = settings.sinks(),
+                             .zero_centered = model.norm().zero_centered(),
+                             .output_gate = settings.output_gate(),
+                             .value_norm = settings.value_norm(),
+                             .values_from_keys = window_of(model, layer) == 0 && settings.full().values_from_keys()};
   }
   const double magnitude =
       yarn_magnitude(settings.rope_scaling(), settings.rope_scaling().mscale_all_dim());
@@ -38,7 +65,7 @@ ModuleSpec attention_spec(const config::Model& model, int layer) {
       .query_rank = settings.latent().query_rank(),
       .scale = settings.has_scale() ? scale : static_cast<float>(scale * magnitude * magnitude),
       .window = window_of(model, layer),
-      .rope = rope,
+      .rope = rope_of(model, layer),
       .latent_bias = bias_if(settings.qkv_bias()),
       .output_bias = bias_if(settings.output_bias()),
       .indexer = {has_indexer(model, layer) ? indexer.heads() : 0, 1, indexer.head_size()}};
@@ -49,6 +76,7 @@ MlpSpec mlp_spec(const config::Model& model, int64_t width, int64_t inner_width,
   return {.width = width,
           .inner_width = inner_width,
           .activation = activation,
+          .gated = model.gated(),
           .swiglu_limit = static_cast<float>(model.swiglu_limit()),
           .swiglu_alpha = static_cast<float>(model.swiglu_alpha())};
 }
@@ -67,13 +95,15 @@ NormSpec decoder_norm(const config::Model& model) {
   return {.width = model.width(),
           .epsilon = model.norm_epsilon(),
           .has_bias = model.norm().kind() == config::Norm::LAYER,
-          .modality_offsets = model.norm().modality_offsets()};
+          .modality_offsets = model.norm().modality_offsets(),
+          .zero_centered = model.norm().zero_centered()};
 }
 
 MoeSpec moe_spec(const config::Model& model) {
   const config::Router& router = model.router();
   const config::Experts& experts = model.experts();
   MoeSpec spec{
+      .width = model.width(),
       .router = {.experts = experts.count(),
                  .top_k = router.top_k(),
                  .by_sigmoid = router.scoring() == config::Router::SIGMOID,
@@ -86,10 +116,14 @@ MoeSpec moe_spec(const config::Model& model) {
                  .selection_bias = router.selection_bias(),
                  .bias_rate = router.bias_rate(),
                  .capacity_factor = router.capacity_factor(),
+                 .expert_scales = router.expert_scales(),
                  .by_modality = experts_by_modality(model),
                  .balanced_sets = expert_sets(model)},
-      .expert = mlp_spec(model, model.width(), experts.width(), experts.activation()),
-      .shared_gate = experts.shared_gate()};
+      .expert = mlp_spec(model, routed_width(model), experts.width(), experts.activation()),
+      .shared_gate = experts.shared_gate(),
+      .latent = experts.latent_width() > 0};
+  if (experts.own_norms()) spec.own_norms = decoder_norm(model);
+  spec.expert.gated = experts.gated();
   spec.expert.bias = bias_if(experts.bias());
   spec.expert.modalities = 1;  // a token's modality does not travel with it
   if (experts.shared_width() > 0)
@@ -115,14 +149,20 @@ BlockSpec decoder_block(const config::Model& model, int layer) {
     sublayers.push_back(cross_sublayer(model, decoder_norm(model), cross_heads_of(model),
                                        model.cross_attention().initial_gate()));
   }
-  sublayers.push_back(sublayer("attention", "attention_", attention_spec(model, layer), 0));
+  if (is_recurrent(model, layer)) {
+    sublayers.push_back(sublayer("recurrence", "recurrence_", recurrence_spec(model), 0));
+  } else if (has_mixer(model, layer)) {
+    sublayers.push_back(sublayer("attention", "attention_", attention_spec(model, layer), 0));
+  }
   if (is_moe_layer(model, layer)) {
     sublayers.push_back(sublayer("", "feed_forward_", moe_spec(model), 1));
-  } else {
+    sublayers.back().norms_input = !model.experts().own_norms();
+  } else if (has_feed_forward(model, layer)) {
     sublayers.push_back(
         sublayer("dense", "feed_forward_",
                  mlp_spec(model, model.width(), model.dense().width(), model.activation()), 1));
   }
+  sublayers.back().scales_stream = model.layer_scales();
   return {.sublayers = std::move(sublayers), .shows_output = true};
 }
 

@@ -7,6 +7,7 @@
 #include "model/config/media_shape.h"
 #include "model/mixers/cross_attention.h"
 #include "model/mixers/latent_attention.h"
+#include "model/mixers/recurrence.h"
 #include "model/mixers/self_attention.h"
 #include "model/moe/moe.h"
 #include "model/nn/norm.h"
@@ -14,7 +15,7 @@
 namespace moiety {
 
 using ModuleSpec =
-    std::variant<SelfAttentionSpec, LatentAttentionSpec, CrossAttentionSpec, MlpSpec, MoeSpec>;
+    std::variant<SelfAttentionSpec, LatentAttentionSpec, CrossAttentionSpec, RecurrenceSpec, MlpSpec, MoeSpec>;
 
 // A module, and how it joins the residual stream.
 struct SublayerSpec {
@@ -27,6 +28,8 @@ struct SublayerSpec {
   double output_scale = 1;
   double dropout = 0;
   int dropout_site = 0;  // 0 or 1, so that a layer's two sublayers drop different elements
+  bool norms_input = true;  // false if the module does that itself
+  bool scales_stream = false;  // whether a stored number then multiplies the residual stream
 
   bool operator==(const SublayerSpec&) const = default;
 };

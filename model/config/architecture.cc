@@ -3,10 +3,29 @@
 #include "absl/algorithm/container.h"
 #include "model/config/expert_sets.h"
 #include "model/config/media_shape.h"
+#include "model/config/recurrence.h"
 #include "runtime/base/error.h"
 
 namespace moiety {
 namespace {
+
+bool has_dense_layers(const config::Model& model) {
+  for (int layer = 0; layer < block_count(model); ++layer) {
+    if (is_dense_layer(model, layer)) return true;
+  }
+  return false;
+}
+
+void check_lone_sublayers(const config::Model& model) {
+  check_layers(model, model.only_mixer_layers(), "model.only_mixer_layers");
+  check_layers(model, model.only_feed_forward_layers(), "model.only_feed_forward_layers");
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    if (!has_mixer(model, layer) && (is_recurrent(model, layer) || !has_feed_forward(model, layer))) {
+      refuse("layer ", layer, " is in model.only_feed_forward_layers, and also in model.",
+             is_recurrent(model, layer) ? "recurrence.layers" : "only_mixer_layers");
+    }
+  }
+}
 
 void resolve_experts(config::Model& model) {
   config::Experts& experts = *model.mutable_experts();
@@ -19,6 +38,8 @@ void resolve_experts(config::Model& model) {
   if (experts.shared_gate() && experts.shared_width() == 0) {
     refuse("model.experts.shared_gate needs a model.experts.shared_width above 0");
   }
+  if (experts.own_norms() && (experts.shared_width() == 0 || model.norm().placement() == config::Norm::POST || model.norm().shared()))
+    refuse("model.experts.own_norms needs shared experts, and a norm before each sublayer that it does not share");
   if (!router.has_renormalize()) router.set_renormalize(router.top_k() > 1);
   if (!router.has_selection_bias()) router.set_selection_bias(router.bias_rate() > 0);
   if (!router.selection_bias() && router.bias_rate() > 0) {
@@ -27,7 +48,7 @@ void resolve_experts(config::Model& model) {
   }
   check_expert_sets(model);
   check_layers(model, model.dense().layers(), "model.dense.layers");
-  if (!model.dense().has_width() && moe_layer_count(model) < block_count(model)) {
+  if (!model.dense().has_width() && has_dense_layers(model)) {
     model.mutable_dense()->set_width(experts.width() * router.top_k());
   }
 }
@@ -47,7 +68,7 @@ void check_parts(const config::Model& model) {
   if (model.norm().shared() && model.norm().placement() != config::Norm::SANDWICH) {
     refuse("model.norm.shared needs model.norm.placement=SANDWICH");
   }
-  if (model.activation() != config::SILU && moe_layer_count(model) == block_count(model) &&
+  if (model.activation() != config::SILU && !has_dense_layers(model) && model.gated() &&
       model.experts().shared_width() == 0) {
     refuse(
         "model.activation is for dense layers and shared experts, and the model has neither. "
@@ -70,6 +91,8 @@ void check_parts(const config::Model& model) {
 
 void resolve_architecture(config::Model& model) {
   resolve_attention(model);
+  resolve_recurrence(model);
+  check_lone_sublayers(model);
   resolve_experts(model);
   check_tokens(model);
   resolve_media(model);
@@ -100,8 +123,24 @@ Heads cross_heads_of(const config::Model& model) {
 
 int block_count(const config::Model& model) { return model.layers() + model.mtp().layers(); }
 
+bool has_mixer(const config::Model& model, int layer) {
+  return !absl::c_linear_search(model.only_feed_forward_layers(), layer);
+}
+
+bool has_feed_forward(const config::Model& model, int layer) {
+  return !absl::c_linear_search(model.only_mixer_layers(), layer);
+}
+
+bool is_dense_layer(const config::Model& model, int layer) {
+  return has_feed_forward(model, layer) && !is_moe_layer(model, layer);
+}
+
+int64_t routed_width(const config::Model& model) {
+  return model.experts().latent_width() > 0 ? model.experts().latent_width() : model.width();
+}
+
 bool is_moe_layer(const config::Model& model, int layer) {
-  if (model.experts().count() == 0) return false;
+  if (model.experts().count() == 0 || !has_feed_forward(model, layer)) return false;
   return layer < model.layers() ? !absl::c_linear_search(model.dense().layers(), layer)
                                 : !model.mtp().dense();
 }

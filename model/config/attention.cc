@@ -44,6 +44,10 @@ void resolve_latent(config::Model& model) {
        {std::pair(attention.kv_heads() != attention.heads(), "kv_heads"),
         {attention.qk_norm() != config::Attention::NONE, "qk_norm"},
         {attention.sinks(), "sinks"},
+        {!attention.rope(), "rope=false"},
+        {attention.output_gate(), "output_gate"},
+        {attention.value_norm(), "value_norm"},
+        {attention.full().ByteSizeLong() > 0, "full"},
         {attention.modality_bias(), "modality_bias"}}) {
     if (is_set) refuse("latent attention cannot have model.attention.", field);
   }
@@ -57,8 +61,19 @@ void resolve_latent(config::Model& model) {
     attention.mutable_latent()->set_value_size(attention.head_size() - attention.rope_size());
 }
 
+void check_full_attention(const config::Attention& attention) {
+  const config::FullAttention& full = attention.full();
+  if (full.has_kv_heads() && attention.heads() % full.kv_heads() != 0) {
+    refuse("model.attention.full.kv_heads (", full.kv_heads(), ") must divide model.attention.heads (",
+           attention.heads(), ")");
+  }
+  if (full.has_head_size() && (full.head_size() % 2 != 0 || attention.rope_size() > full.head_size()))
+    refuse("model.attention.full.head_size must be even, and at least model.attention.rope_size");
+}
+
 void check_rope_size(const config::Model& model) {
   const config::Attention& attention = model.attention();
+  if (!attention.rope()) return;
   if (rope_size_of(model) % 2 != 0) {
     refuse("model.attention.", attention.has_rope_size() ? "rope_size" : "head_size", " is ",
            rope_size_of(model), ", but RoPE needs it even");
@@ -94,6 +109,7 @@ void resolve_attention(config::Model& model) {
     attention.set_head_size(model.width() / attention.heads());
   }
   resolve_latent(model);
+  check_full_attention(attention);
   check_rope_size(model);
   resolve_rope_scaling(model);
   if (attention.indexer().top_k() > 0 && attention.latent().query_rank() == 0)
@@ -106,6 +122,15 @@ Heads heads_of(const config::Model& model) {
   const config::Attention& attention = model.attention();
   return {attention.heads(), attention.kv_heads(), attention.head_size(),
           is_latent(model) ? attention.latent().value_size() : attention.head_size()};
+}
+
+Heads heads_of(const config::Model& model, int layer) {
+  Heads heads = heads_of(model);
+  const config::FullAttention& full = model.attention().full();
+  if (window_of(model, layer) > 0) return heads;
+  if (full.has_kv_heads()) heads.keys = full.kv_heads();
+  if (full.has_head_size()) heads.size = heads.value_size = full.head_size();
+  return heads;
 }
 
 int64_t rope_size_of(const config::Model& model) {

@@ -17,7 +17,8 @@ inline bool is_latent(const config::Model& model) {
 }
 
 // The rest take a resolved architecture. A layer of multi-token prediction attends like the last.
-Heads heads_of(const config::Model& model);
+Heads heads_of(const config::Model& model);  // of layers with a window, if others differ
+Heads heads_of(const config::Model& model, int layer);
 int64_t rope_size_of(const config::Model& model);
 int64_t window_of(const config::Model& model, int layer);
 bool has_indexer(const config::Model& model, int layer);

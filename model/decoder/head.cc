@@ -20,6 +20,7 @@ Head::Head(const config::Model& model, const Parameter& embedding, const Scope& 
     : unit_(scope.unit()),
       width_(model.width()),
       logit_scale_(1 / model.logit_divisor()),
+      logit_cap_(static_cast<float>(model.logit_cap())),
       norm_(decoder_norm(model), "final_norm", scope),
       language_(declare_language(model, embedding, scope)),
       tasks_(model, scope.within("heads")) {}
@@ -32,7 +33,9 @@ const Parameter& Head::language_weight() const {
 Tensor Head::logits(const Tensor& states, const std::vector<int32_t>& rows) const {
   Tape tape(false);
   const Var chosen(ops::take_rows(states, Tensor::from_host(states.device(), rows)));
-  return ops::fp32_outputs(language_inputs(tape, chosen).value, language_weight());
+  Tensor found = ops::fp32_outputs(language_inputs(tape, chosen).value, language_weight());
+  ops::cap_logits(found.device().compute(), found.grid(), found.matrix(), logit_cap_);
+  return found;
 }
 
 std::vector<int32_t> Head::likeliest_tokens(const Tensor& states,
@@ -59,12 +62,13 @@ Cost Head::cost(const Workload& work) const {
       work.with_backward
           ? 0
           : kWord * std::min(real(kLogitRowsAtOnce), work.half_tokens()) * real(words);
+  const double copies = work.with_backward && logit_cap_ > 0 ? 2 : 1;  // the second has slopes
   // The rows that have targets, their gradient, and both again if they are scaled.
   const double states = work.tokens() * work.bytes(width_) * (logit_scale_ == 1 ? 2 : 4);
   // Traffic: logits are written, read and overwritten by their gradient, which two GEMMs read.
   return {.flops = language_ == nullptr ? 0 : 2 * work.tokens() * real(words * width_),
           .traffic = work.tokens() * 5 * real(words),
-          .scratch = std::max(rows * (work.bytes(padded_width(words, work.tiling)) + kWord),
+          .scratch = std::max(rows * (copies * work.bytes(padded_width(words, work.tiling)) + kWord),
                               for_accuracy) +
                      states + work.other_half_in_flight()};
 }

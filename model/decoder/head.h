@@ -20,12 +20,12 @@ class Head {
   int unit() const { return unit_; }
   const Norm& norm() const { return norm_; }
 
-  // The logits are language_inputs(states) · language_weight()ᵀ. Losses never hold them all.
+  // The logits are language_inputs(states) · language_weight()ᵀ, under any cap. Losses never hold them all.
   Var language_inputs(Tape& tape, const Var& states) const {
     return ops::scale(tape, states, logit_scale_);
   }
   const Parameter& language_weight() const;
-  ops::OutputHead language() const { return {language_weight(), logit_rows_}; }
+  ops::OutputHead language() const { return {language_weight(), logit_rows_, logit_cap_}; }
   // See ExecutionOptions::logit_rows.
   void set_logit_rows(int64_t rows) { logit_rows_ = rows; }
   // fp32 [rows, vocabulary], after these rows of the states.
@@ -39,6 +39,7 @@ class Head {
   int unit_;
   int64_t width_;
   double logit_scale_;
+  float logit_cap_;
   Norm norm_;
   const Parameter* language_;  // null if the model predicts no tokens
   TaskHeads tasks_;

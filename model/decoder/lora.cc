@@ -15,6 +15,12 @@ bool is_decoders_own(const Parameter& parameter) {
          !matches_part("layers.*.cross_attention", parameter.name);
 }
 
+// Whether the model's family has one matrix there, where ours has parts. PEFT adapts it as a whole.
+bool is_one_module(const Parameter& weight, const config::Model& model) {
+  return (model.family() == "qwen3_next" && matches_part("layers.*.recurrence", weight.name)) ||
+         (model.family() == "granitemoehybrid" && matches_part("layers.*.dense", weight.name));
+}
+
 // Null if no target matches.
 const config::LoraTarget* target_of(const AdapterSite& site, const config::Lora& lora) {
   if (lora.targets().empty()) return &config::LoraTarget::default_instance();
@@ -63,7 +69,7 @@ bool is_of_adapter(const Parameter& parameter) {
 
 bool is_projection(const Parameter& parameter) {
   constexpr std::array kParts{"layers.*.attention", "layers.*.dense", "layers.*.experts",
-                              "layers.*.shared.up", "layers.*.shared.down"};
+                              "layers.*.shared.up", "layers.*.shared.down", "layers.*.recurrence", "layers.*.latent"};
   return parameter.shape.size() == 2 && !parameter.always_fp32 && !is_of_adapter(parameter) &&
          any_matches_part(kParts, parameter.name);
 }
@@ -72,7 +78,7 @@ std::vector<AdapterSite> adapter_sites(const Parameter& weight, const config::Mo
                                        const config::Lora& lora) {
   if (!is_projection(weight) || weight.unit > model.layers()) return {};
   if (weight.parts.empty() || weight.of_experts() ||
-      (lora.joint_shared_up() && weight.name.ends_with(".shared.up")))
+      (lora.joint_shared_up() && weight.name.ends_with(".shared.up")) || is_one_module(weight, model))
     return {{weight.name, &weight, {0, weight.shape[0]}}};
   const std::string scope = weight.name.substr(0, weight.name.rfind('.') + 1);
   std::vector<AdapterSite> sites;

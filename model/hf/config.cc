@@ -75,6 +75,7 @@ json value_of(const HfField& row, config::Model& model) {
 }
 
 void read_windows(const HfFamily& family, const HfSettings& settings, config::Model& model) {
+  if (family.has_recurrence) return;
   // A family that has no switch always uses its window.
   const bool is_always_on = !family.settings.contains("use_sliding_window");
   if (!settings.get_or("use_sliding_window", is_always_on)) return;
@@ -138,7 +139,7 @@ json describe_feed_forward(const config::Model& model) {
   int leading_dense_layers = 0;
   for (int layer = 0; layer < model.layers(); ++layer) {
     types.emplace_back(is_moe_layer(model, layer) ? "sparse" : "dense");
-    if (is_moe_layer(model, layer)) continue;
+    if (!is_dense_layer(model, layer)) continue;
     dense.push_back(layer);
     if (leading_dense_layers == layer) ++leading_dense_layers;
   }
@@ -249,7 +250,10 @@ std::string write_hf_config(const config::Model& model, const HfFamily& family,
     spelled_out.mutable_attention()->set_scale(1 / std::sqrt(model.attention().head_size()));
   if (!model.router().has_top_groups())
     spelled_out.mutable_router()->set_top_groups(model.router().groups());
-  for (const HfField& row : fields_of(family)) values[row.key] = value_of(row, spelled_out);
+  for (const HfField& row : fields_of(family)) {
+    if (model.has_recurrence() || !std::string_view(row.path).starts_with("recurrence."))
+      values[row.key] = value_of(row, spelled_out);
+  }
   values.update(describe_tokens(model));
   values.update(describe_windows(model));
   values.update(describe_feed_forward(model));
@@ -287,6 +291,9 @@ void amend(config::Model& model, const config::Model& amendments) {
   if (amendments.attention().indexer().shared_layers_size() > 0)
     model.mutable_attention()->mutable_indexer()->clear_shared_layers();
   if (amendments.dense().layers_size() > 0) model.mutable_dense()->clear_layers();
+  if (amendments.recurrence().layers_size() > 0) model.mutable_recurrence()->clear_layers();
+  if (amendments.only_mixer_layers_size() > 0) model.clear_only_mixer_layers();
+  if (amendments.only_feed_forward_layers_size() > 0) model.clear_only_feed_forward_layers();
   if (amendments.stop_tokens_size() > 0) model.clear_stop_tokens();
   if (amendments.image().mean_size() > 0) model.mutable_image()->clear_mean();
   if (amendments.image().deviation_size() > 0) model.mutable_image()->clear_deviation();

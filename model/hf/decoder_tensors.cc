@@ -11,6 +11,7 @@ namespace {
 // As most families name their tensors. transformers 5 can also save other families' in this way.
 const std::vector<HfName> kUsualNames{{"embedding", "model.embed_tokens.weight"},
                                       {"attention_norm", "input_layernorm.weight"},
+                                      {"recurrence_norm", "input_layernorm.weight"},
                                       {"attention.qkv*:q", "self_attn.q_proj.*"},
                                       {"attention.qkv*:k", "self_attn.k_proj.*"},
                                       {"attention.qkv*:v", "self_attn.v_proj.*"},
@@ -42,13 +43,13 @@ const std::vector<HfName> kUsualNames{{"embedding", "model.embed_tokens.weight"}
 constexpr const char* kAdditions =
     "router.selection_bias image.* audio.* cross_attention.* heads.* *.beta *.mixture "
     "*.modality_bias *_norm_bias *_norm_offsets *_output_norm attention.sinks router.logit_bias "
-    "experts.*_bias attention.indexer.*";
+    "experts.*_bias attention.indexer.* router.expert_scales scale";
 
 // Declares an MoE layer with all that is optional. Shared experts that it lacks have no width.
 void declare_fullest_moe(const config::Model& model, const Scope& scope) {
   MoeSpec spec = moe_spec(model);
   spec.router.selection_bias = spec.shared_gate = true;
-  if (!spec.shared) spec.shared = {model.width(), 0};
+  if (!spec.shared) spec.shared = {.width = model.width(), .inner_width = 0, .gated = model.gated()};
   const Moe moe(spec, scope);
 }
 
@@ -59,11 +60,22 @@ void place_if_mtp(const config::Model& model, const HfFamily& family, HfPiece& p
     if (!piece.key.starts_with(prefix)) continue;
     piece.mtp_layer = layer;
     for (HfTensor& tensor : piece.tensors) {
+      if (family.mtp.only_carried) tensor.name.clear();
       if (tensor.name.empty()) continue;
       const std::string usual = tensor.name.substr(tensor.name.find(prefix) + prefix.size());
       tensor.name = family.mtp.name_of(model.layers(), layer, usual);
     }
   }
+}
+
+void add_stored_names(const HfFamily& family, HfPiece& piece) {
+  const std::string usual = "model.";
+  if (family.stored_prefix == usual) return;
+  std::vector<HfTensor> stored = piece.tensors;
+  for (HfTensor& tensor : stored) {
+    if (tensor.name.starts_with(usual)) tensor.name.replace(0, usual.size(), family.stored_prefix);
+  }
+  piece.tensors.insert(piece.tensors.begin(), stored.begin(), stored.end());
 }
 
 }  // namespace
@@ -87,6 +99,7 @@ std::vector<HfPiece> hf_pieces(const config::Model& model, const HfFamily& famil
     if (!is_wanted || !seen.insert(parameter.name).second) continue;
     for (HfPiece& piece : names.pieces_of(parameter, model)) {
       place_if_mtp(model, family, piece);
+      add_stored_names(family, piece);
       pieces.emplace_back(std::move(piece)).is_placeholder = parameter.index >= own;
     }
   }

@@ -5,6 +5,7 @@
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "model/config/architecture.h"
+#include "model/config/recurrence.h"
 #include "model/hf/config.h"
 
 namespace moiety {
@@ -51,9 +52,22 @@ config::Model essence_of(const config::Model& model) {
   }
   attention.clear_full_layers();
   essence.mutable_dense()->clear_layers();
+  essence.mutable_recurrence()->clear_layers();
+  essence.clear_only_mixer_layers();
+  essence.clear_only_feed_forward_layers();
   for (int layer = 0; layer < model.layers(); ++layer) {
     if (window_of(model, layer) == 0) attention.add_full_layers(layer);
-    if (!is_moe_layer(model, layer)) essence.mutable_dense()->add_layers(layer);
+    if (is_dense_layer(model, layer)) essence.mutable_dense()->add_layers(layer);
+    if (is_recurrent(model, layer)) essence.mutable_recurrence()->add_layers(layer);
+    if (!has_feed_forward(model, layer)) essence.add_only_mixer_layers(layer);
+    if (!has_mixer(model, layer)) essence.add_only_feed_forward_layers(layer);
+  }
+  if (essence.recurrence().layers().empty()) essence.clear_recurrence();
+  if (attention.full().kv_heads() == attention.kv_heads()) attention.mutable_full()->clear_kv_heads();
+  if (!attention.rope()) {
+    attention.clear_rope_theta();
+    attention.clear_rope_size();
+    attention.clear_rope_scaling();
   }
   if (attention.full_layers_size() == model.layers()) {
     attention.clear_window();
@@ -177,12 +191,14 @@ std::vector<Candidate> candidates_for(const config::Model& model) {
   std::vector<Candidate> candidates;
   const bool has_experts = moe_layer_count(essence_of(model)) > 0;
   for (const HfFamily& family : hf_families()) {
-    if (family.has_experts() != has_experts ||
+    const bool is_own = family.name == model.family();
+    if ((family.has_experts() != has_experts && !(family.may_be_dense && (is_own || model.has_recurrence()))) ||
+        (!is_own && (family.only_own_models || (family.has_recurrence && !model.has_recurrence()))) ||
         (family.has_latent_attention() && !is_latent(model)) ||
         (family.has_indexer() && model.attention().indexer().top_k() == 0)) {
       continue;
     }
-    candidates.insert(family.name == model.family() ? candidates.begin() : candidates.end(),
+    candidates.insert(is_own ? candidates.begin() : candidates.end(),
                       {&family, obstacles_in(family, model, {}, family.limit)});
   }
   return candidates;
@@ -273,10 +289,11 @@ void check_mtp(const config::Model& model, ExportChoice& choice) {
   held.set_layers(std::min(model.mtp().layers(), family.mtp.most_layers));
   Obstacles obstacles;
   list_differences(model.mtp(), held, "model.mtp.", obstacles);
-  choice.drops_mtp = !family.has_mtp() || !obstacles.empty();
+  const bool holds_some = family.has_mtp() && !family.mtp.only_carried;
+  choice.drops_mtp = !holds_some || !obstacles.empty();
   if (!choice.drops_mtp) return;
   add_note(choice, concat("the export leaves out the MTP layers, since ", family.name,
-                          family.has_mtp() ? " cannot hold " + either_of(obstacles) : " has none"));
+                          holds_some ? " cannot hold " + either_of(obstacles) : " has none like them"));
 }
 
 }  // namespace

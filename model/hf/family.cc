@@ -92,6 +92,7 @@ std::pair<const HfFamily&, HfSettings> read_hf_settings(std::string_view text,
   if (const std::vector<std::string> missing = unimplemented_in(given, *family); !missing.empty()) {
     refuse(name, " needs what moiety does not implement: ", absl::StrJoin(missing, ", "));
   }
+  if (family->normalize != nullptr) family->normalize(settings);
   return {*family, settings};
 }
 

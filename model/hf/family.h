@@ -26,6 +26,11 @@
   FAMILY(glm4_moe_lite)            \
   FAMILY(deepseek_v32)             \
   FAMILY(glm_moe_dsa)              \
+  FAMILY(qwen3_5_moe_text)         \
+  FAMILY(qwen3_next)               \
+  FAMILY(nemotron_h)               \
+  FAMILY(granitemoehybrid)         \
+  FAMILY(gemma4_text)              \
   FAMILY(llama)                    \
   FAMILY(qwen2)                    \
   FAMILY(qwen3)                    \
@@ -70,6 +75,7 @@ struct HfMtp {
       };
   bool copies_embeddings = true;  // whether each has the embedding and the head once more
   int most_layers = 16;
+  bool only_carried = false;  // whether they are unlike ours, and so can be passed on but not trained
 };
 
 // Keys have the names that most families use, except in `write`.
@@ -84,12 +90,15 @@ struct HfFamily {
   std::vector<HfField> fields = {};  // beyond the usual ones in config.cc
   // What its code does whatever the config says, as fields of `model` in text format.
   const char* fixed = "";
+  // Rewrites keys into those that other families have, before any is read.
+  void (*normalize)(HfSettings&) = nullptr;
   // These run last, for keys that only this family has, or understands in its own way.
   void (*read)(const HfSettings&, config::Model&) = nullptr;
   void (*write)(const config::Model&, nlohmann::json& file) = nullptr;
   // Whether a layer has a window, by `max_window_layers`, if there are no `layer_types`.
   bool (*slides)(int layer, int boundary) = [](int layer, int first) { return layer >= first; };
   std::vector<HfName> tensors = {};  // tried before the usual ones in decoder_tensors.cc
+  const char* stored_prefix = "model.";  // that its published files have in place of "model."
   // Parameters of an MoE layer that its files hold even if the model has no use for them.
   std::vector<std::string> always_has = {};
   HfMtp mtp = {};
@@ -97,6 +106,9 @@ struct HfFamily {
   HfPublished published = {};
   // A larger `router_aux_loss_coef` in its files is not one to train with.
   double largest_aux_loss_coefficient = HUGE_VAL;
+  bool has_recurrence = false;
+  bool may_be_dense = false;     // though it has keys for experts
+  bool only_own_models = false;  // whether export tries it only for a model that came from it
 
   bool has_experts() const { return settings.contains("num_experts"); }
   bool has_latent_attention() const { return settings.contains("kv_lora_rank"); }

@@ -42,7 +42,8 @@ HfTensor tensor_for(const HfName& row, const std::string& prefix, const Paramete
 
 Shape HfTensor::stored_shape() const {
   Shape stored = shape;
-  if (layout == HfLayout::kTransposed) std::swap(stored.back(), stored[stored.size() - 2]);
+  if (is_transposed()) std::swap(stored.back(), stored[stored.size() - 2]);
+  if (layout == HfLayout::kDepthwise) stored.insert(stored.begin() + 1, 1);
   return stored;
 }
 

@@ -11,6 +11,7 @@ enum class HfLayout : uint8_t {
   kPlain,
   kTransposed,  // each matrix of a stack
   kEitherWay,   // transposed unless the file has it in our shape
+  kDepthwise,   // transposed, with an axis of 1 between the two: [channels, 1, taps]
   kKernel,      // of a convolution: there the channels come before the taps, and here after
   kLine,        // positions in time, of which the file may have more
   kGrid,        // a class token's position and then a square of them, of any side in the file
@@ -46,7 +47,8 @@ struct HfTensor {
   std::vector<int64_t> rows_there = {};  // for each of our rows, if they are in another order
 
   Shape stored_shape() const;
-  bool is_rearranged() const { return layout == HfLayout::kTransposed || !rows_there.empty(); }
+  bool is_transposed() const { return layout == HfLayout::kTransposed || layout == HfLayout::kDepthwise; }
+  bool is_rearranged() const { return is_transposed() || !rows_there.empty(); }
   // Of those of our `elements` that it holds.
   std::vector<Run> runs(Range elements) const;
 };

@@ -23,6 +23,21 @@ HfWrapper qwen3_vl_moe() {
                       {"experts.down", "mlp.experts.down_proj", {}, HfLayout::kEitherWay}}};
 }
 
+HfWrapper qwen3_5_moe() {
+  return {.name = "qwen3_5_moe",
+          .family = "qwen3_5_moe_text",
+          .prefixes = {{"model.", {"model.language_model."}}},
+          .towers = {"model.visual."}};
+}
+
+HfWrapper gemma4() {
+  return {.name = "gemma4",
+          .family = "gemma4_text",
+          .ties_by_default = true,
+          .prefixes = {{"model.", {"model.language_model."}}},
+          .towers = {"model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio."}};
+}
+
 HfWrapper kimi_k25() {
   return {
       .name = "kimi_k25",
@@ -51,7 +66,7 @@ void keep_mrope(const json& before, json& after) {
 }  // namespace
 
 std::span<const HfWrapper> hf_wrappers() {
-  static const std::vector<HfWrapper> wrappers{qwen3_vl_moe(), kimi_k25()};
+  static const std::vector<HfWrapper> wrappers{qwen3_vl_moe(), kimi_k25(), qwen3_5_moe(), gemma4()};
   return wrappers;
 }
 

@@ -46,7 +46,7 @@ struct RoutedExperts {
   double k = spec.router.top_k;
   double choices_in_row = work.keeps_expert_outputs ? 1 : k;  // of one that is sent
   double row = work.bytes(spec.expert.width);
-  double projection = padded(2 * spec.expert.inner_width);
+  double projection = padded((spec.expert.gated ? 2 : 1) * spec.expert.inner_width);
   double activation = padded(spec.expert.inner_width);
 
   double padded(int64_t width) const {
@@ -131,6 +131,15 @@ Cost Moe::cost(const Workload& work) const {
       choices * real(spec_.expert.width) * (work.keeps_expert_outputs ? 12 + routed.k / 2 : 8);
   cost.saved += work.if_backward(tokens * routed.saved());
   cost.scratch += routed.scratch();
+  if (to_latent_ && from_latent_) {
+    cost.flops += to_latent_->flops(tokens) + from_latent_->flops(tokens);
+    cost.saved += work.if_backward(tokens * 2 * routed.row);
+    cost.scratch += work.half_tokens() * 2 * work.bytes(spec_.width);
+  }
+  if (norms_) {
+    cost.saved += work.if_backward(tokens * 5 * work.bytes(spec_.width));
+    cost.scratch += work.half_tokens() * (work.with_backward ? 2 : 4) * work.bytes(spec_.width);
+  }
   cost.saved_if_recomputed = tokens * kWord * (routed.travels ? 4 * routed.k : routed.k);
   // The up-projection's gradient takes its place, if that was saved.
   const double deferred = routed.activation + (routed.reprojects ? routed.projection : 0);

@@ -12,6 +12,7 @@ Router::Router(const RouterSpec& spec, int64_t width, const Scope& scope)
   logits_.weight.hidden = false;
   logits_.weight.always_fp32 = true;
   if (spec.logit_bias) logit_bias_ = &scope.zeros("logit_bias", spec.experts);
+  if (spec.expert_scales) expert_scales_ = &scope.ones("expert_scales", spec.experts);
   if (!spec.selection_bias) return;
   bias_ = &scope.zeros("selection_bias", spec.experts);
   bias_->trained = false;
@@ -34,7 +35,7 @@ Router::Choices Router::forward(Tape& tape, const Pass& pass, const Var& x) cons
   const double capacity_factor = pass.cache == nullptr ? spec_.capacity_factor : 0;
   pass.hooks->on_routing(tape, pass, {layer_, routing, logits_.weight, capacity_factor});
   return {ops::apply_capacity(routing, pass.sequences, capacity_factor),
-          ops::scale(tape, routing.gates, spec_.gate_scale)};
+          ops::scale(tape, expert_scales_ == nullptr ? routing.gates : ops::scale_gates(tape, routing, *expert_scales_), spec_.gate_scale)};
 }
 
 Cost Router::cost(const Workload& work) const {
@@ -46,7 +47,7 @@ Cost Router::cost(const Workload& work) const {
   // Logits, scores and their two sums; choices, gates and their permutation.
   const double for_token =
       kWord *
-      (2 * experts + 2 + (spec_.gate_scale == 1 ? 4 : 5) * spec_.top_k + (casts ? real(width) : 0));
+      (2 * experts + 2 + (4 + (spec_.gate_scale == 1 ? 0 : 1) + (spec_.expert_scales ? 1 : 0)) * spec_.top_k + (casts ? real(width) : 0));
   // Those terms, and the cosines between the weight's rows.
   const double for_half =
       (splits ? 3 * work.bytes(width) : 0) * experts + kWord * experts * experts;

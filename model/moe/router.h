@@ -16,6 +16,7 @@ struct RouterSpec {
   bool logit_bias;
   bool selection_bias;
   double bias_rate, capacity_factor;
+  bool expert_scales;
   std::vector<Range> by_modality, balanced_sets;  // see expert_sets.h
 
   bool operator==(const RouterSpec&) const = default;
@@ -43,6 +44,7 @@ class Router {
   int layer_;
   Linear logits_;
   const Parameter* logit_bias_ = nullptr;
+  const Parameter* expert_scales_ = nullptr;
   Parameter* bias_ = nullptr;  // the selection bias
 };
 

@@ -43,6 +43,7 @@ Cost& Cost::then(const Cost& next) {
   tables = std::max(tables, next.tables);
   in_flight = std::max(in_flight, next.in_flight);
   cache += next.cache;
+  state += next.state;
   return *this;
 }
 

@@ -101,6 +101,7 @@ struct Cost {
   double tables = 0;               // bytes that layers share
   double in_flight = 0;  // bytes for each token that travel, or wait to, while other work runs
   double cache = 0;      // bytes for each position in generation
+  double state = 0;      // bytes for each sequence in generation
 
   double peak() const { return saved + scratch; }
   // Adds what runs next.

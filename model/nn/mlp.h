@@ -32,7 +32,7 @@ class Mlp final : public Module {
 
   const Linear& up() const { return up_; }
   ops::ExpertWeights as_experts() const {
-    return {&up_.weight, &down_.weight, up_.bias, down_.bias, activation_};
+    return {&up_.weight, &down_.weight, up_.bias, down_.bias, activation_, spec_.gated};
   }
 
  private:

@@ -11,6 +11,7 @@ struct NormSpec {
   double epsilon;
   bool has_bias = true;  // LayerNorm if so, and otherwise RMSNorm
   bool modality_offsets = false;
+  bool zero_centered = false;
 
   bool operator==(const NormSpec&) const = default;
 };

@@ -7,6 +7,7 @@
 #include "model/nn/hooks.h"
 #include "parallel/context/context_group.h"
 #include "parallel/experts/expert_group.h"
+#include "runtime/ops/recurrence.h"
 
 namespace moiety {
 
@@ -21,6 +22,8 @@ struct KvCache {
   int64_t capacity;
   std::vector<int64_t> lengths;
   std::map<const Module*, Tensor> of_module;  // each makes its own, when it first runs
+  // Those of recurrent layers. With any, a sequence can be cut back only to its start.
+  std::map<const Module*, ops::RecurrentState> states;
   Tensor modalities;                          // as Pass::modality_numbers, for each row
   // For gated fusion: the features of the media so far, and the rows that each sequence has of
   // them.

@@ -41,6 +41,20 @@ class Scope {
   Parameter& ones(const std::string& name, int64_t size) const { return filled(name, size, 1); }
   Parameter& zeros(const std::string& name, int64_t size) const { return filled(name, size, 0); }
 
+  // fp32, with random values between two.
+  Parameter& uniform(const std::string& name, Shape shape, double least, double most) const {
+    Parameter& declared = declare(name, std::move(shape), static_cast<float>(most - least) / 2,
+                                  static_cast<float>(most + least) / 2);
+    declared.uniform = declared.always_fp32 = true;
+    return declared;
+  }
+  // The weight of a norm that starts without scaling.
+  Parameter& norm(const std::string& name, int64_t size, bool zero_centered) const {
+    Parameter& declared = filled(name, size, zero_centered ? 0 : 1);
+    declared.zero_centered = zero_centered;
+    return declared;
+  }
+
   int next_moe_layer() const { return model_->moe_layers++; }
   std::shared_ptr<const Rope> rope(const RopeSpec& spec) const {
     for (const auto& known : model_->ropes) {

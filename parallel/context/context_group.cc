@@ -64,38 +64,53 @@ std::vector<Split> ContextGroup::to_heads(const std::vector<int64_t>& widths, in
   return splits;
 }
 
+Var ContextGroup::with_heads(Tape& tape, const Heads& all, const std::vector<SharedHeads>& inputs,
+                             int64_t rows, const Mix& mix) const {
+  const auto columns_of = [&](const HeadShare& share) {
+    std::vector<HeadColumns> columns;
+    for (const auto& [view, by_keys] : inputs)
+      columns.push_back(some_of(view.columns, by_keys ? share.keys : share.queries));
+    return columns;
+  };
+  ops::HeadPacking going;
+  ops::HeadPacking returning;
+  for (int peer = 0; peer < size(); ++peer) {
+    const HeadShare share(all, peer, size());
+    going.add_message(columns_of(share));
+    returning.add_message({some_of({0, all.queries, all.value_size}, share.queries)});
+  }
+  std::vector<Var> sources;
+  for (const SharedHeads& each : inputs) sources.push_back(each.view.var);
+  const Tensor& like = sources.front().value;
+  const Var arrived(like.like({rows, going.widths()[index_]}));
+  AllToAll::run(tape, communicator_, kTrade, channel(), {going.pack(tape, sources), arrived},
+                to_heads(going.widths(), rows));
+
+  const HeadShare own(all, index_, size());
+  std::vector<ops::HeadView> views;
+  int64_t first = 0;
+  for (const HeadColumns& each : columns_of(own))
+    views.push_back({arrived, {std::exchange(first, first + each.count * each.size), each.count, each.size}});
+  const Var mixed = mix(views, own);
+  const Var returned(like.like({like.rows() * all.output_width(), 1}));
+  AllToAll::run(tape, communicator_, kTrade, channel(), {mixed, returned},
+                reversed(to_heads(returning.widths(), rows)));
+  return returning.unpack(tape, returned, like.rows());
+}
+
 Var ContextGroup::attention(Tape& tape, const ops::Qkv& qkv, int64_t rows,
                             ops::AttentionOptions options, const Attend& attend) const {
   const Heads all{qkv.q.columns.count, qkv.k.columns.count, qkv.q.columns.size, qkv.v.columns.size};
-  ops::HeadPacking inputs;
-  ops::HeadPacking outputs;
-  for (int peer = 0; peer < size(); ++peer) {
-    const HeadShare share(all, peer, size());
-    inputs.add_message({some_of(qkv.q.columns, share.queries), some_of(qkv.k.columns, share.keys),
-                        some_of(qkv.v.columns, share.keys)});
-    outputs.add_message({some_of({0, all.queries, all.value_size}, share.queries)});
-  }
-  const HeadShare own(all, index_, size());
-  const Tensor& like = qkv.q.var.value;
-  const Var arrived(like.like({rows, own.heads.width()}));
-  AllToAll::run(tape, communicator_, kTrade, channel(),
-                {inputs.pack(tape, {qkv.q.var, qkv.k.var, qkv.v.var}), arrived},
-                to_heads(inputs.widths(), rows));
-
-  options.first_query_head = own.queries.begin;
-  options.first_key_head = own.keys.begin;
-  Var attended;
-  if (own.queries.size() > 0) {
-    attended = attend(ops::qkv_views(arrived, own.heads), options);
-  } else {
-    // It must require a gradient if the other ranks' results do.
-    attended = Var(like.like({rows, 0}));
-    tape.record({arrived, options.bias.table, options.sinks}, {attended}, [] {});
-  }
-  const Var returned(like.like({like.rows() * all.output_width(), 1}));
-  AllToAll::run(tape, communicator_, kTrade, channel(), {attended, returned},
-                reversed(to_heads(outputs.widths(), rows)));
-  return outputs.unpack(tape, returned, like.rows());
+  return with_heads(tape, all, {{qkv.q, false}, {qkv.k, true}, {qkv.v, true}}, rows,
+                    [&](const std::vector<ops::HeadView>& own, const HeadShare& share) {
+                      options.first_query_head = share.queries.begin;
+                      options.first_key_head = share.keys.begin;
+                      if (share.queries.size() > 0) return attend({own[0], own[1], own[2]}, options);
+                      // It must require a gradient if the other ranks' results do.
+                      Var nothing(own[0].var.value.like({rows, 0}));
+                      tape.record({own[0].var, options.bias.table, options.sinks}, {nothing}, [] {});
+                      return nothing;
+                    });
 }
 
 Var ContextGroup::whole_sequences(Tape& tape, const Var& x,

@@ -18,11 +18,20 @@ struct HeadShare {
   Heads heads;
 };
 
+// Some heads of a mixer's input: one for each key head, or else for each query head.
+struct SharedHeads {
+  ops::HeadView view;
+  bool by_keys;
+};
+
 // All ranks of the group make each call together, but for those that only give sizes.
 class ContextGroup {
  public:
   // Attention on the given heads: [all rows, their output width].
   using Attend = std::function<Var(const ops::Qkv&, const ops::AttentionOptions&)>;
+
+  // The same for any mixer, with its inputs in the order in which they were given.
+  using Mix = std::function<Var(const std::vector<ops::HeadView>&, const HeadShare&)>;
 
   ContextGroup(Communicator& communicator, const Mesh& mesh);
 
@@ -34,6 +43,8 @@ class ContextGroup {
   // The views have this rank's part of the `rows`, and so has the result.
   Var attention(Tape& tape, const ops::Qkv& qkv, int64_t rows, ops::AttentionOptions options,
                 const Attend& attend) const;
+  Var with_heads(Tape& tape, const Heads& all, const std::vector<SharedHeads>& inputs, int64_t rows,
+                 const Mix& mix) const;
   // Trades this rank's part of the rows for the rows of its part of the sequences.
   Var whole_sequences(Tape& tape, const Var& x, const std::vector<int64_t>& lengths) const;
 

@@ -28,7 +28,7 @@ struct Part {
 struct ParameterSpec {
   std::string name;
   Shape shape;
-  // Starts with random values of this deviation or, if that is 0, at `constant`.
+  // Starts at `constant`, plus random values of this deviation.
   float deviation = 0;
   float constant = 0;
   bool always_fp32 = false;
@@ -38,6 +38,7 @@ struct ParameterSpec {
   // Parameters that are fetched and released together, as in FSDP. Units count up through a model.
   int unit = 0;
   bool uniform = false;  // whether it starts between minus and plus `deviation` instead
+  bool zero_centered = false;  // of a norm's weight w: whether the norm scales by 1 + w
   bool hidden = false;   // whether it is a matrix inside a block, other than a router's
 };
 

@@ -11,6 +11,13 @@
 #define MOIETY_SHARED inline __attribute__((always_inline))
 #endif
 
+// For a loop whose array must stay in a GPU's registers.
+#ifdef __CUDA_ARCH__
+#define MOIETY_UNROLL _Pragma("unroll")
+#else
+#define MOIETY_UNROLL
+#endif
+
 namespace moiety {
 
 MOIETY_SHARED constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }

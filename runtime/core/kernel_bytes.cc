@@ -154,18 +154,77 @@ int64_t bytes_of(const MuonStep& /*kernel*/, Extent all) {
   return all.values * 2 * kFp32 + (all.value == kFp32 ? 1 : 2) * all.grid;
 }
 
+int64_t bytes_of(const CapLogits& it, Extent all) { return (2 + count_present(it.slopes)) * all.grid; }
+int64_t bytes_of(const GatedNorm& /*kernel*/, Extent all) { return 3 * all.grid; }
+int64_t bytes_of(const GatedNormBackward& it, Extent all) {
+  return 5 * it.rows * it.forward.groups * it.forward.size * all.value + all.values * kFp32;
+}
+int64_t bytes_of(const GateElements& it, Extent all) { return (it.dgates.present() ? 5 : 3) * all.grid; }
+int64_t bytes_of(const Convolve& it, Extent all) { return all.grid + all.values * kFp32 * (it.backward ? 2 : 1); }
+int64_t bytes_of(const ConvolveBackward& /*kernel*/, Extent all) { return all.grid + all.values * kFp32; }
+int64_t bytes_of(const ConvolutionWeightGradients& it, Extent all) {
+  return all.values * (ConvolutionWeightGradients::kRows * (all.value + kFp32) + it.convolution.taps * kFp32);
+}
+int64_t bytes_of(const NormalizeKeys& it, Extent all) { return (2 + count_present(it.dmixed)) * all.grid; }
+int64_t bytes_of(const ScanGates& it, Extent all) {
+  return int64_t{it.scan.rows} * it.scan.heads * (2 * kFp32 + count_present(it.a, it.b) * all.value);
+}
+int64_t bytes_of(const ScanGatesBackward& it, Extent all) { return 2 * bytes_of(it.forward, all); }
+
+template <class Kernel>
+KernelWork work_of_kernel(const Kernel& kernel, Extent all) {
+  return {.bytes = static_cast<double>(bytes_of(kernel, all))};
+}
+
+// How often a kernel of the scan meets each kind of array.
+struct ScanUse {
+  int64_t keys, values, inverses, states;
+};
+
+// Its products have the sizes of those arrays, each with a row of a chunk.
+KernelWork work_of_scan(const Scan& scan, ScanUse moved, ScanUse multiplied) {
+  const auto total = [&](ScanUse use, int64_t for_state) {
+    return static_cast<double>(scan.rows) *
+           static_cast<double>(use.keys * scan.key_heads * scan.key_size +
+                               scan.heads * (use.values * scan.value_size + use.inverses * kScanRows)) +
+           static_cast<double>(use.states * for_state * scan.heads * scan.key_size * scan.value_size);
+  };
+  const int64_t states = scan.chunk_count - scan.document_count;
+  return {.flops = 2 * kScanRows * total(multiplied, states), .bytes = kFp32 * total(moved, states)};
+}
+
+KernelWork work_of_kernel(const InvertChunks& it, Extent /*all*/) {
+  return work_of_scan(it.scan, {1, 0, 1, 0}, {1, 0, 0, 0});
+}
+KernelWork work_of_kernel(const CarryStates& it, Extent /*all*/) {
+  const int64_t delta = it.scan.delta_rule ? 1 : 0;
+  return work_of_scan(it.scan, {1, 2, delta, 1}, {0, delta, 0, 1 + delta});
+}
+KernelWork work_of_kernel(const ScanOutputs& it, Extent /*all*/) {
+  return work_of_scan(it.scan, {2, 3, 0, 1}, {1, 1, 0, 1});
+}
+KernelWork work_of_kernel(const ScanOutputsBackward& it, Extent /*all*/) {
+  return work_of_scan(it.scan, {2, 2, 0, 0}, {1, 1, 0, 0});
+}
+KernelWork work_of_kernel(const CarryStatesBackward& it, Extent /*all*/) {
+  const int64_t delta = it.scan.delta_rule ? 1 : 0;
+  return work_of_scan(it.scan, {2, 3, delta, 1}, {0, delta, 0, 2 + delta});
+}
+KernelWork work_of_kernel(const ScanInputsBackward& it, Extent /*all*/) {
+  const int64_t delta = it.scan.delta_rule ? 1 : 0;
+  return work_of_scan(it.scan, {4, 5, 0, 2}, {3 + 3 * delta, 1 + delta, 0, 2 + delta});
+}
+
 template <class... Kernels>
-int64_t bytes_in(TypeList<Kernels...> /*list*/, const Launch& launch) {
+KernelWork work_among(TypeList<Kernels...> /*list*/, const Launch& launch) {
   static constexpr std::array kCounters{
-      +[](const Launch& each) { return bytes_of(each.unpack<Kernels>(), Extent(each.grid)); }...};
+      +[](const Launch& each) { return work_of_kernel(each.unpack<Kernels>(), Extent(each.grid)); }...};
   return kCounters.at(launch.kernel)(launch);
 }
 
 }  // namespace
 }  // namespace kernels
 
-double bytes_moved(const Launch& launch) {
-  return static_cast<double>(kernels::bytes_in(kernels::List{}, launch));
-}
+DeclaredWork work_in(const Launch& launch) { return {kernels::work_among(kernels::List{}, launch)}; }
 
 }  // namespace moiety

@@ -74,7 +74,7 @@ Interval::~Interval() {
 
 void Executor::submit(const Launch& launch) {
   const Interval named = launching(kernel_name(kernels::List{}, launch.kernel));
-  if (!listeners_.empty()) declare({{.bytes = bytes_moved(launch)}});
+  if (!listeners_.empty()) declare(work_in(launch));
   run_kernel(launch);
 }
 

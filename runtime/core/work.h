@@ -29,7 +29,8 @@ struct DeclaredWork : KernelWork {
   const char* serves = nullptr;
 };
 
-double bytes_moved(const Launch& launch);
+// The launch itself is not counted.
+DeclaredWork work_in(const Launch& launch);
 
 // Each of these is one launch.
 DeclaredWork work_of(const Gemm& product);

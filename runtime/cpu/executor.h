@@ -27,7 +27,7 @@ class OneThread final : public Executor {
   void run_gemm(const Gemm& product) override;
 
   void run_rows(const Launch& launch, Range rows) const {
-    arithmetic_.table.runners.at(launch.kernel)(launch, rows);
+    arithmetic_.table.runners.at(launch.kernel)(launch, rows, workspace_.get());
   }
 
  private:

@@ -9,7 +9,7 @@
 namespace moiety::cpu {
 
 // Runs some rows of a launch on the calling thread.
-using RowRunner = void (*)(const Launch& launch, Range rows);
+using RowRunner = void (*)(const Launch& launch, Range rows, float* workspace);
 
 // The floats that a thread's GEMM needs for packed operands, aligned to a cache line.
 inline constexpr int64_t kGemmWorkspace = 160 << 10;

@@ -4,23 +4,28 @@
 #include "runtime/kernels/all.h"
 
 namespace moiety::cpu {
+
+__attribute__((noinline)) void HWY_NAMESPACE::multiply_in_kernel(const Gemm& product, float* workspace) {
+  multiply(product, Bf16Method::kWidened, workspace);
+}
+
 namespace {
 
 static_assert(HWY_TARGET == MOIETY_HIGHWAY_TARGET, "the compiler flags do not select this target");
 
 template <class Kernel, class Storage>
-__attribute__((flatten)) void run_as(const Launch& launch, Range rows) {
+__attribute__((flatten)) void run_as(const Launch& launch, Range rows, float* workspace) {
   const auto kernel = launch.unpack<Kernel>();
-  const HWY_NAMESPACE::VectorTeam<Storage> team;
+  const HWY_NAMESPACE::VectorTeam<Storage> team{workspace};
   for (int64_t row = rows.begin; row < rows.end; ++row) kernel(team, row);
 }
 
 template <class Kernel>
-void run_rows(const Launch& launch, Range rows) {
+void run_rows(const Launch& launch, Range rows, float* workspace) {
   if (by_storage(launch.grid.storage, false, true)) {
-    run_as<Kernel, BFloat16>(launch, rows);
+    run_as<Kernel, BFloat16>(launch, rows, workspace);
   } else {
-    run_as<Kernel, float>(launch, rows);
+    run_as<Kernel, float>(launch, rows, workspace);
   }
 }
 

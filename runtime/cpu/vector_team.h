@@ -156,8 +156,13 @@ struct At {
   }
 };
 
+// In vector_kernels.cc, so that the kernels share one copy.
+void multiply_in_kernel(const Gemm& product, float* workspace);
+
 template <class Storage>
 struct VectorTeam {
+  float* workspace = nullptr;  // the thread's, for GEMMs
+
   MOIETY_SHARED Storage* row(const Matrix& matrix, int64_t index) const {
     return static_cast<Storage*>(matrix.data) + index * matrix.stride;
   }
@@ -202,6 +207,10 @@ struct VectorTeam {
   MOIETY_SHARED void split(int64_t count, int64_t /*width*/, const auto& body) const {
     each_index(count, [&](int64_t index) { body(*this, index); });
   }
+
+  MOIETY_SHARED void each_row(int64_t count, const auto& body) const { split(count, 0, body); }
+
+  MOIETY_SHARED void multiply(const Gemm& product) const { multiply_in_kernel(product, workspace); }
 
   template <class T>
   MOIETY_SHARED void set(T* target, T value) const {

@@ -37,7 +37,7 @@ struct BlockShape {
 };
 
 // Wiring has `lane`, `lanes`, `warp_results` (2 · kMostWarps shared floats), `sync()`,
-// `shuffle_xor(value, distance)`, and `shuffle_xor_together` for all of a warp's lanes that are
+// `multiply`, `shuffle_xor(value, distance)`, and `shuffle_xor_together` for all of a warp's lanes that are
 // left. With `kHolds`, BlockShape::can_hold is true of the kernel's runs.
 template <class Storage, class Wiring, bool kHolds = false>
 struct LaneTeam {
@@ -96,6 +96,14 @@ struct LaneTeam {
     for (int64_t index = wiring.lane >> log; index < count; index += wiring.lanes >> log) {
       body(part, index);
     }
+  }
+
+  MOIETY_SHARED void each_row(int64_t count, const auto& body) const {
+    split(count, int64_t{kWarpLanes} * kPackWidth, body);
+  }
+
+  MOIETY_SHARED void multiply(const Gemm& product) const {
+    wiring.template multiply<std::is_same_v<Storage, float>>(product);
   }
 
   template <class T>

@@ -1,3 +1,4 @@
+#include "runtime/cuda/block_product.h"
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/lane_team.h"
 #include "runtime/cuda/launch.h"
@@ -18,6 +19,11 @@ struct DeviceWiring {
     } else {
       __syncwarp(warp_mask);
     }
+  }
+
+  template <bool kExact>
+  __device__ __forceinline__ void multiply(const Gemm& product) const {
+    BlockProduct<kExact>::run(product);
   }
 
   __device__ float shuffle_xor(float value, int distance) const {

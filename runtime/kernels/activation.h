@@ -15,6 +15,8 @@ struct ActivationMix {
   // ±limit and then get `offset` added.
   float limit = kInfinity;
   float offset = 0;
+  float cubic = 0;  // Swish takes the sigmoid of beta · (x + cubic · x³), as GELU does by tanh
+  bool squared_relu = false;  // added to the others
 
   template <class Pack>
   struct Point {
@@ -51,9 +53,14 @@ struct ActivationMix {
       rise = rise + power * inverse * (power + 1.0F) * inverse * (4.0F * mish);
     }
     if (swish != 0) {
-      const Pack open = sigmoid(x * beta);
+      const Pack bend = x * cubic * x;
+      const Pack open = sigmoid(x * beta * (1.0F + bend));
       step = step + open * swish;
-      rise = rise + open * (1.0F - open) * (beta * swish);
+      rise = rise + open * (1.0F - open) * (beta * swish) * (1.0F + bend * 3.0F);
+    }
+    if (squared_relu) {
+      step = step + where_less(x, 0.0F, 0.0F, x);
+      rise = rise + where_less(x, 0.0F, 0.0F, 1.0F);
     }
     return {x * step, step + x * rise};
   }
@@ -202,9 +209,7 @@ struct LearnedCurveBackward {
     if (!dlogit_parts.present()) return;
     float dshares[kActivations];
     float mean = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll  // keeps `dshares` in registers
-#endif
+    MOIETY_UNROLL
     for (int which = 0; which < kActivations; ++which) {
       const ActivationMix one = mix.only(which);
       dshares[which] =

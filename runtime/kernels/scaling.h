@@ -72,4 +72,35 @@ struct SquaredError {
   }
 };
 
+// One team, for a vector of fp32.
+struct AddOne {
+  const float* in;
+  float* out;
+  int64_t size;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t /*row*/) const {
+    team.each(size, [&](auto at) { at.store(out, at.load(in) + 1.0F); });
+  }
+};
+
+// Multiplies each of a token's k gates by the scale of the expert that it chose. In backward, `in`
+// is the gradient, and `dscale_parts` gets the token's share of the scales' gradient.
+struct ScaleGates {
+  const float* in;
+  const int32_t* choices;
+  const float* scales;
+  float* out;
+  int64_t k;
+  const float* gates = nullptr;
+  Matrix dscale_parts = {};  // fp32 [tokens, experts], which starts as zeros
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t token) const {
+    team.each_index(k, [&](int64_t j) {
+      const int64_t at = token * k + j;
+      out[at] = in[at] * scales[choices[at]];
+      if (dscale_parts.present()) dscale_parts.fp32_row(token)[choices[at]] = in[at] * gates[at];
+    });
+  }
+};
+
 }  // namespace moiety::kernels

@@ -11,6 +11,9 @@
 //   team.each_index(n, body)  calls body(i) once for each i
 //   team.split(n, width, body)  calls body(part, i) once for each i, where `part` is as much of
 //                             the team as `width` columns keep busy. It has only `each`
+//   team.each_row(n, body)    the same, where `part` is a whole team, of at most a warp
+//   team.multiply(gemm)       a small product of fp32 matrices, with a sync before and after. In a
+//                             launch of bf16, a GPU rounds the operands to 11 bits
 //   team.hold(runs, body)     for several passes that share their loads: see held.h
 //   team.set(pointer, value)  writes one value
 //   team.sync()               lets each lane read what the others wrote, and overwrite what they
@@ -32,6 +35,9 @@
 namespace moiety::kernels {
 
 inline constexpr float kInfinity = __builtin_huge_valf();
+
+// The width of a launch whose teams use `multiply` or `each_row`.
+inline constexpr int64_t kWidthToMultiply = 4096;
 
 // An index that points nowhere: a dropped choice, or a token without a target.
 inline constexpr int32_t kNone = -1;

@@ -22,7 +22,7 @@ struct Initialize {
       out[column] = from_float<std::remove_pointer_t<decltype(out)>>(
           deviation == 0
               ? constant
-              : deviation * (uniform ? random_signed(key, index) : random_normal(key, index)));
+              : constant + deviation * (uniform ? random_signed(key, index) : random_normal(key, index)));
     });
   }
 };

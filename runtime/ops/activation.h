@@ -13,7 +13,7 @@ struct Activation {
 
   bool is_silu() const {
     return beta == nullptr && logits == nullptr && fixed.swish == 1 && fixed.beta == 1 &&
-           fixed.limit == kernels::kInfinity && fixed.offset == 0;
+           fixed.limit == kernels::kInfinity && fixed.offset == 0 && fixed.cubic == 0;
   }
   // With no rows yet. `width` is the result's.
   kernels::Activate kernel(int64_t width, bool gated) const {

@@ -2,6 +2,7 @@
 
 #include "runtime/kernels/cross_entropy.h"
 #include "runtime/kernels/distillation.h"
+#include "runtime/kernels/logit_cap.h"
 #include "runtime/ops/linear.h"
 
 namespace moiety::ops {
@@ -87,6 +88,7 @@ RowLosses score_rows(Range rows, const Tensor& x, const OutputHead& head, const 
       smaller(rows.size(), logit_rows_at_once(device.tiling(), words, head.planned_rows));
   const Tensor logits = x.like({chunk, padded_width(words, device.tiling())});
   const Tensor taught = distills ? logits.like() : Tensor();
+  const Tensor slopes = dx.defined() && head.cap > 0 ? logits.like() : Tensor();
   const bool reads_once = dx.defined() && !distills && term.smoothing == 0;
   const Tensor factors = reads_once && scales_inputs(x, words) ? losses.like({chunk}) : Tensor();
   const bool learns = dx.defined() && head.weight.requires_grad();
@@ -105,9 +107,11 @@ RowLosses score_rows(Range rows, const Tensor& x, const OutputHead& head, const 
                                      losses.data<float>() + (first - rows.begin),
                                      term.gradient_scale()};
     products.apply(count, inputs, logits.matrix());
+    cap_logits(stream, grid, logits.matrix(), head.cap, slopes.matrix());
     if (distills) {
       HeadProducts(*teacher.head, device)
           .apply(count, teacher.inputs.matrix().from(first), taught.matrix());
+      cap_logits(stream, grid, taught.matrix(), teacher.cap);
       stream.launch(
           grid, kernels::Distill{logits.matrix(), taught.matrix(), scored.targets, scored.weights,
                                  divergences.data<float>() + (first - rows.begin), words,
@@ -120,6 +124,8 @@ RowLosses score_rows(Range rows, const Tensor& x, const OutputHead& head, const 
       stream.launch(grid, kernels::TwoPassCrossEntropy{scored, term.smoothing, dx.defined(),
                                                        taught.matrix()});
     }
+    if (slopes.defined())
+      stream.launch(grid, kernels::CapLogits{logits.matrix(), slopes.matrix(), words, head.cap, true});
     if (learns)
       products.add_weight_gradient(count, logits.matrix(), scaled.present() ? scaled : inputs);
     if (dx.defined()) products.input_gradient(count, logits.matrix(), dinputs);
@@ -132,6 +138,10 @@ RowLosses score_rows(Range rows, const Tensor& x, const OutputHead& head, const 
 }
 
 }  // namespace
+
+void cap_logits(Stream& stream, const Grid& grid, Matrix logits, float cap, Matrix slopes) {
+  if (cap > 0) stream.launch(grid, kernels::CapLogits{logits, slopes, grid.width, cap});
+}
 
 int64_t logit_rows_at_once(const Tiling& tiling, int64_t vocabulary, int64_t planned) {
   const int64_t rows = tiling.logits / vocabulary;

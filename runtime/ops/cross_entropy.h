@@ -9,11 +9,15 @@ int64_t logit_rows_at_once(const Tiling& tiling, int64_t vocabulary, int64_t pla
 // A GPU's GEMMs run in waves of about 128 tiles, which multiples of this many rows fill.
 inline constexpr int64_t kLogitRowsInWave = 2048;
 
+// logits = cap · tanh(logits / cap), in place, unless `cap` is 0. `slopes` gets the derivative.
+void cap_logits(Stream& stream, const Grid& grid, Matrix logits, float cap, Matrix slopes = {});
+
 struct OutputHead {
   const Parameter& weight;  // [vocabulary, width]
   int64_t planned_rows;     // see logit_rows_at_once
+  float cap;                // see cap_logits
 
-  OutputHead(const Parameter& matrix, int64_t rows = 0) : weight(matrix), planned_rows(rows) {}
+  OutputHead(const Parameter& matrix, int64_t rows = 0, float most = 0) : weight(matrix), planned_rows(rows), cap(most) {}
 };
 
 // A second term for the rows with targets: T² · KL(teacher ‖ student) at the temperature T.
@@ -22,6 +26,7 @@ struct Distillation {
   Tensor inputs = {};               // of that head, for the same rows
   float temperature = 1;
   LossTerm term = {};
+  float cap = 0;  // of its logits
 };
 
 // The output head and its loss, summed over the rows whose int32 target is not kNone. Works on a

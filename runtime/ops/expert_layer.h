@@ -76,8 +76,8 @@ struct Layer {
         top_k(rows.by_slot.top_k()),
         gates(gate_values.data<float>()),
         down_biases(fp32_values(weights.down_bias)) {
-    if (!weights.activation.is_silu() || weights.up_bias != nullptr) {
-      general = weights.activation.kernel(inner_width(), true);
+    if (!weights.activation.is_silu() || weights.up_bias != nullptr || !weights.gated) {
+      general = weights.activation.kernel(inner_width(), weights.gated);
       general->biases = fp32_values(weights.up_bias);
     }
     require(input.width() == up.inputs && input.rows() == rows.by_slot.position.rows() &&

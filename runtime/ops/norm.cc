@@ -1,9 +1,18 @@
 #include "runtime/ops/norm.h"
 
 #include "runtime/kernels/layer_norm.h"
+#include "runtime/kernels/scaling.h"
 #include "runtime/math/arithmetic.h"
 
 namespace moiety::ops {
+
+Tensor norm_scales(const Parameter& weight) {
+  if (!weight.zero_centered) return weight.value();
+  Tensor scales = weight.value().like();
+  scales.device().compute().launch(
+      {1, scales.size()}, kernels::AddOne{weight.value().data<float>(), scales.data<float>(), scales.size()});
+  return scales;
+}
 
 Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float epsilon,
                  const Parameter* bias) {
@@ -15,11 +24,12 @@ Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float 
   residual = {Var(adds ? x.like() : x)};
   Var out(x.like());
   Stream& stream = x.device().compute();
+  const Tensor scales = norm_scales(weight);
   const kernels::RmsNorm forward{x.matrix(),
                                  before.branch.value.matrix(),
                                  residual.sum.value.matrix(),
                                  out.value.matrix(),
-                                 weight.value().data<float>(),
+                                 scales.data<float>(),
                                  x.width(),
                                  epsilon};
   if (bias == nullptr) {
@@ -35,9 +45,10 @@ Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float 
                     gradient.device(), DType::kF32,
                     {divide_up(gradient.rows(), kernels::kNormRowsPerTeam), gradient.width()});
                 const Grid grid{parts.rows(), parts.width(), gradient.dtype()};
+                const Tensor scales_now = norm_scales(weight);
                 const kernels::RmsNormBackward backward{
                     sum.value.matrix(), gradient.matrix(), sum.grad->sum().matrix(),
-                    gradient.matrix(),  parts.matrix(),    weight.value().data<float>(),
+                    gradient.matrix(),  parts.matrix(),    scales_now.data<float>(),
                     gradient.rows(),    gradient.width(),  epsilon};
                 if (bias == nullptr) {
                   stream.launch(grid, backward);

@@ -10,6 +10,9 @@ struct Residual {
   Var branch = {};  // may be undefined
 };
 
+// What a norm with this weight multiplies by.
+Tensor norm_scales(const Parameter& weight);
+
 // Adds the branch to `residual` and returns the RMSNorm of the new sum, in one pass. With a bias,
 // it is LayerNorm.
 Var add_and_norm(Tape& tape, Residual& residual, const Parameter& weight, float epsilon,

@@ -44,6 +44,9 @@ struct Routing {
 
 Routing route(Tape& tape, const Var& logits, const RouteOptions& options);
 
+// Each gate times its expert's element of `scales`.
+Var scale_gates(Tape& tape, const Routing& routing, const Parameter& scales);
+
 // The counts of the choices that the router would have made without its bias.
 Tensor unbiased_counts(const Routing& routing, const Sequences& sequences);
 

@@ -58,6 +58,18 @@ LATENT = dict(
 )
 GROUPED = dict(n_group=4, topk_group=2)
 INDEXER = dict(index_topk=16, index_n_heads=3, index_head_dim=12)
+DELTA_NET = dict(
+    layer_types=["linear_attention", "linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=7,
+    linear_value_head_dim=5,
+    head_dim=16,
+    num_experts=5,
+    num_experts_per_tok=2,
+    moe_intermediate_size=11,
+    shared_expert_intermediate_size=19,
+)
 FAMILIES = {
     "mixtral": dict(num_local_experts=5, num_experts_per_tok=2, head_dim=10, sliding_window=7),
     "olmoe": dict(num_experts=7, num_experts_per_tok=3, attention_bias=True, pad_token_id=1),
@@ -123,6 +135,60 @@ FAMILIES = {
     "gpt_oss": dict(num_local_experts=5, num_experts_per_tok=3, head_dim=10, sliding_window=5)
     | yarn(1.5e5, 32.0, truncate=False)
     | dict(router_aux_loss_coef=0.9),
+    "qwen3_next": DELTA_NET | dict(mlp_only_layers=[1], attention_bias=True),
+    "qwen3_5_moe_text": DELTA_NET
+    | rope("default", 700.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1]),
+    "nemotron_h": dict(
+        hybrid_override_pattern="ME*-ME",
+        num_hidden_layers=6,
+        head_dim=10,
+        mamba_num_heads=6,
+        mamba_head_dim=5,
+        n_groups=2,
+        ssm_state_size=7,
+        n_routed_experts=7,
+        num_experts_per_tok=3,
+        moe_intermediate_size=11,
+        moe_shared_expert_intermediate_size=19,
+        moe_latent_size=17,
+        routed_scaling_factor=2.5,
+        chunk_size=16,
+    ),
+    "granitemoehybrid": dict(
+        layer_types=["mamba", "attention", "mamba"],
+        mamba_n_heads=8,
+        mamba_n_groups=2,
+        mamba_d_state=7,
+        mamba_proj_bias=True,
+        mamba_chunk_size=16,
+        num_local_experts=5,
+        shared_intermediate_size=19,
+        tie_word_embeddings=True,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.22,
+        attention_multiplier=1 / 6,
+        logits_scaling=6.0,
+    ),
+    "gemma4_text": dict(
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+        sliding_window=5,
+        head_dim=10,
+        global_head_dim=16,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        rope_parameters=dict(
+            sliding_attention=dict(rope_type="default", rope_theta=700.0),
+            full_attention=dict(
+                rope_type="proportional", partial_rotary_factor=0.25, rope_theta=9e3
+            ),
+        ),
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=11,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=3.0,
+    ),
     "llama": dict(tie_word_embeddings=True),
     "mistral": dict(sliding_window=5, head_dim=10),
     "qwen2": dict(max_window_layers=1, **WINDOWS),
@@ -139,6 +205,10 @@ def random_model(family, **settings):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.normal_(1 if "norm" in name else 0, 0.2)
+            if name.endswith("dt_bias"):
+                weight -= 3  # so that a state outlasts several chunks
+            if name.endswith(("router.scale", "per_expert_scale")):
+                weight += 1
             if family == "gpt_oss" and name.endswith("gate_up_proj"):
                 weight *= 3  # so that some inputs pass the limit
             # Those inputs, or gates scaled by 16, would make the experts drown the other layers.
@@ -148,6 +218,8 @@ def random_model(family, **settings):
         for name, bias in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 bias.normal_(0, 0.1)
+            if name.endswith("layer_scalar"):
+                bias.uniform_(0.5, 1)
     return model
 
 

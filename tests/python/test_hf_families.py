@@ -27,6 +27,7 @@ CASES = {
     for family in (
         *("granitemoe", "granitemoeshared", "glm4_moe", "hy_v3", "ernie4_5_moe", "gpt_oss"),
         *("deepseek_v3", "deepseek_v2", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa", "mistral"),
+        *("qwen3_next", "qwen3_5_moe_text", "nemotron_h", "granitemoehybrid", "gemma4_text"),
     )
 } | {
     "minimax_m2": ("minimax_m2", dict(head_dim=12, rotary_dim=6)),

@@ -5,19 +5,22 @@
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/rotary.h"
 #include "runtime/math/arithmetic.h"
+#include "runtime/ops/norm.h"
 
 namespace moiety::ops {
 namespace {
 
 // Each pass asks anew, since the norm's weight may move between them.
-kernels::HeadGroups groups_of(const RopeHeads& set, const Rope& rope) {
+Tensor scales_of(const RopeHeads& set) { return set.norm == nullptr ? Tensor() : norm_scales(*set.norm); }
+
+kernels::HeadGroups groups_of(const RopeHeads& set, const Rope& rope, const Tensor& scales) {
   const HeadColumns& heads = set.columns;
   const int64_t width = set.norm == nullptr ? heads.size : set.norm->size();
   require(width == heads.size || (width == heads.count * heads.size && heads.stride == heads.size),
           "QK-norm: the weight fits no heads");
   return {.positions = rope.positions.data<int32_t>(),
           .table = rope.table.matrix(),
-          .weight = fp32_values(set.norm),
+          .weight = scales.data<float>(),
           .groups = heads.count * heads.size / width,
           .width = width,
           .stride = heads.stride,
@@ -39,7 +42,8 @@ void rotate(const kernels::HeadGroups& groups, int64_t first, const Tensor& in, 
 
 // Turns the set's columns of `gradient` from the output's into the input's.
 void rotate_back(const RopeHeads& set, const Rope& rope, const Tensor& x, const Tensor& gradient) {
-  const kernels::HeadGroups groups = groups_of(set, rope);
+  const Tensor scales = scales_of(set);
+ const kernels::HeadGroups groups = groups_of(set, rope, scales);
   const bool at_once = set.norm != nullptr && groups.rotates_all();
   if (!at_once) {
     kernels::HeadGroups unnormed = groups;
@@ -124,7 +128,8 @@ Var norm_and_rotate(Tape& tape, const Var& x, const std::vector<RopeHeads>& sets
   if (!into.defined()) copy_other_columns(in, out.value, sets);
   Tensor kept;  // only a norm's gradient needs the input
   for (const RopeHeads& set : sets) {
-    const kernels::HeadGroups groups = groups_of(set, rope);
+    const Tensor scales = scales_of(set);
+ const kernels::HeadGroups groups = groups_of(set, rope, scales);
     require(in.rows() == rope.positions.size() && set.columns.end() <= in.width() &&
                 groups.rotated.end <= groups.head_size && in.rows() * groups.groups <= UINT32_MAX,
             "norm_and_rotate: the shapes do not agree");

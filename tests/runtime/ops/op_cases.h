@@ -8,11 +8,12 @@ namespace moiety::test {
 
 using Vars = std::vector<Var>;
 
-// The table of op cases, in four parts. Sizes are odd on purpose, and each op has an empty case.
+// The table of op cases, in parts. Sizes are odd on purpose, and each op has an empty case.
 std::vector<OpCase> dense_op_cases();
 std::vector<OpCase> attention_op_cases();
 std::vector<OpCase> expert_op_cases();
 std::vector<OpCase> lora_op_cases();
+std::vector<OpCase> recurrence_op_cases();
 
 // The same op with a LoRA adapter on one of its weights, or on some rows of that.
 OpCase with_adapter(OpCase op, size_t weight, int64_t rank, std::optional<Range> some_rows = {});

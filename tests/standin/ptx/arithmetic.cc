@@ -43,6 +43,29 @@ void unpack(const Instruction& instruction, const WarpState& warp, Mask lanes) {
   });
 }
 
+// mma's m16n8k8 in TF32, which reads 11 bits of each operand. The lanes' shares are those of the
+// PTX manual's "Matrix Fragments for mma.m16n8k8".
+void multiply_fragments(const Instruction& instruction, const WarpState& warp, Mask lanes) {
+  if (lanes != ~Mask{0}) report("some lanes miss an mma in ", Execution::describe(execution.now()));
+  const auto bits = [&](int operand, int lane) -> uint64_t& {
+    return warp.registers[instruction.operands[operand]][lane];
+  };
+  const auto tf32 = [&](int operand, int lane) { return value_in<float>(bits(operand, lane) & ~0x1fffU); };
+  std::array<std::array<float, 4>, kWarpSize> sums{};
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const int column = lane % 4 * 2 + i % 2;
+      double sum = value_in<float>(bits(10 + i, lane));
+      for (int k = 0; k < 8; ++k)
+        sum += double{tf32(4 + i / 2 + k / 4 * 2, lane / 4 * 4 + k % 4)} * tf32(8 + k / 4, column * 4 + k % 4);
+      sums[lane][i] = static_cast<float>(sum);
+    }
+  }
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int i = 0; i < 4; ++i) bits(i, lane) = bits_of(sums[lane][i]);
+  }
+}
+
 template <class T>
 T divisor(T value) {
   if (value == 0) report("a division by zero in ", Execution::describe(execution.now()));
@@ -64,6 +87,10 @@ float fma_rounded_down(float a, float b, float c) {
   const auto nearest = static_cast<float>(exact);
   if (!(nearest > exact)) return nearest;
   return std::bit_cast<float>(std::bit_cast<int32_t>(nearest) + (nearest > 0 ? -1 : 1));
+}
+
+float sum_toward_zero(float a, float b) {
+  return a + b < 0 ? -fma_rounded_down(-a, 1, -b) : fma_rounded_down(a, 1, b);
 }
 
 float flushed(float value) {
@@ -221,6 +248,7 @@ class ArithmeticTable {
   void define_others() {
     define("cvta.to.global.u64", [](uint64_t a) { return a; });
     define("fma.rm.f32", [](float a, float b, float c) { return fma_rounded_down(a, b, c); });
+    define("add.rz.f32", [](float a, float b) { return sum_toward_zero(a, b); });
     define("ex2.approx.ftz.f32", [](float a) { return a < -126 ? 0 : exp2f(a); });
     define("rcp.approx.ftz.f32", [](float a) { return flushed(1 / flushed(a)); });
     define("rsqrt.approx.ftz.f32", [](float a) { return 1 / std::sqrt(flushed(a)); });
@@ -236,6 +264,7 @@ class ArithmeticTable {
     // `mov` with a vector on one side.
     define("pack.b32", [](uint16_t low, uint16_t high) { return uint32_t{high} << 16U | low; });
     define("pack.b64", [](uint32_t low, uint32_t high) { return uint64_t{high} << 32U | low; });
+    steps_["mma.m16n8k8.row.col.f32.tf32.tf32.f32"] = multiply_fragments;
     steps_["unpack.b32"] = unpack<uint16_t>;
     steps_["unpack.b64"] = unpack<uint32_t>;
     // Blocks run one after the other, and every access takes effect at once.

@@ -90,7 +90,8 @@ Instruction instruction_named(const std::string& name) {
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : tokens_(text) {
+  Parser(std::string_view text, const std::vector<std::string_view>& shared_arrays)
+      : tokens_(text), shared_arrays_(shared_arrays) {
     int index = 0;
     for (const char* name : {"%tid", "%ntid", "%ctaid", "%nctaid"}) {
       for (const char* axis : {".x", ".y", ".z"}) scopes_.front()[concat(name, axis)] = index++;
@@ -199,6 +200,13 @@ class Parser {
     for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
       if (const auto found = scope->find(word); found != scope->end()) return found->second;
     }
+    for (const std::string_view declaration : shared_arrays_) {
+      if (declaration.find(concat(" ", word, "[")) == std::string_view::npos) continue;
+      const Tokens resumed = std::exchange(tokens_, Tokens(declaration));
+      read_variable(kernel_.shared_bytes);
+      tokens_ = resumed;
+      return scopes_.front()[word] = scopes_.back().at(word);
+    }
     if (word != "_" && !families_.contains(word.substr(0, word.find_first_of("0123456789")))) {
       report("the stand-in does not know the operand ", word, ". Add it in tests/standin/ptx");
     }
@@ -212,6 +220,7 @@ class Parser {
   }
 
   Tokens tokens_;
+  const std::vector<std::string_view>& shared_arrays_;
   Kernel kernel_;
   std::vector<std::map<std::string, int>> scopes_{1};
   std::set<std::string> families_;
@@ -222,6 +231,8 @@ class Parser {
 
 }  // namespace
 
-Kernel parse_kernel(std::string_view text) { return Parser(text).parse(); }
+Kernel parse_kernel(std::string_view text, const std::vector<std::string_view>& shared_arrays) {
+  return Parser(text, shared_arrays).parse();
+}
 
 }  // namespace moiety::standin::ptx

@@ -7,6 +7,6 @@
 namespace moiety::standin::ptx {
 
 // `text` starts at the bracket that opens an entry's parameters, and may go on past its end.
-Kernel parse_kernel(std::string_view text);
+Kernel parse_kernel(std::string_view text, const std::vector<std::string_view>& shared_arrays = {});
 
 }  // namespace moiety::standin::ptx
