@@ -105,7 +105,6 @@ void run_chat(World& world, const Arguments& arguments) {
   std::optional<Transcript> transcript;
   world.together("reading the chat template", [&] {
     context = arguments.integer("context", smaller(context_of(model), kUsualContext), 2, 1 << 20);
-    check_attention_is_dense(model, context, "--context");
     seed = arguments.integer("seed", 1, 0, INT64_MAX);
     if (!model.has_tokenizer() || !model.heads().language()) {
       refuse("this model has no tokenizer with a chat template, or writes no text. Give ",

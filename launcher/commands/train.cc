@@ -106,7 +106,8 @@ void train(World& world, const Arguments& arguments) {
   std::optional<config::Hardware> gpu;
   if (backend.gpu_capability > 0)
     gpu = hardware_named(hardware_like(*backend.device, backend.gpu_capability), 1);
-  const config::Run laid_out = with_chosen_layout(inputs.run, gpu ? &*gpu : nullptr, resources, purpose);
+  const config::Run laid_out =
+      with_chosen_layout(inputs.run, gpu ? &*gpu : nullptr, resources, purpose);
   const MemoryPlan memory_plan = reserve_memory(laid_out, backend, resources, purpose);
   if (laid_out.parallel().SerializeAsString() != inputs.run.parallel().SerializeAsString())
     inputs.notices.push_back(concat("the job takes the layout ", settings_of(memory_plan.layout)));

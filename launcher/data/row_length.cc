@@ -18,11 +18,8 @@ std::string length_needed(int64_t inputs, int64_t length, const char* or_more) {
 
 int32_t context_of(const config::Model& model) {
   constexpr int32_t kLongestSequence = 1 << 20;
-  int32_t context = kLongestSequence;
-  for (const int32_t limit : {model.context_length(), model.attention().indexer().top_k()}) {
-    if (limit > 0) context = std::min(context, limit);
-  }
-  return context;
+  return model.context_length() > 0 ? std::min(kLongestSequence, model.context_length())
+                                    : kLongestSequence;
 }
 
 void check_row_fits(int64_t inputs, int64_t length, const char* or_more) {

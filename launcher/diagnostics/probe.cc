@@ -71,7 +71,7 @@ std::vector<double> weights_of_query(const ForwardHooks::CrossAttention& attenti
 Probe::Probe(const config::Run& run, const LocalModel& model, double sequences)
     : run_(run),
       world_(model.world()),
-      experts_(run.model().experts().count()),
+      experts_(router_outputs(run.model())),
       sequences_(sequences),
       router_sums_(model.group.layers() * sums_per_router()),
       similarities_(Tensor::zeros(model.store.device(), DType::kF64, {model.group.layers()})) {
@@ -160,8 +160,9 @@ Probe::Json Probe::router_figures(std::span<const double> sums) const {
   double spread = 0;
   int64_t dead = 0;
   for (const Range set : expert_sets(run_.model())) {
-    const auto own = std::span(load).subspan(set.begin, set.size());
-    const double mean = total_of(own) / static_cast<double>(set.size());
+    const auto own =
+        std::span(load).subspan(set.begin, set.size() - run_.model().experts().identity());
+    const double mean = total_of(own) / static_cast<double>(own.size());
     if (mean == 0) continue;
     spread = std::max(spread, (std::ranges::max(own) - std::ranges::min(own)) / mean);
     dead += std::ranges::count_if(own, [&](double rows) {

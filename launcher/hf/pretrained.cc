@@ -29,7 +29,8 @@ PretrainedWeights::PretrainedWeights(const config::Model& model) : model_(model)
   // Nor has it rows for new tokens.
   model_.set_vocabulary(std::min(model.vocabulary(), folder_.architecture().vocabulary()));
   std::vector<HfPiece> pieces = folder_.pieces_of(model_);
-  const std::string embedding = std::ranges::find(pieces, "embedding", &HfPiece::key)->tensors.front().name;
+  const std::string embedding =
+      std::ranges::find(pieces, "embedding", &HfPiece::key)->tensors.front().name;
   for (HfPiece& piece : pieces) {
     if (is_upcycled(model)) upcycle(piece);
     if (piece.mtp_layer >= 0 && !folder_.has_part_of_mtp_layer(piece.mtp_layer))

@@ -15,8 +15,7 @@ std::vector<float> read_rearranged(const WeightFiles::Source& source, int64_t wi
   if (!source.rows_there.empty()) {
     for (int64_t& row : there) row = source.rows_there[row];
   }
-  if (!source.is_transposed())
-    return source.weight->read_rows(source.first, width, there);
+  if (!source.is_transposed()) return source.weight->read_rows(source.first, width, there);
   const int64_t height = source.shape[source.shape.size() - 2];
   const int64_t within = source.first % (height * width);
   return source.weight->read_transposed(source.first - within + within / width, height,

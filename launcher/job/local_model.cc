@@ -1,6 +1,5 @@
 #include "launcher/job/local_model.h"
 
-#include "model/config/attention.h"
 #include "model/config/media_shape.h"
 #include "parallel/pipeline/pipeline.h"
 
@@ -147,8 +146,6 @@ Tensor LocalModel::states(const Batch& batch, ForwardHooks& hooks) const {
 }
 
 Tensor LocalModel::next_logits(const std::vector<Prompt>& fed, KvCache& cache) const {
-  check_attention_is_dense(decoder.settings(), cache.capacity,
-                           "the length of a prompt and its answer");
   require(fed.size() <= cache.lengths.size(), "generation: the cache has too few sequences");
   Batch batch;
   Pass pass{.store = &store, .experts = &group, .cache = &cache};

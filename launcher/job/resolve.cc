@@ -49,10 +49,12 @@ void check_upcycling(const config::Model& model, Notices& notices) {
   }
   notices.push_back(concat("upcycling: each of ", model.experts().count(),
                            " experts starts from the dense layer of ", model.pretrained()));
-  if (!model.router().renormalize() || model.router().capacity_factor() > 0) {
+  if (!model.router().renormalize() || model.router().capacity_factor() > 0 ||
+      model.experts().identity() > 0) {
     notices.emplace_back(
         "the upcycled model will not start at the dense model's loss, which needs "
-        "model.router.renormalize=true and no model.router.capacity_factor");
+        "model.router.renormalize=true and no model.router.capacity_factor or "
+        "model.experts.identity");
   }
 }
 
@@ -89,6 +91,21 @@ void resolve_mtp(config::Run& run) {
   if (run.loss().mtp() == 0 || run.model().mtp().layers() > 0) return;
   if (run.model().mtp().has_layers()) refuse("loss.mtp needs a model.mtp.layers above 0");
   run.mutable_model()->mutable_mtp()->set_layers(1);
+}
+
+void resolve_indexer_loss(config::Run& run) {
+  const config::Indexer& indexer = run.model().attention().indexer();
+  bool selects = false;
+  for (int layer = 0; layer < run.model().layers(); ++layer)
+    selects = selects || selecting_layer(run.model(), layer);
+  const bool is_needed = run.data().sequence_length() > indexer.top_k() && !is_on(run.lora());
+  if (!run.loss().has_indexer() && selects && (indexer.has_learns() ? indexer.learns() : is_needed))
+    run.mutable_loss()->set_indexer(1);
+  const bool learns = run.loss().indexer() > 0;
+  if (learns && !selects)
+    refuse("loss.indexer needs a layer that model.attention.indexer selects keys for");
+  if (learns || indexer.has_learns())
+    run.mutable_model()->mutable_attention()->mutable_indexer()->set_learns(learns);
 }
 
 void check_qk_clip(const config::Run& run) {
@@ -135,10 +152,8 @@ std::vector<std::string> resolve(config::Run& run) {
   check_limits(run);
   resolve_mtp(run);
   resolve_architecture(*run.mutable_model());
-  if (const config::Data& data = run.data();
-      data.has_sequence_length() || data.train_size() + data.validation_size() > 0)
-    check_attention_is_dense(run.model(), data.sequence_length(), "data.sequence_length");
   resolve_lora(run, notices);
+  resolve_indexer_loss(run);
   check_qk_clip(run);
   check_router_learns(run, notices);
   resolve_preferences(run);

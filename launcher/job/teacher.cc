@@ -61,7 +61,6 @@ StoredModel open_teacher(const World& world, config::Run& run) {
       refuse(run.loss().distill().teacher(), " has a vocabulary of ", model.vocabulary(),
              ", but the model's is ", run.model().vocabulary(), ". They must be the same");
     }
-    check_attention_is_dense(model, run.data().sequence_length(), "data.sequence_length");
   });
   std::string text;
   google::protobuf::TextFormat::Printer printer;

@@ -103,7 +103,8 @@ class LanguageLoss final : public Loss {
                               const LossTerm& term) const {
     const Head& head = teacher.decoder.head();
     Tape tape(false);
-    return {&head.language_weight(), head.language_inputs(tape, Var(states)).value, temperature_, term, head.language().cap};
+    return {&head.language_weight(), head.language_inputs(tape, Var(states)).value, temperature_,
+            term, head.language().cap};
   }
 
   bool under_dpo_;

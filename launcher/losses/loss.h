@@ -100,14 +100,15 @@ std::unique_ptr<Loss> language_loss(const config::Run& run);
 std::unique_ptr<Loss> dpo_loss(const config::Run& run);
 std::unique_ptr<Loss> mtp_loss(const config::Run& run);
 std::unique_ptr<Loss> router_loss(const config::Run& run);
+std::unique_ptr<Loss> indexer_loss(const config::Run& run);
 std::unique_ptr<Loss> classifier_loss(const config::Run& run);
 std::unique_ptr<Loss> action_loss(const config::Run& run);
 std::unique_ptr<Loss> contrastive_loss(const config::Run& run);
 
 inline Losses make_losses(const config::Run& run) {
   Losses losses;
-  for (const auto make : {language_loss, dpo_loss, mtp_loss, router_loss, classifier_loss,
-                          action_loss, contrastive_loss}) {
+  for (const auto make : {language_loss, dpo_loss, mtp_loss, router_loss, indexer_loss,
+                          classifier_loss, action_loss, contrastive_loss}) {
     if (auto loss = make(run)) losses.push_back(std::move(loss));
   }
   return losses;

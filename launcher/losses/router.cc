@@ -35,7 +35,7 @@ class RouterLoss final : public Loss {
     by_sequence_ = {totals[kBalance], totals[kImportance], totals[kZ]};
     if (scope_ == config::Loss::SEQUENCE || layers_ == 0) return;
     const auto zeros = [&](DType dtype) {
-      return Tensor::zeros(model.store.device(), dtype, {layers_, model_.experts().count()});
+      return Tensor::zeros(model.store.device(), dtype, {layers_, router_outputs(model_)});
     };
     pooled_ = {zeros(DType::kF64), zeros(DType::kF64), zeros(DType::kF32)};
     by_sequence_.balance = {.total = zeros(DType::kF64).elements({0, 1}), .weight = 0};

@@ -5,6 +5,9 @@
 
 namespace moiety {
 
+// Of a pipeline.
+int most_chunks(const config::Model& model);
+
 // Why they do not suit so many ranks. Empty if they do.
 std::string objection_to_axes(const config::Run& run, int ranks);
 

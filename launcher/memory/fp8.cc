@@ -35,7 +35,8 @@ void check_fp8(const config::Run& run, const Resources& ranks) {
     refuse("gpu.fp8 needs a GPU of compute capability 9.0, such as an H100. Set it to false");
   const ModelOutline outline(run.model(), run.lora());
   const auto [kernel, why] = grouping_of(run, outline.parameters, ranks.precision, {});
-  if (kernel != cuda::GroupedKernel::kHopper) refuse("gpu.fp8 needs Hopper's grouped GEMM, but ", why);
+  if (kernel != cuda::GroupedKernel::kHopper)
+    refuse("gpu.fp8 needs Hopper's grouped GEMM, but ", why);
   if (std::ranges::none_of(outline.parameters.all(), ops::suits_fp8)) {
     refuse("gpu.fp8 needs matrices that are not quantized and whose sizes are multiples of ",
            kFp8Block, ", but this model has none");

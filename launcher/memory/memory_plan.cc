@@ -267,7 +267,8 @@ MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Purpose p
   MemoryPlan plain = plan_with(std::max(1, run.parallel().virtual_stages()));
   const int stages = plain.layout.axes().pipeline;
   const int64_t share = divide_up(run.train().global_batch(), plain.layout.replicas());
-  if (stages == 1 || run.parallel().has_virtual_stages() || 4 * stages > run.model().layers() ||
+  if (stages == 1 || run.parallel().has_virtual_stages() ||
+      4 * stages > most_chunks(run.model()) - 2 ||
       divide_up(share, plain.micro_batch) >= kAmpleMicroBatches * stages)
     return plain;
   MemoryPlan interleaved = plan_with(2);

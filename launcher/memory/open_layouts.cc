@@ -36,7 +36,7 @@ std::vector<config::Run> open_layouts(config::Run run, const Resources& ranks, i
   std::vector<config::Run> layouts;
   settings.set_context(context);
   for (const int stages : choices_for(given.pipeline(), count / context,
-                                      std::min(kMostStages, run.model().layers()))) {
+                                      std::min(kMostStages, most_chunks(run.model()) - 2))) {
     settings.set_pipeline(stages);
     if (!objection_to_axes(run, count).empty()) continue;
     const int largest = std::clamp(run.model().experts().count(), 1, count / stages);

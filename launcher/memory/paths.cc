@@ -81,8 +81,8 @@ cuda::GroupedChoice grouping_of(const config::Run& run, const ParameterStore& we
                                 DType precision, const GpuKind& gpu) {
   cuda::GroupedChoice general = fast_paths_of(run.gpu()).grouping(gpu.capability, gpu.libraries);
   if (general.kernel == cuda::GroupedKernel::kNone) return general;
-  std::string own =
-      ops::grouped_gemm_obstacle(precision, routed_width(run.model()), run.model().experts().width());
+  std::string own = ops::grouped_gemm_obstacle(precision, routed_width(run.model()),
+                                               run.model().experts().width());
   for (const Parameter& weight : weights.all()) {
     if (own.empty() && weight.of_experts()) own = ops::grouped_gemm_obstacle(weight);
   }

@@ -83,7 +83,7 @@ std::string other_axes_as_text(const Axes& axes) {
 }
 
 config::Run with_chosen_layout(const config::Run& run, const config::Hardware* gpu,
-                                  const Resources& ranks, Purpose purpose) {
+                               const Resources& ranks, Purpose purpose) {
   const MemoryPlan plain = plan_memory(run, ranks, purpose);
   // Within a host, the plain layout is close to the fastest.
   const bool spans_hosts = gpu != nullptr && std::ranges::max(ranks.hosts) > 0;
@@ -95,9 +95,8 @@ config::Run with_chosen_layout(const config::Run& run, const config::Hardware* g
   rates.set_gpu(gpu != nullptr);
   const std::vector<Prediction> found = search(run, rates, ranks, purpose);
   if (found.empty() || !found.front().fits()) return run;
-  if (is_resident(plain) &&
-      predict_roughly(run, rates, ranks, plain, purpose.items).step_s() <
-          kSureGain * found.front().step_s())
+  if (is_resident(plain) && predict_roughly(run, rates, ranks, plain, purpose.items).step_s() <
+                                kSureGain * found.front().step_s())
     return run;
   return with_layout(run, found.front().layout);
 }

@@ -13,11 +13,11 @@ std::string settings_of(const ExpertLayout& layout);
 std::string other_axes_as_text(const Axes& axes);
 
 // What `train` does with the settings of `parallel` that are open. It keeps the plain layout if the
-// run then fits with all its experts on the device, unless GPUs on several hosts are predicted to be
-// much faster in another. Otherwise it takes the fastest. The choice follows from the arguments
+// run then fits with all its experts on the device, unless GPUs on several hosts are predicted to
+// be much faster in another. Otherwise it takes the fastest. The choice follows from the arguments
 // alone. `gpu` is null on the CPU.
 config::Run with_chosen_layout(const config::Run& run, const config::Hardware* gpu,
-                                  const Resources& ranks, Purpose purpose);
+                               const Resources& ranks, Purpose purpose);
 
 // One prediction for each useful `parallel.expert`, and for the best few layouts that also use a
 // pipeline, context parallelism or sharded weights. Those that fit come first, the fastest first.

@@ -26,10 +26,10 @@ const char* recompute_name(const Prediction& prediction) {
 
 struct PlanReport : PlanRequest {
   ModelOutline outline{run.model()};
-  Prediction configured =
-      predict(with_chosen_layout(run, hardware.gpu() ? &hardware : nullptr, resources_of(hardware, run, ranks),
-                                    Purpose::training().with(items)),
-              hardware, ranks, items);
+  Prediction configured = predict(
+      with_chosen_layout(run, hardware.gpu() ? &hardware : nullptr,
+                         resources_of(hardware, run, ranks), Purpose::training().with(items)),
+      hardware, ranks, items);
   std::vector<Prediction> layouts = rank_layouts(run, hardware, ranks, items);
   std::optional<int> fewest = hardware.gpu() ? fewest_ranks(run, hardware, items) : std::nullopt;
 

@@ -19,13 +19,19 @@ class LoadTally final : public ForwardHooks {
   void report(StepReport& report);
 
  private:
+  std::span<const double> real_rows(int64_t layer) {
+    return sums_[computed_.part(layer, layers_)].first(experts_);
+  }
+
   const ExpertGroup& group_;
   const World& world_;
   StepSums& sums_;
   int64_t layers_ = group_.layers();
   int64_t experts_ = group_.layout().experts();
-  Range chosen_ = sums_.reserve(layers_ * experts_);  // before dropping
-  Range computed_ = sums_.reserve(layers_ * experts_);
+  int64_t outputs_;  // of a router, with any identity experts
+  double top_k_;
+  Range chosen_ = sums_.reserve(layers_ * outputs_);  // before dropping
+  Range computed_ = sums_.reserve(layers_ * outputs_);
   Range by_rank_ = sums_.reserve(layers_ * world_.size());
   Range resident_ = sums_.reserve(1);           // the rows that resident experts served
   std::vector<std::vector<double>> slot_rows_;  // [layers, this rank's slots]

@@ -53,6 +53,13 @@ LossTerm Objective::diversity_term(int layer) {
   return ForwardHooks::diversity_term(layer);
 }
 
+LossTerm Objective::indexer_term() {
+  for (const auto& loss : losses_) {
+    if (LossTerm term = loss->indexer_term(); term.weight != 0) return term;
+  }
+  return ForwardHooks::indexer_term();
+}
+
 void Objective::add_losses(const Output& output) {
   const auto is_apart = [&](const auto& loss) {
     return model_.context_group && loss->reads_whole_sequences();

@@ -27,6 +27,10 @@ class Objective final : public ForwardHooks {
                     const std::vector<Span>& spans, const ops::AttentionOptions& options) override {
     if (clip_ != nullptr && !tape.recomputing()) clip_->measure(queries, qkv, spans, options);
   }
+  Tensor largest_logits(const Parameter& queries) override {
+    return clip_ == nullptr ? Tensor() : clip_->of_heads(queries);
+  }
+  LossTerm indexer_term() override;
   void on_routing(Tape& tape, const Pass& pass, const Routed& routed) override;
   void on_dispatch(const Tape& tape, int layer, const std::vector<int64_t>& slot_rows) override {
     load_.on_dispatch(tape, layer, slot_rows);

@@ -21,6 +21,7 @@ class QkClip {
                const ops::AttentionOptions& options) const;
   // Straight after the update. All ranks call this together.
   void apply(const World& world, ShardedOptimizer& optimizer, StepReport& report) const;
+  Tensor of_heads(const Parameter& queries) const { return largest_.slice(heads_.at(&queries)); }
 
  private:
   double limit_;

@@ -3,8 +3,7 @@
 namespace moiety {
 
 Sublayer::Sublayer(const SublayerSpec& spec, int layer, const Scope& scope)
-    : spec_(spec),
-      dropout_site_(2 * layer + spec.dropout_site) {
+    : spec_(spec), dropout_site_(2 * layer + spec.dropout_site) {
   if (spec.norms_input) norm_.emplace(spec.norm, spec.norm_prefix + "norm", scope);
   if (spec.placement == config::Norm::SANDWICH) {
     output_norm_ =
@@ -25,16 +24,17 @@ void Sublayer::forward(Tape& tape, const Pass& pass, ResidualStream& hidden) con
   const bool pre_norm = !post_norm && norm_;
   if (!pre_norm) hidden = ResidualStream(hidden.total(tape));
   const Var x = pre_norm ? norm_->forward(tape, pass, hidden.read()) : hidden.read().sum;
-  hidden.add(module_->forward(tape, pass, x),
-             [this, post_norm, &tape, &pass](ops::Residual& residual, Var y) {
-               if (output_norm_) y = output_norm_->forward(tape, pass, y);
-               if (spec_.dropout > 0 && pass.dropout_keys.defined())
-                 y = ops::dropout(tape, y, spec_.dropout, pass.dropout_keys, dropout_site_);
-               residual.branch = ops::scale(tape, y, spec_.output_scale);
-               if (post_norm) residual = {norm_->forward(tape, pass, residual)};
-               if (scale_ == nullptr) return;
-               residual = {ops::scale(tape, post_norm ? residual.sum : ops::add(tape, residual.sum, residual.branch), *scale_)};
-             });
+  hidden.add(module_->forward(tape, pass, x), [this, post_norm, &tape, &pass](
+                                                  ops::Residual& residual, Var y) {
+    if (output_norm_) y = output_norm_->forward(tape, pass, y);
+    if (spec_.dropout > 0 && pass.dropout_keys.defined())
+      y = ops::dropout(tape, y, spec_.dropout, pass.dropout_keys, dropout_site_);
+    residual.branch = ops::scale(tape, y, spec_.output_scale);
+    if (post_norm) residual = {norm_->forward(tape, pass, residual)};
+    if (scale_ == nullptr) return;
+    residual = {ops::scale(
+        tape, post_norm ? residual.sum : ops::add(tape, residual.sum, residual.branch), *scale_)};
+  });
 }
 
 Cost Sublayer::cost(const Workload& work) const {

@@ -13,8 +13,10 @@ RopeSpec rope_of(const config::Model& model, int layer) {
   const config::Attention& settings = model.attention();
   const config::FullAttention& own =
       window_of(model, layer) == 0 ? settings.full() : config::FullAttention::default_instance();
-  const int64_t size = settings.has_rope_size() ? settings.rope_size() : heads_of(model, layer).size;
-  RopeSpec rope = rope_spec(size, own.has_rope_theta() ? own.rope_theta() : settings.rope_theta(), settings.rope_scaling());
+  const int64_t size =
+      settings.has_rope_size() ? settings.rope_size() : heads_of(model, layer).size;
+  RopeSpec rope = rope_spec(size, own.has_rope_theta() ? own.rope_theta() : settings.rope_theta(),
+                            settings.rope_scaling());
   const auto turning = static_cast<int64_t>(own.turning_share() * real(size) / 2);
   std::fill(rope.frequencies.begin() + turning, rope.frequencies.end(), 0);
   return rope;
@@ -39,25 +41,31 @@ ModuleSpec attention_spec(const config::Model& model, int layer) {
   const float scale =
       settings.has_scale() ? static_cast<float>(settings.scale()) : ops::softmax_scale(heads.size);
   if (!is_latent(model)) {
-    return SelfAttentionSpec{.width = model.width(),
-                             .heads = heads,
-                             .scale = scale,
-                             .window = window_of(model, layer),
-                             .rope = settings.rope() ? std::optional(rope_of(model, layer)) : std::nullopt,
-                             .qk_norm = settings.qk_norm(),
-                             .epsilon = model.norm_epsilon(),
-                             .qkv_bias = bias_if(settings.qkv_bias()),
-                             .output_bias = bias_if(settings.output_bias()),
-                             .modality_bias = settings.modality_bias(),
-                             .sinks = settings.sinks(),
-                             .zero_centered = model.norm().zero_centered(),
-                             .output_gate = settings.output_gate(),
-                             .value_norm = settings.value_norm(),
-                             .values_from_keys = window_of(model, layer) == 0 && settings.full().values_from_keys()};
+    return SelfAttentionSpec{
+        .width = model.width(),
+        .heads = heads,
+        .scale = scale,
+        .window = window_of(model, layer),
+        .rope = settings.rope() ? std::optional(rope_of(model, layer)) : std::nullopt,
+        .qk_norm = settings.qk_norm(),
+        .epsilon = model.norm_epsilon(),
+        .qkv_bias = bias_if(settings.qkv_bias()),
+        .output_bias = bias_if(settings.output_bias()),
+        .modality_bias = settings.modality_bias(),
+        .sinks = settings.sinks(),
+        .zero_centered = model.norm().zero_centered(),
+        .output_gate = settings.output_gate(),
+        .value_norm = settings.value_norm(),
+        .values_from_keys = window_of(model, layer) == 0 && settings.full().values_from_keys()};
   }
   const double magnitude =
       yarn_magnitude(settings.rope_scaling(), settings.rope_scaling().mscale_all_dim());
   const config::Indexer& indexer = settings.indexer();
+  const std::optional<int> source = selecting_layer(model, layer);
+  std::optional<IndexerSpec> own;
+  if (has_indexer(model, layer))
+    own = {indexer.heads(), indexer.head_size(), has_paired_indexer(model),
+           source && indexer.learns()};
   return LatentAttentionSpec{
       .width = model.width(),
       .heads = heads,
@@ -68,7 +76,8 @@ ModuleSpec attention_spec(const config::Model& model, int layer) {
       .rope = rope_of(model, layer),
       .latent_bias = bias_if(settings.qkv_bias()),
       .output_bias = bias_if(settings.output_bias()),
-      .indexer = {has_indexer(model, layer) ? indexer.heads() : 0, 1, indexer.head_size()}};
+      .top_k = source ? indexer.top_k() : 0,
+      .indexer = own};
 }
 
 MlpSpec mlp_spec(const config::Model& model, int64_t width, int64_t inner_width,
@@ -105,7 +114,9 @@ MoeSpec moe_spec(const config::Model& model) {
   MoeSpec spec{
       .width = model.width(),
       .router = {.experts = experts.count(),
+                 .identity = experts.identity(),
                  .top_k = router.top_k(),
+                 .budget = experts_per_token(model),
                  .by_sigmoid = router.scoring() == config::Router::SIGMOID,
                  .renormalize = router.renormalize(),
                  .groups = router.groups(),

@@ -14,8 +14,8 @@
 
 namespace moiety {
 
-using ModuleSpec =
-    std::variant<SelfAttentionSpec, LatentAttentionSpec, CrossAttentionSpec, RecurrenceSpec, MlpSpec, MoeSpec>;
+using ModuleSpec = std::variant<SelfAttentionSpec, LatentAttentionSpec, CrossAttentionSpec,
+                                RecurrenceSpec, MlpSpec, MoeSpec>;
 
 // A module, and how it joins the residual stream.
 struct SublayerSpec {
@@ -27,8 +27,8 @@ struct SublayerSpec {
   bool shares_norm = false;  // between the two sides of a sandwich
   double output_scale = 1;
   double dropout = 0;
-  int dropout_site = 0;  // 0 or 1, so that a layer's two sublayers drop different elements
-  bool norms_input = true;  // false if the module does that itself
+  int dropout_site = 0;        // 0 or 1, so that a layer's two sublayers drop different elements
+  bool norms_input = true;     // false if the module does that itself
   bool scales_stream = false;  // whether a stored number then multiplies the residual stream
 
   bool operator==(const SublayerSpec&) const = default;

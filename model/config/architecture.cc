@@ -20,7 +20,8 @@ void check_lone_sublayers(const config::Model& model) {
   check_layers(model, model.only_mixer_layers(), "model.only_mixer_layers");
   check_layers(model, model.only_feed_forward_layers(), "model.only_feed_forward_layers");
   for (int layer = 0; layer < model.layers(); ++layer) {
-    if (!has_mixer(model, layer) && (is_recurrent(model, layer) || !has_feed_forward(model, layer))) {
+    if (!has_mixer(model, layer) &&
+        (is_recurrent(model, layer) || !has_feed_forward(model, layer))) {
       refuse("layer ", layer, " is in model.only_feed_forward_layers, and also in model.",
              is_recurrent(model, layer) ? "recurrence.layers" : "only_mixer_layers");
     }
@@ -38,8 +39,12 @@ void resolve_experts(config::Model& model) {
   if (experts.shared_gate() && experts.shared_width() == 0) {
     refuse("model.experts.shared_gate needs a model.experts.shared_width above 0");
   }
-  if (experts.own_norms() && (experts.shared_width() == 0 || model.norm().placement() == config::Norm::POST || model.norm().shared()))
-    refuse("model.experts.own_norms needs shared experts, and a norm before each sublayer that it does not share");
+  if (experts.own_norms() &&
+      (experts.shared_width() == 0 || model.norm().placement() == config::Norm::POST ||
+       model.norm().shared()))
+    refuse(
+        "model.experts.own_norms needs shared experts, and a norm before each sublayer that it "
+        "does not share");
   if (!router.has_renormalize()) router.set_renormalize(router.top_k() > 1);
   if (!router.has_selection_bias()) router.set_selection_bias(router.bias_rate() > 0);
   if (!router.selection_bias() && router.bias_rate() > 0) {
@@ -113,6 +118,8 @@ void clear_origin_and_training(config::Model& model) {
   model.clear_padding_token();
   model.clear_context_length();
   model.mutable_router()->clear_bias_rate();
+  model.mutable_router()->clear_budget();
+  if (model.attention().has_indexer()) model.mutable_attention()->mutable_indexer()->clear_learns();
   model.mutable_heads()->clear_contrastive_temperature();
 }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "absl/algorithm/container.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "model/config/architecture.h"
+#include "model/config/recurrence.h"
 #include "runtime/base/error.h"
 
 namespace moiety {
@@ -47,7 +50,7 @@ void resolve_latent(config::Model& model) {
         {!attention.rope(), "rope=false"},
         {attention.output_gate(), "output_gate"},
         {attention.value_norm(), "value_norm"},
-        {attention.full().ByteSizeLong() > 0, "full"},
+        {!has_only_defaults(attention.full()), "full"},
         {attention.modality_bias(), "modality_bias"}}) {
     if (is_set) refuse("latent attention cannot have model.attention.", field);
   }
@@ -64,10 +67,11 @@ void resolve_latent(config::Model& model) {
 void check_full_attention(const config::Attention& attention) {
   const config::FullAttention& full = attention.full();
   if (full.has_kv_heads() && attention.heads() % full.kv_heads() != 0) {
-    refuse("model.attention.full.kv_heads (", full.kv_heads(), ") must divide model.attention.heads (",
-           attention.heads(), ")");
+    refuse("model.attention.full.kv_heads (", full.kv_heads(),
+           ") must divide model.attention.heads (", attention.heads(), ")");
   }
-  if (full.has_head_size() && (full.head_size() % 2 != 0 || attention.rope_size() > full.head_size()))
+  if (full.has_head_size() &&
+      (full.head_size() % 2 != 0 || attention.rope_size() > full.head_size()))
     refuse("model.attention.full.head_size must be even, and at least model.attention.rope_size");
 }
 
@@ -85,6 +89,12 @@ void check_rope_size(const config::Model& model) {
 }
 
 }  // namespace
+
+bool has_only_defaults(const google::protobuf::Message& settings) {
+  const auto* defaults =
+      settings.GetReflection()->GetMessageFactory()->GetPrototype(settings.GetDescriptor());
+  return google::protobuf::util::MessageDifferencer::Equivalent(settings, *defaults);
+}
 
 void check_layers(const config::Model& model,
                   const google::protobuf::RepeatedField<int32_t>& layers, const char* field) {
@@ -150,12 +160,20 @@ bool has_indexer(const config::Model& model, int layer) {
   return indexer.top_k() > 0 && !absl::c_linear_search(indexer.shared_layers(), layer);
 }
 
-void check_attention_is_dense(const config::Model& model, int64_t length, const std::string& what) {
-  const int top_k = model.attention().indexer().top_k();
-  if (top_k == 0 || length <= top_k) return;
-  refuse(what, " is ", length, ", but past ", top_k,
-         " tokens (model.attention.indexer.top_k) this model's attention is sparse, which moiety "
-         "does not implement");
+std::optional<int> selecting_layer(const config::Model& model, int layer) {
+  const auto is_global = [&](int each) {
+    return has_mixer(model, each) && !is_recurrent(model, each) && window_of(model, each) == 0;
+  };
+  if (model.attention().indexer().top_k() == 0 || !is_global(layer)) return {};
+  for (; layer >= 0; --layer) {
+    if (is_global(layer) && has_indexer(model, layer)) return layer;
+  }
+  return {};
+}
+
+bool has_paired_indexer(const config::Model& model) {
+  return model.has_family() ? model.family() == "glm_moe_dsa"
+                            : !model.attention().indexer().shared_layers().empty();
 }
 
 }  // namespace moiety

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "model/config/architecture.pb.h"
 #include "runtime/base/attention_shape.h"
 
@@ -7,6 +9,8 @@ namespace moiety {
 
 // Fills in `model.attention`, and refuses an impossible one.
 void resolve_attention(config::Model& model);
+
+bool has_only_defaults(const google::protobuf::Message& settings);
 
 // Refuses a layer in the list `field` that the model lacks.
 void check_layers(const config::Model& model,
@@ -22,8 +26,9 @@ Heads heads_of(const config::Model& model, int layer);
 int64_t rope_size_of(const config::Model& model);
 int64_t window_of(const config::Model& model, int layer);
 bool has_indexer(const config::Model& model, int layer);
-
-// Refuses a sequence in which an indexer would leave keys out. `what` names its length.
-void check_attention_is_dense(const config::Model& model, int64_t length, const std::string& what);
+// The layer whose indexer selects this one's keys, if any does.
+std::optional<int> selecting_layer(const config::Model& model, int layer);
+// Whether the indexer's RoPE turns neighbours, as in GLM-5, which alone has shared layers.
+bool has_paired_indexer(const config::Model& model);
 
 }  // namespace moiety

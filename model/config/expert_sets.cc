@@ -68,9 +68,44 @@ void check_expert_groups(const config::Model& model) {
   }
 }
 
+void check_identity_experts(const config::Model& model) {
+  const config::Router& router = model.router();
+  const int identity = model.experts().identity();
+  if (identity == 0) {
+    if (router.has_budget()) refuse("model.router.budget needs a model.experts.identity above 0");
+    return;
+  }
+  for (const auto& [is_set, field] : {std::pair(model.experts().count() == 0, "experts.count=0"),
+                                      {reserved_total(model) > 0, "experts.reserved"},
+                                      {router.groups() > 1, "router.groups"},
+                                      {router.capacity_factor() > 0, "router.capacity_factor"}}) {
+    if (is_set) refuse("identity experts cannot have model.", field);
+  }
+  if (router.has_budget() && !router.selection_bias())
+    refuse("model.router.budget needs model.router.selection_bias");
+  if (const int fewest = std::max(0, router.top_k() - identity);
+      experts_per_token(model) <= fewest || experts_per_token(model) >= router.top_k()) {
+    refuse("model.router.budget must lie between ", fewest, " and ", router.top_k(),
+           ", the fewest and the most real experts that a token can choose");
+  }
+}
+
 }  // namespace
 
+int router_outputs(const config::Model& model) {
+  return model.experts().count() + model.experts().identity();
+}
+
+double experts_per_token(const config::Model& model) {
+  const config::Router& router = model.router();
+  if (model.experts().identity() == 0) return router.top_k();
+  return router.has_budget()
+             ? router.budget()
+             : 1.0 * router.top_k() * model.experts().count() / router_outputs(model);
+}
+
 void check_expert_sets(const config::Model& model) {
+  check_identity_experts(model);
   if (reserved_total(model) > 0) check_reserved_experts(model);
   if (model.experts().count() > 0) check_expert_groups(model);
 }
@@ -94,7 +129,7 @@ std::vector<Range> expert_sets(const config::Model& model) {
     if (count > 0) sets.push_back({next, next + count});
     next += count;
   }
-  if (next < model.experts().count()) sets.push_back({next, model.experts().count()});
+  if (next < router_outputs(model)) sets.push_back({next, router_outputs(model)});
   return sets;
 }
 

@@ -16,4 +16,9 @@ std::vector<Range> experts_by_modality(const config::Model& model);
 // The sets inside which load is balanced. They hold each expert once.
 std::vector<Range> expert_sets(const config::Model& model);
 
+// The real experts, and after them the identity experts.
+int router_outputs(const config::Model& model);
+// The real ones, on average.
+double experts_per_token(const config::Model& model);
+
 }  // namespace moiety

@@ -9,7 +9,7 @@ namespace moiety {
 void resolve_recurrence(config::Model& model) {
   if (model.recurrence().layers().empty()) {
     // A Hugging Face model may have been cut to layers without one.
-    if (model.recurrence().ByteSizeLong() > 0 && !model.has_family())
+    if (!has_only_defaults(model.recurrence()) && !model.has_family())
       refuse("model.recurrence needs model.recurrence.layers");
     return model.clear_recurrence();
   }
@@ -21,8 +21,8 @@ void resolve_recurrence(config::Model& model) {
   if (!own.has_key_size()) own.set_key_size(own.head_size());
   if (!own.has_convolution_bias()) own.set_convolution_bias(is_mamba);
   if (own.heads() % own.key_heads() != 0) {
-    refuse("model.recurrence.key_heads (", own.key_heads(), ") must divide model.recurrence.heads (",
-           own.heads(), ")");
+    refuse("model.recurrence.key_heads (", own.key_heads(),
+           ") must divide model.recurrence.heads (", own.heads(), ")");
   }
   if (own.bias() && !is_mamba) refuse("model.recurrence.bias needs model.recurrence.kind=MAMBA2");
   if (own.has_most_step() && own.most_step() < own.least_step())

@@ -1,5 +1,7 @@
 #include "model/decoder/decoder.h"
 
+#include "model/config/expert_sets.h"
+
 namespace moiety {
 namespace {
 
@@ -109,7 +111,9 @@ void Decoder::update_selection_bias(std::span<const double> chosen) const {
 int64_t ModelOutline::untrained_size() const {
   int64_t size = 0;
   for (const Parameter& parameter : parameters.all()) {
-    if (!parameter.trained && !parameter.name.ends_with("selection_bias"))
+    // transformers does not count its buffers.
+    if (!parameter.trained && !parameter.name.ends_with("selection_bias") &&
+        !parameter.name.ends_with(".scale"))
       size += parameter.global_size();
   }
   return size;
@@ -122,7 +126,8 @@ int64_t ModelOutline::total_size() const {
          expert_size() * decoder.settings().experts().count();
 }
 int64_t ModelOutline::active_size() const {
-  return replicated_size() + untrained_size() + expert_size() * decoder.settings().router().top_k();
+  return replicated_size() + untrained_size() +
+         std::llround(real(expert_size()) * experts_per_token(decoder.settings()));
 }
 
 }  // namespace moiety

@@ -66,11 +66,12 @@ Cost Head::cost(const Workload& work) const {
   // The rows that have targets, their gradient, and both again if they are scaled.
   const double states = work.tokens() * work.bytes(width_) * (logit_scale_ == 1 ? 2 : 4);
   // Traffic: logits are written, read and overwritten by their gradient, which two GEMMs read.
-  return {.flops = language_ == nullptr ? 0 : 2 * work.tokens() * real(words * width_),
-          .traffic = work.tokens() * 5 * real(words),
-          .scratch = std::max(rows * (copies * work.bytes(padded_width(words, work.tiling)) + kWord),
-                              for_accuracy) +
-                     states + work.other_half_in_flight()};
+  return {
+      .flops = language_ == nullptr ? 0 : 2 * work.tokens() * real(words * width_),
+      .traffic = work.tokens() * 5 * real(words),
+      .scratch = std::max(rows * (copies * work.bytes(padded_width(words, work.tiling)) + kWord),
+                          for_accuracy) +
+                 states + work.other_half_in_flight()};
 }
 
 }  // namespace moiety

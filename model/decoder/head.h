@@ -20,7 +20,8 @@ class Head {
   int unit() const { return unit_; }
   const Norm& norm() const { return norm_; }
 
-  // The logits are language_inputs(states) · language_weight()ᵀ, under any cap. Losses never hold them all.
+  // The logits are language_inputs(states) · language_weight()ᵀ, under any cap. Losses never hold
+  // them all.
   Var language_inputs(Tape& tape, const Var& states) const {
     return ops::scale(tape, states, logit_scale_);
   }

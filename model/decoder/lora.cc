@@ -22,8 +22,12 @@ bool is_one_module(const Parameter& weight, const config::Model& model) {
 }
 
 // Null if no target matches.
-const config::LoraTarget* target_of(const AdapterSite& site, const config::Lora& lora) {
-  if (lora.targets().empty()) return &config::LoraTarget::default_instance();
+const config::LoraTarget* target_of(const AdapterSite& site, const config::Model& model,
+                                    const config::Lora& lora) {
+  const bool peft_refuses =
+      model.family() == "nemotron_h" && site.name.ends_with(".recurrence.output");
+  if (lora.targets().empty())
+    return peft_refuses ? nullptr : &config::LoraTarget::default_instance();
   for (const config::LoraTarget& target : lora.targets()) {
     if (any_matches_part(target.match(), site.name)) return &target;
   }
@@ -68,8 +72,9 @@ bool is_of_adapter(const Parameter& parameter) {
 }
 
 bool is_projection(const Parameter& parameter) {
-  constexpr std::array kParts{"layers.*.attention", "layers.*.dense", "layers.*.experts",
-                              "layers.*.shared.up", "layers.*.shared.down", "layers.*.recurrence", "layers.*.latent"};
+  constexpr std::array kParts{"layers.*.attention", "layers.*.dense",       "layers.*.experts",
+                              "layers.*.shared.up", "layers.*.shared.down", "layers.*.recurrence",
+                              "layers.*.latent"};
   return parameter.shape.size() == 2 && !parameter.always_fp32 && !is_of_adapter(parameter) &&
          any_matches_part(kParts, parameter.name);
 }
@@ -78,7 +83,8 @@ std::vector<AdapterSite> adapter_sites(const Parameter& weight, const config::Mo
                                        const config::Lora& lora) {
   if (!is_projection(weight) || weight.unit > model.layers()) return {};
   if (weight.parts.empty() || weight.of_experts() ||
-      (lora.joint_shared_up() && weight.name.ends_with(".shared.up")) || is_one_module(weight, model))
+      (lora.joint_shared_up() && weight.name.ends_with(".shared.up")) ||
+      is_one_module(weight, model))
     return {{weight.name, &weight, {0, weight.shape[0]}}};
   const std::string scope = weight.name.substr(0, weight.name.rfind('.') + 1);
   std::vector<AdapterSite> sites;
@@ -104,7 +110,7 @@ void apply_lora(const config::Model& model, const config::Lora& lora, ParameterS
     if (is_projection(weight) && !any_matches_part(lora.unquantized(), weight.name))
       weight.quantization = quantization_of(lora.quantization());
     for (const AdapterSite& site : adapter_sites(weight, model, lora)) {
-      if (const config::LoraTarget* target = target_of(site, lora))
+      if (const config::LoraTarget* target = target_of(site, model, lora))
         weight.adapters.push_back(declare_adapter(site, *target, lora, store));
     }
   }

@@ -251,7 +251,8 @@ std::string write_hf_config(const config::Model& model, const HfFamily& family,
   if (!model.router().has_top_groups())
     spelled_out.mutable_router()->set_top_groups(model.router().groups());
   for (const HfField& row : fields_of(family)) {
-    if (model.has_recurrence() || !std::string_view(row.path).starts_with("recurrence."))
+    if (!model.recurrence().layers().empty() ||
+        !std::string_view(row.path).starts_with("recurrence."))
       values[row.key] = value_of(row, spelled_out);
   }
   values.update(describe_tokens(model));

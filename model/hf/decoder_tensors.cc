@@ -49,7 +49,8 @@ constexpr const char* kAdditions =
 void declare_fullest_moe(const config::Model& model, const Scope& scope) {
   MoeSpec spec = moe_spec(model);
   spec.router.selection_bias = spec.shared_gate = true;
-  if (!spec.shared) spec.shared = {.width = model.width(), .inner_width = 0, .gated = model.gated()};
+  if (!spec.shared)
+    spec.shared = {.width = model.width(), .inner_width = 0, .gated = model.gated()};
   const Moe moe(spec, scope);
 }
 

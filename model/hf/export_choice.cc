@@ -63,7 +63,8 @@ config::Model essence_of(const config::Model& model) {
     if (!has_mixer(model, layer)) essence.add_only_feed_forward_layers(layer);
   }
   if (essence.recurrence().layers().empty()) essence.clear_recurrence();
-  if (attention.full().kv_heads() == attention.kv_heads()) attention.mutable_full()->clear_kv_heads();
+  if (attention.full().kv_heads() == attention.kv_heads())
+    attention.mutable_full()->clear_kv_heads();
   if (!attention.rope()) {
     attention.clear_rope_theta();
     attention.clear_rope_size();
@@ -115,6 +116,10 @@ Obstacles lost_in(const std::string& config, const config::Model& model) {
   }
   // A bias of zeros stands for none.
   if (!model.router().selection_bias()) held.mutable_router()->set_selection_bias(false);
+  Obstacles obstacles;
+  if (held.attention().indexer().top_k() > 0 &&
+      has_paired_indexer(held) != has_paired_indexer(model))
+    obstacles.emplace_back("the indexer's kind of RoPE");
   config::Model wanted = essence_of(model);
   held = essence_of(held);
   // A family may spell out the scale that others take for granted.
@@ -127,7 +132,6 @@ Obstacles lost_in(const std::string& config, const config::Model& model) {
     wanted.mutable_dense()->clear_width();
     held.mutable_dense()->clear_width();
   }
-  Obstacles obstacles;
   list_differences(wanted, held, "model.", obstacles);
   return obstacles;
 }
@@ -190,10 +194,11 @@ struct Candidate {
 std::vector<Candidate> candidates_for(const config::Model& model) {
   std::vector<Candidate> candidates;
   const bool has_experts = moe_layer_count(essence_of(model)) > 0;
+  const bool recurs = !model.recurrence().layers().empty();
   for (const HfFamily& family : hf_families()) {
     const bool is_own = family.name == model.family();
-    if ((family.has_experts() != has_experts && !(family.may_be_dense && (is_own || model.has_recurrence()))) ||
-        (!is_own && (family.only_own_models || (family.has_recurrence && !model.has_recurrence()))) ||
+    if ((family.has_experts() != has_experts && !(family.may_be_dense && (is_own || recurs))) ||
+        (!is_own && (family.only_own_models || (family.has_recurrence && !recurs))) ||
         (family.has_latent_attention() && !is_latent(model)) ||
         (family.has_indexer() && model.attention().indexer().top_k() == 0)) {
       continue;
@@ -292,8 +297,9 @@ void check_mtp(const config::Model& model, ExportChoice& choice) {
   const bool holds_some = family.has_mtp() && !family.mtp.only_carried;
   choice.drops_mtp = !holds_some || !obstacles.empty();
   if (!choice.drops_mtp) return;
-  add_note(choice, concat("the export leaves out the MTP layers, since ", family.name,
-                          holds_some ? " cannot hold " + either_of(obstacles) : " has none like them"));
+  add_note(choice,
+           concat("the export leaves out the MTP layers, since ", family.name,
+                  holds_some ? " cannot hold " + either_of(obstacles) : " has none like them"));
 }
 
 }  // namespace

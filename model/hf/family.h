@@ -75,7 +75,8 @@ struct HfMtp {
       };
   bool copies_embeddings = true;  // whether each has the embedding and the head once more
   int most_layers = 16;
-  bool only_carried = false;  // whether they are unlike ours, and so can be passed on but not trained
+  bool only_carried =
+      false;  // whether they are unlike ours, and so can be passed on but not trained
 };
 
 // Keys have the names that most families use, except in `write`.
@@ -97,7 +98,7 @@ struct HfFamily {
   void (*write)(const config::Model&, nlohmann::json& file) = nullptr;
   // Whether a layer has a window, by `max_window_layers`, if there are no `layer_types`.
   bool (*slides)(int layer, int boundary) = [](int layer, int first) { return layer >= first; };
-  std::vector<HfName> tensors = {};  // tried before the usual ones in decoder_tensors.cc
+  std::vector<HfName> tensors = {};      // tried before the usual ones in decoder_tensors.cc
   const char* stored_prefix = "model.";  // that its published files have in place of "model."
   // Parameters of an MoE layer that its files hold even if the model has no use for them.
   std::vector<std::string> always_has = {};

@@ -24,8 +24,8 @@ void read_recurrent_layers(const HfSettings& settings, const std::function<bool(
   }
 }
 
-void write_recurrent_layers(const config::Model& model, const char* recurrent, const char* attention,
-                            nlohmann::json& file) {
+void write_recurrent_layers(const config::Model& model, const char* recurrent,
+                            const char* attention, nlohmann::json& file) {
   nlohmann::json& types = file["layer_types"] = nlohmann::json::array();
   for (int layer = 0; layer < model.layers(); ++layer)
     types.push_back(is_recurrent(model, layer) ? recurrent : attention);
@@ -40,7 +40,8 @@ void read_step_limits(const HfSettings& settings, config::Model& model) {
     settings.refuse_value("time_step_limit");
   }
   model.mutable_recurrence()->set_least_step(limits[0]);
-  if (limits[1].is_number() && limits[1] < 1e30) model.mutable_recurrence()->set_most_step(limits[1]);
+  if (limits[1].is_number() && limits[1] < 1e30)
+    model.mutable_recurrence()->set_most_step(limits[1]);
 }
 
 void write_step_limits(const config::Model& model, nlohmann::json& file) {

@@ -12,8 +12,8 @@ std::vector<std::string> read_layer_types(const HfSettings& settings);
 // layers that `layer_types` lacks.
 void read_recurrent_layers(const HfSettings& settings, const std::function<bool(int)>& is_recurrent,
                            config::Model& model);
-void write_recurrent_layers(const config::Model& model, const char* recurrent, const char* attention,
-                            nlohmann::json& file);
+void write_recurrent_layers(const config::Model& model, const char* recurrent,
+                            const char* attention, nlohmann::json& file);
 
 // Mamba's `time_step_limit`.
 void read_step_limits(const HfSettings& settings, config::Model& model);

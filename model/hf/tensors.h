@@ -47,7 +47,9 @@ struct HfTensor {
   std::vector<int64_t> rows_there = {};  // for each of our rows, if they are in another order
 
   Shape stored_shape() const;
-  bool is_transposed() const { return layout == HfLayout::kTransposed || layout == HfLayout::kDepthwise; }
+  bool is_transposed() const {
+    return layout == HfLayout::kTransposed || layout == HfLayout::kDepthwise;
+  }
   bool is_rearranged() const { return is_transposed() || !rows_there.empty(); }
   // Of those of our `elements` that it holds.
   std::vector<Run> runs(Range elements) const;

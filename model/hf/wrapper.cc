@@ -35,7 +35,8 @@ HfWrapper gemma4() {
           .family = "gemma4_text",
           .ties_by_default = true,
           .prefixes = {{"model.", {"model.language_model."}}},
-          .towers = {"model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio."}};
+          .towers = {"model.vision_tower.", "model.embed_vision.", "model.audio_tower.",
+                     "model.embed_audio."}};
 }
 
 HfWrapper kimi_k25() {

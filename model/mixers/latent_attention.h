@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "model/nn/linear.h"
+#include "model/mixers/indexer.h"
 #include "model/nn/module.h"
 #include "model/nn/norm.h"
 
@@ -18,12 +18,13 @@ struct LatentAttentionSpec {
   int64_t window;
   RopeSpec rope;
   Bias latent_bias, output_bias;
-  Heads indexer = {};  // no queries if it has none
+  int64_t top_k = 0;  // of the keys that a query sees, if an indexer selects them
+  std::optional<IndexerSpec> indexer = {};  // without one, it takes the last one's selection
 
   bool operator==(const LatentAttentionSpec&) const = default;
 };
 
-// Multi-head latent attention (MLA), from DeepSeek-V2.
+// Multi-head latent attention (MLA), from DeepSeek-V2, and V3.2's sparse attention.
 class LatentAttention final : public Module {
  public:
   LatentAttention(const LatentAttentionSpec& spec, const Scope& scope);
@@ -35,7 +36,10 @@ class LatentAttention final : public Module {
   int64_t unrotated() const { return spec_.heads.size - spec_.rope.size(); }
   int64_t cache_width() const { return spec_.kv_rank + spec_.rope.size(); }
   ops::AttentionOptions options() const { return {.window = spec_.window, .scale = spec_.scale}; }
-  void declare_indexer(const Scope& scope) const;
+  bool is_sparse(const Pass& pass) const;
+  Var attend_sparsely(Tape& tape, const Pass& pass, const Var& queries, const Var& latents,
+                      const ops::IndexInputs& index) const;
+  Cost sparse_cost(const Workload& work) const;
   Var attend_in_latent_space(const Tensor& queries, const Tensor& cache,
                              const std::vector<Span>& spans) const;
 
@@ -47,6 +51,7 @@ class LatentAttention final : public Module {
   Norm kv_norm_;
   Linear kv_up_;  // for each head, its key's unrotated part and its value
   Linear output_;
+  std::optional<Indexer> indexer_;
   std::shared_ptr<const Rope> rope_;
 };
 

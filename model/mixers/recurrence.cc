@@ -8,13 +8,16 @@ namespace {
 Linear declare_input(const RecurrenceSpec& spec, const Scope& scope) {
   const ops::RecurrentHeads& heads = spec.heads;
   if (spec.delta_rule)
-    return Linear::fused(scope, "qkvz", {{"qkv", heads.channels()}, {"z", heads.value_width()}}, spec.width);
-  return {scope, "input", heads.value_width() + heads.channels() + heads.values, spec.width, spec.bias};
+    return Linear::fused(scope, "qkvz", {{"qkv", heads.channels()}, {"z", heads.value_width()}},
+                         spec.width);
+  return {scope, "input", heads.value_width() + heads.channels() + heads.values, spec.width,
+          spec.bias};
 }
 
 std::optional<Linear> declare_gates(const RecurrenceSpec& spec, const Scope& scope) {
   if (!spec.delta_rule) return {};
-  return Linear::fused(scope, "ba", {{"b", spec.heads.values}, {"a", spec.heads.values}}, spec.width);
+  return Linear::fused(scope, "ba", {{"b", spec.heads.values}, {"a", spec.heads.values}},
+                       spec.width);
 }
 
 // As in Mamba-2, steps start between 0.001 and 0.1, and rates between 1 and 16.
@@ -23,12 +26,14 @@ ops::RecurrenceWeights declare_weights(const RecurrenceSpec& spec, const Scope& 
   const double tap = 1 / std::sqrt(real(spec.taps));
   const int64_t keys = heads.key_width();
   return {.convolution = &scope.uniform("convolution", {spec.taps, heads.channels()}, -tap, tap),
-          .convolution_bias = spec.convolution_bias ? &scope.zeros("convolution_bias", heads.channels()) : nullptr,
+          .convolution_bias =
+              spec.convolution_bias ? &scope.zeros("convolution_bias", heads.channels()) : nullptr,
           .step_bias = &scope.uniform("step_bias", {heads.values}, std::log(0.001), std::log(0.1)),
           .log_rate = &scope.uniform("log_rate", {heads.values}, 0, std::log(16.0)),
           .skip = spec.delta_rule ? nullptr : &scope.ones("skip", heads.values),
           .first_channels = spec.delta_rule ? std::array<int64_t, 3>{0, keys, 2 * keys}
-                                            : std::array<int64_t, 3>{heads.value_width() + keys, heads.value_width(), 0},
+                                            : std::array<int64_t, 3>{heads.value_width() + keys,
+                                                                     heads.value_width(), 0},
           .least_step = spec.least_step,
           .most_step = spec.most_step};
 }
@@ -49,7 +54,8 @@ Recurrence::Recurrence(const RecurrenceSpec& spec, const Scope& scope)
       input_(declare_input(spec, scope)),
       gates_(declare_gates(spec, scope)),
       weights_(declare_weights(spec, scope)),
-      norm_(scope.ones("gated_norm", spec.delta_rule ? spec.heads.value_size : spec.heads.value_width())),
+      norm_(scope.ones("gated_norm",
+                       spec.delta_rule ? spec.heads.value_size : spec.heads.value_width())),
       output_(scope, "output", spec.width, spec.heads.value_width(), spec.bias) {}
 
 ops::RecurrenceInputs Recurrence::views_of(const Var& projected, const Var& gates) const {
@@ -66,10 +72,12 @@ ops::RecurrenceInputs Recurrence::views_of(const Var& projected, const Var& gate
 Var Recurrence::mix(Tape& tape, const Pass& pass, const ops::RecurrenceInputs& inputs) const {
   if (pass.cache != nullptr) {
     const ops::RecurrentState fresh{std::ssize(pass.cache->lengths), pass.cache->capacity};
-    return ops::recurrence(tape, inputs, weights_, pass.spans, &pass.cache->states.emplace(this, fresh).first->second);
+    return ops::recurrence(tape, inputs, weights_, pass.spans,
+                           &pass.cache->states.emplace(this, fresh).first->second);
   }
   if (pass.context_group == nullptr) return ops::recurrence(tape, inputs, weights_, pass.spans);
-  std::vector<SharedHeads> traded{{inputs.qkv.q, true}, {inputs.qkv.k, true}, {inputs.qkv.v, false}, {inputs.a, false}};
+  std::vector<SharedHeads> traded{
+      {inputs.qkv.q, true}, {inputs.qkv.k, true}, {inputs.qkv.v, false}, {inputs.a, false}};
   if (spec_.delta_rule) traded.push_back({inputs.b, false});
   return pass.context_group->with_heads(
       tape, as_attention(spec_.heads), traded, std::ssize(pass.batch->tokens),
@@ -79,8 +87,9 @@ Var Recurrence::mix(Tape& tape, const Pass& pass, const ops::RecurrenceInputs& i
         weights.first_channels[0] += share.keys.begin * spec_.heads.key_size;
         weights.first_channels[1] += share.keys.begin * spec_.heads.key_size;
         weights.first_channels[2] += share.queries.begin * spec_.heads.value_size;
-        return ops::recurrence(tape, {{own[0], own[1], own[2]}, own[3], spec_.delta_rule ? own[4] : ops::HeadView{}},
-                               weights, pass.spans);
+        return ops::recurrence(
+            tape, {{own[0], own[1], own[2]}, own[3], spec_.delta_rule ? own[4] : ops::HeadView{}},
+            weights, pass.spans);
       });
 }
 
@@ -89,8 +98,9 @@ AsyncVar Recurrence::forward(Tape& tape, const Pass& pass, const Var& x) const {
   const Var projected = input_.forward(tape, x);
   const Var mixed = mix(tape, pass, views_of(projected, gates_ ? gates_->forward(tape, x) : Var()));
   return output_.forward(
-      tape, ops::gated_norm(tape, mixed, {projected, spec_.delta_rule ? heads.channels() : 0}, norm_,
-                            spec_.delta_rule ? heads.values : heads.keys, spec_.epsilon, !spec_.delta_rule));
+      tape, ops::gated_norm(tape, mixed, {projected, spec_.delta_rule ? heads.channels() : 0},
+                            norm_, spec_.delta_rule ? heads.values : heads.keys, spec_.epsilon,
+                            !spec_.delta_rule));
 }
 
 Cost Recurrence::cost(const Workload& work) const {
@@ -115,15 +125,19 @@ Cost Recurrence::cost(const Workload& work) const {
       std::llround(whole.half_tokens()), work.with_backward, work.tiling, work.workers));
   const double mixing = tokens * ops::recurrence_flops(heads, spec_.delta_rule);
   // Traffic: the projection in both passes, and the scan's fp32 tensors.
-  return {.flops = input_.flops(tokens) + (gates_ ? gates_->flops(tokens) : 0) + output_.flops(tokens) + mixing,
-          .repeated_flops = mixing,
-          .traffic = tokens * 30 * real(heads.channels()),
-          .saved = work.if_backward(tokens * (projected + 2 * out) + whole.tokens() * arrived),
-          .scratch = scan + work.half_tokens() * (projected + 2 * row + sent + (work.with_backward ? 0 : 2 * out)) +
-                     whole.half_tokens() * (arrived + (work.context > 1 ? work.bytes(own.value_width()) : 0)) +
-                     work.other_half_in_flight(),
-          .saved_if_deferred = tokens * (projected + row),
-          .state = kWord * real(2 * heads.state_size()) + real(spec_.taps) * projected};
+  return {
+      .flops = input_.flops(tokens) + (gates_ ? gates_->flops(tokens) : 0) + output_.flops(tokens) +
+               mixing,
+      .repeated_flops = mixing,
+      .traffic = tokens * 30 * real(heads.channels()),
+      .saved = work.if_backward(tokens * (projected + 2 * out) + whole.tokens() * arrived),
+      .scratch =
+          scan +
+          work.half_tokens() * (projected + 2 * row + sent + (work.with_backward ? 0 : 2 * out)) +
+          whole.half_tokens() * (arrived + (work.context > 1 ? work.bytes(own.value_width()) : 0)) +
+          work.other_half_in_flight(),
+      .saved_if_deferred = tokens * (projected + row),
+      .state = kWord * real(2 * heads.state_size()) + real(spec_.taps) * projected};
 }
 
 }  // namespace moiety

@@ -36,18 +36,22 @@ SelfAttention::SelfAttention(const SelfAttentionSpec& spec, const Scope& scope)
 const Parameter* SelfAttention::declare_norm(const Scope& scope, const char* name,
                                              int64_t width) const {
   if (spec_.qk_norm == config::Attention::NONE) return nullptr;
-  return &scope.norm(name, spec_.qk_norm == config::Attention::PER_HEAD ? spec_.heads.size : width, spec_.zero_centered);
+  return &scope.norm(name, spec_.qk_norm == config::Attention::PER_HEAD ? spec_.heads.size : width,
+                     spec_.zero_centered);
 }
 
 // RoPE works in place, unless QK-norm needs its input again.
-Var SelfAttention::norm_and_rotate(Tape& tape, const Pass& pass, Var qkv, const Tensor& apart) const {
+Var SelfAttention::norm_and_rotate(Tape& tape, const Pass& pass, Var qkv,
+                                   const Tensor& apart) const {
   const Heads& heads = spec_.heads;
   const auto with = [&](const Rope& rope) -> ops::Rope {
-    return {pass.positions, rope.table(pass.device(), pass.spans), static_cast<float>(spec_.epsilon)};
+    return {pass.positions, rope.table(pass.device(), pass.spans),
+            static_cast<float>(spec_.epsilon)};
   };
   if (rope_ || query_norm_ != nullptr) {
-    qkv = ops::norm_and_rotate(tape, qkv, {{heads.query_columns(), query_norm_}, {heads.key_columns(), key_norm_}},
-                               with(rope_ ? *rope_ : *no_rope_), query_norm_ != nullptr ? apart : qkv.value);
+    qkv = ops::norm_and_rotate(
+        tape, qkv, {{heads.query_columns(), query_norm_}, {heads.key_columns(), key_norm_}},
+        with(rope_ ? *rope_ : *no_rope_), query_norm_ != nullptr ? apart : qkv.value);
   }
   if (!spec_.value_norm) return qkv;
   if (!ones_.working.value.defined()) {
@@ -81,7 +85,8 @@ AsyncVar SelfAttention::forward(Tape& tape, const Pass& pass, const Var& x) cons
     settings.bias.key_kinds = pass.cache->modalities;
   }
   const Var attended = attend(tape, pass, qkv_.weight, views, pass.spans, settings);
-  return output_.forward(tape, gates.defined() ? ops::gate_elements(tape, attended, {gates}) : attended);
+  return output_.forward(tape,
+                         gates.defined() ? ops::gate_elements(tape, attended, {gates}) : attended);
 }
 
 Cost SelfAttention::cost(const Workload& work) const {
@@ -112,7 +117,8 @@ Cost SelfAttention::cost(const Workload& work) const {
   cost.saved += work.if_backward(tokens * (out + 2 * gates + copies * qkv));
   cost.scratch += work.half_tokens() * (passing + (rearranges ? qkv + 2 * gates : 0));
   cost.saved_if_deferred = tokens * (qkv + gates + row);
-  for (const auto& rope : {rope_, no_rope_}) cost.tables += rope ? real(rope->table_bytes(work.length)) : 0;
+  for (const auto& rope : {rope_, no_rope_})
+    cost.tables += rope ? real(rope->table_bytes(work.length)) : 0;
   cost.cache = spec_.causal ? work.bytes(heads.kv_width()) : 0;
   return cost;
 }

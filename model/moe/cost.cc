@@ -122,7 +122,7 @@ Cost Moe::cost(const Workload& work) const {
   const Cost expert = experts_.cost(work);  // if it took every token once
 
   Cost cost = router_.cost(work);
-  cost.flops += routed.k * expert.flops;
+  cost.flops += spec_.router.budget * expert.flops;
   if (routed.reprojects) cost.repeated_flops += experts_.up().flops(choices);
   // A choice's row is permuted, multiplied twice and unpermuted in each pass. The diversity loss
   // reads it again for each of the token's other choices.
@@ -136,6 +136,7 @@ Cost Moe::cost(const Workload& work) const {
     cost.saved += work.if_backward(tokens * 2 * routed.row);
     cost.scratch += work.half_tokens() * 2 * work.bytes(spec_.width);
   }
+  if (spec_.router.identity > 0) cost.scratch += work.half_tokens() * 2 * routed.row;
   if (norms_) {
     cost.saved += work.if_backward(tokens * 5 * work.bytes(spec_.width));
     cost.scratch += work.half_tokens() * (work.with_backward ? 2 : 4) * work.bytes(spec_.width);

@@ -1,6 +1,7 @@
 #include "model/moe/moe.h"
 
 #include "parallel/experts/dispatch.h"
+#include "runtime/ops/identity_experts.h"
 
 namespace moiety {
 
@@ -22,24 +23,31 @@ Moe::Moe(const MoeSpec& spec, const Scope& scope)
 }
 
 AsyncVar Moe::forward(Tape& tape, const Pass& pass, const Var& x) const {
-  const Router::Choices choices = router_.forward(
-      tape, pass,
-      norms_ ? ops::scale(tape, norms_->of_router.forward(tape, pass, x), 1 / std::sqrt(real(spec_.width))) : x);
+  const Router::Choices choices =
+      router_.forward(tape, pass,
+                      norms_ ? ops::scale(tape, norms_->of_router.forward(tape, pass, x),
+                                          1 / std::sqrt(real(spec_.width)))
+                             : x);
   // The diversity loss compares a token's experts, so their outputs must come back unsummed.
   const LossTerm diversity = pass.hooks->diversity_term(router_.layer());
   const bool compares = diversity.weight != 0 && spec_.router.top_k > 1;
+  const Var input = routed_input(tape, pass, x);
+  const Var passed = spec_.router.identity > 0 ? input : Var();
   const auto dispatch =
-      std::make_shared<Dispatch>(tape, *pass.experts, experts_.as_experts(), routed_input(tape, pass, x), choices.experts,
+      std::make_shared<Dispatch>(tape, *pass.experts, experts_.as_experts(), input, choices.experts,
                                  compares ? Var() : choices.gates, pass.is_half);
   const Var shared = shared_output(tape, pass, x);
 
   AsyncVar output;
   output.progress = [dispatch] { dispatch->run_experts(); };
   output.wait = [=, this, layer = router_.layer(), &tape, &pass] {
-    const Var mixed = compares ? ops::mix_with_diversity(tape, dispatch->unmixed_outputs(),
-                                                          choices.gates, pass.sequences, diversity)
-                                : dispatch->mixed_outputs();
+    Var mixed = compares ? ops::mix_with_diversity(tape, dispatch->unmixed_outputs(), choices.gates,
+                                                   pass.sequences, diversity)
+                         : dispatch->mixed_outputs();
     pass.hooks->on_dispatch(tape, layer, dispatch->slot_rows());
+    if (passed.defined())
+      mixed = ops::add_identity_experts(tape, mixed, passed, choices.all, choices.gates,
+                                        spec_.router.experts);
     const Var routed = routed_output(tape, pass, mixed);
     return shared.defined() ? ops::add(tape, routed, shared) : routed;
   };

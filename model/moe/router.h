@@ -8,7 +8,8 @@
 namespace moiety {
 
 struct RouterSpec {
-  int32_t experts, top_k;
+  int32_t experts, identity, top_k;
+  double budget;  // real experts for a token, on average
   bool by_sigmoid, renormalize;
   int32_t groups, top_groups;
   bool groups_by_best;
@@ -19,6 +20,7 @@ struct RouterSpec {
   bool expert_scales;
   std::vector<Range> by_modality, balanced_sets;  // see expert_sets.h
 
+  int32_t outputs() const { return experts + identity; }
   bool operator==(const RouterSpec&) const = default;
 };
 
@@ -26,7 +28,8 @@ struct RouterSpec {
 class Router {
  public:
   struct Choices {
-    Tensor experts;  // int32 [tokens, k], with kNone for a dropped choice
+    Tensor all;      // int32 [tokens, k]
+    Tensor experts;  // the same, with kNone for a dropped choice or an identity expert
     Var gates;       // fp32 [tokens, k]
   };
 
@@ -36,7 +39,7 @@ class Router {
   Choices forward(Tape& tape, const Pass& pass, const Var& x) const;
   Cost cost(const Workload& work) const;
   // Moves the selection bias against a step's global load inside each set of experts. `chosen` is
-  // [MoE layers, experts], as counted before dropping.
+  // [MoE layers, outputs], as counted before dropping.
   void update_bias(std::span<const double> chosen) const;
 
  private:

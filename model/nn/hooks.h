@@ -46,6 +46,10 @@ class ForwardHooks {
   virtual void on_attention(const Tape& /*tape*/, const Parameter& /*queries*/,
                             const ops::Qkv& /*qkv*/, const std::vector<Span>& /*spans*/,
                             const ops::AttentionOptions& /*options*/) {}
+  // Where sparse attention raises each head's largest score, if anywhere.
+  virtual Tensor largest_logits(const Parameter& /*queries*/) { return {}; }
+  // Where an indexer adds its loss. With a weight of 0 it does not.
+  virtual LossTerm indexer_term() { return {.total = {}, .weight = 0}; }
   virtual void on_routing(Tape& /*tape*/, const Pass& /*pass*/, const Routed& /*routed*/) {}
   // See Dispatch::slot_rows.
   virtual void on_dispatch(const Tape& /*tape*/, int /*layer*/,

@@ -9,7 +9,8 @@ ops::Activation declare_activation(const MlpSpec& spec, const Scope& scope) {
   if (kind == config::MISH) return {{.gelu = 0, .mish = 1, .swish = 0, .beta = 1}};
   if (kind == config::TANH_GELU)
     return {{.gelu = 0, .mish = 0, .swish = 1, .beta = 1.5957691F, .cubic = 0.044715F}};
-  if (kind == config::RELU2) return {{.gelu = 0, .mish = 0, .swish = 0, .beta = 1, .squared_relu = true}};
+  if (kind == config::RELU2)
+    return {{.gelu = 0, .mish = 0, .swish = 0, .beta = 1, .squared_relu = true}};
   ops::Activation activation;
   if (kind == config::QUICK_GELU) activation.fixed.beta = 1.702F;
   if (kind == config::CLAMPED_SWIGLU) {

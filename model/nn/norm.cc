@@ -6,7 +6,8 @@
 namespace moiety {
 
 Norm::Norm(const NormSpec& spec, const std::string& name, const Scope& scope)
-    : epsilon_(static_cast<float>(spec.epsilon)), weight_(&scope.norm(name, spec.width, spec.zero_centered)) {
+    : epsilon_(static_cast<float>(spec.epsilon)),
+      weight_(&scope.norm(name, spec.width, spec.zero_centered)) {
   if (spec.has_bias) bias_ = &scope.zeros(name + "_bias", spec.width);
   if (spec.modality_offsets)
     offsets_ = &scope.zeroed().matrix(name + "_offsets", spec.width, kModalities);

@@ -7,6 +7,7 @@
 #include "model/nn/hooks.h"
 #include "parallel/context/context_group.h"
 #include "parallel/experts/expert_group.h"
+#include "runtime/ops/attention/selection.h"
 #include "runtime/ops/recurrence.h"
 
 namespace moiety {
@@ -21,10 +22,10 @@ struct KvCache {
 
   int64_t capacity;
   std::vector<int64_t> lengths;
-  std::map<const Module*, Tensor> of_module;  // each makes its own, when it first runs
+  std::map<const void*, Tensor> of_module;  // each makes its own, when it first runs
   // Those of recurrent layers. With any, a sequence can be cut back only to its start.
   std::map<const Module*, ops::RecurrentState> states;
-  Tensor modalities;                          // as Pass::modality_numbers, for each row
+  Tensor modalities;  // as Pass::modality_numbers, for each row
   // For gated fusion: the features of the media so far, and the rows that each sequence has of
   // them.
   Tensor features;
@@ -63,6 +64,8 @@ struct Pass {
   Tensor modality_one_hot = {};  // [rows, kModalities]
   Tensor dropout_keys = {};
   Context context = {};
+  // What the last indexer has selected, for the layers that share it.
+  std::shared_ptr<ops::Selection> selection = std::make_shared<ops::Selection>();
 
   Device& device() const { return store->device(); }
   Range own_rows() const {

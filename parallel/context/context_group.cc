@@ -90,7 +90,8 @@ Var ContextGroup::with_heads(Tape& tape, const Heads& all, const std::vector<Sha
   std::vector<ops::HeadView> views;
   int64_t first = 0;
   for (const HeadColumns& each : columns_of(own))
-    views.push_back({arrived, {std::exchange(first, first + each.count * each.size), each.count, each.size}});
+    views.push_back(
+        {arrived, {std::exchange(first, first + each.count * each.size), each.count, each.size}});
   const Var mixed = mix(views, own);
   const Var returned(like.like({like.rows() * all.output_width(), 1}));
   AllToAll::run(tape, communicator_, kTrade, channel(), {mixed, returned},
@@ -105,12 +106,25 @@ Var ContextGroup::attention(Tape& tape, const ops::Qkv& qkv, int64_t rows,
                     [&](const std::vector<ops::HeadView>& own, const HeadShare& share) {
                       options.first_query_head = share.queries.begin;
                       options.first_key_head = share.keys.begin;
-                      if (share.queries.size() > 0) return attend({own[0], own[1], own[2]}, options);
+                      if (share.queries.size() > 0)
+                        return attend({own[0], own[1], own[2]}, options);
                       // It must require a gradient if the other ranks' results do.
                       Var nothing(own[0].var.value.like({rows, 0}));
-                      tape.record({own[0].var, options.bias.table, options.sinks}, {nothing}, [] {});
+                      tape.record({own[0].var, options.bias.table, options.sinks}, {nothing},
+                                  [] {});
                       return nothing;
                     });
+}
+
+Var ContextGroup::all_rows(Tape& tape, const Var& x, int64_t rows) const {
+  const Var copies = ops::join_rows(tape, std::vector(size(), x));
+  std::vector<Split> splits;
+  for (int peer = 0; peer < size(); ++peer)
+    splits.push_back({ranks_[peer], Range{0, copies.value.rows()}.part(peer, size()),
+                      Range{0, rows}.part(peer, size())});
+  Var all(x.value.like({rows, x.value.width()}));
+  AllToAll::run(tape, communicator_, kTrade, channel(), {copies, all}, splits);
+  return all;
 }
 
 Var ContextGroup::whole_sequences(Tape& tape, const Var& x,

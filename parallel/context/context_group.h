@@ -45,6 +45,8 @@ class ContextGroup {
                 const Attend& attend) const;
   Var with_heads(Tape& tape, const Heads& all, const std::vector<SharedHeads>& inputs, int64_t rows,
                  const Mix& mix) const;
+  // All ranks' parts of the rows. Its gradient is the sum of theirs.
+  Var all_rows(Tape& tape, const Var& x, int64_t rows) const;
   // Trades this rank's part of the rows for the rows of its part of the sequences.
   Var whole_sequences(Tape& tape, const Var& x, const std::vector<int64_t>& lengths) const;
 

@@ -35,7 +35,8 @@ ExpertGroup::ExpertGroup(Communicator& communicator, ParameterStore& store, Expe
       options_(options),
       direct_(communicator, layout_, false) {
   if (relays_tokens(layout_, rank())) relayed_.emplace(communicator, layout_, true);
-  for (const auto& [lane, group] : groups_of_passes(layout_, rank())) communicator.open(lane, group);
+  for (const auto& [lane, group] : groups_of_passes(layout_, rank()))
+    communicator.open(lane, group);
   communicator.expect_traffic(always_communicates());
   assign_to_stage(store, layout_.axes(), stage());
   const bool offloads = options.resident_share < 1;

@@ -56,7 +56,6 @@ class ExpertGroup {
   std::vector<int64_t>& recent_bytes(int layer) const { return recent_bytes_[layer]; }
 
  private:
-
   Communicator& communicator_;
   ParameterStore& store_;
   ExpertLayout layout_;

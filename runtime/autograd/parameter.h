@@ -37,9 +37,9 @@ struct ParameterSpec {
   std::vector<Part> parts = {};  // empty unless it is fused
   // Parameters that are fetched and released together, as in FSDP. Units count up through a model.
   int unit = 0;
-  bool uniform = false;  // whether it starts between minus and plus `deviation` instead
+  bool uniform = false;        // whether it starts between minus and plus `deviation` instead
   bool zero_centered = false;  // of a norm's weight w: whether the norm scales by 1 + w
-  bool hidden = false;   // whether it is a matrix inside a block, other than a router's
+  bool hidden = false;         // whether it is a matrix inside a block, other than a router's
 };
 
 struct Storage {

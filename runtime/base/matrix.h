@@ -54,7 +54,9 @@ struct Gemm {
   const char* serves = "";  // names it in profiles
 };
 
-MOIETY_SHARED Operand plain(Matrix matrix, int64_t batch_step = 0) { return {matrix, false, batch_step}; }
+MOIETY_SHARED Operand plain(Matrix matrix, int64_t batch_step = 0) {
+  return {matrix, false, batch_step};
+}
 MOIETY_SHARED Operand transposed(Matrix matrix, int64_t batch_step = 0) {
   return {matrix, true, batch_step};
 }

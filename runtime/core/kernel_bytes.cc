@@ -145,7 +145,8 @@ int64_t bytes_of(const MuonNormalize& /*kernel*/, Extent all) {
   return all.values * (2 * kFp32 + all.value);
 }
 int64_t bytes_of(const MirrorStrips& it, Extent all) {
-  return all.rows / divide_up(it.size, MirrorStrips::kRows) * it.size * (it.size - it.strip) * all.value;
+  return all.rows / divide_up(it.size, MirrorStrips::kRows) * it.size * (it.size - it.strip) *
+         all.value;
 }
 int64_t bytes_of(const MuonPolynomial& /*kernel*/, Extent all) {
   return all.values * (kFp32 + 2 * all.value);
@@ -154,20 +155,48 @@ int64_t bytes_of(const MuonStep& /*kernel*/, Extent all) {
   return all.values * 2 * kFp32 + (all.value == kFp32 ? 1 : 2) * all.grid;
 }
 
-int64_t bytes_of(const CapLogits& it, Extent all) { return (2 + count_present(it.slopes)) * all.grid; }
+int64_t bytes_of(const CapLogits& it, Extent all) {
+  return (2 + count_present(it.slopes)) * all.grid;
+}
+int64_t bytes_of(const AddIdentity& /*kernel*/, Extent all) { return 3 * all.grid; }
+int64_t bytes_of(const IndexScores& it, Extent all) { return (it.index.heads + 1) * all.grid; }
+int64_t bytes_of(const ListKeys& /*kernel*/, Extent all) { return all.grid; }
+int64_t bytes_of(const SelectKeys& it, Extent all) {
+  return all.grid + all.rows * (it.top_k + 4 * SelectKeys::kSegments) * kFp32;
+}
+int64_t bytes_of(const IndexerLoss& it, Extent all) {
+  return all.values * (it.index.heads + 4) * kFp32 +
+         count_present(it.dproducts) * it.index.heads * all.grid;
+}
+int64_t bytes_of(const SelectedSoftmax& it, Extent all) {
+  return all.values * (it.backward ? 3 * kFp32 + 2 * all.value : 2 * kFp32 + all.value);
+}
+int64_t bytes_of(const SumHeads& it, Extent all) {
+  return it.heads * all.grid + all.values * kFp32;
+}
 int64_t bytes_of(const GatedNorm& /*kernel*/, Extent all) { return 3 * all.grid; }
 int64_t bytes_of(const GatedNormBackward& it, Extent all) {
   return 5 * it.rows * it.forward.groups * it.forward.size * all.value + all.values * kFp32;
 }
-int64_t bytes_of(const GateElements& it, Extent all) { return (it.dgates.present() ? 5 : 3) * all.grid; }
-int64_t bytes_of(const Convolve& it, Extent all) { return all.grid + all.values * kFp32 * (it.backward ? 2 : 1); }
-int64_t bytes_of(const ConvolveBackward& /*kernel*/, Extent all) { return all.grid + all.values * kFp32; }
-int64_t bytes_of(const ConvolutionWeightGradients& it, Extent all) {
-  return all.values * (ConvolutionWeightGradients::kRows * (all.value + kFp32) + it.convolution.taps * kFp32);
+int64_t bytes_of(const GateElements& it, Extent all) {
+  return (it.dgates.present() ? 5 : 3) * all.grid;
 }
-int64_t bytes_of(const NormalizeKeys& it, Extent all) { return (2 + count_present(it.dmixed)) * all.grid; }
+int64_t bytes_of(const Convolve& it, Extent all) {
+  return all.grid + all.values * kFp32 * (it.backward ? 2 : 1);
+}
+int64_t bytes_of(const ConvolveBackward& /*kernel*/, Extent all) {
+  return all.grid + all.values * kFp32;
+}
+int64_t bytes_of(const ConvolutionWeightGradients& it, Extent all) {
+  return all.values *
+         (ConvolutionWeightGradients::kRows * (all.value + kFp32) + it.convolution.taps * kFp32);
+}
+int64_t bytes_of(const NormalizeKeys& it, Extent all) {
+  return (2 + count_present(it.dmixed)) * all.grid;
+}
 int64_t bytes_of(const ScanGates& it, Extent all) {
-  return int64_t{it.scan.rows} * it.scan.heads * (2 * kFp32 + count_present(it.a, it.b) * all.value);
+  return int64_t{it.scan.rows} * it.scan.heads *
+         (2 * kFp32 + count_present(it.a, it.b) * all.value);
 }
 int64_t bytes_of(const ScanGatesBackward& it, Extent all) { return 2 * bytes_of(it.forward, all); }
 
@@ -185,12 +214,15 @@ struct ScanUse {
 KernelWork work_of_scan(const Scan& scan, ScanUse moved, ScanUse multiplied) {
   const auto total = [&](ScanUse use, int64_t for_state) {
     return static_cast<double>(scan.rows) *
-           static_cast<double>(use.keys * scan.key_heads * scan.key_size +
-                               scan.heads * (use.values * scan.value_size + use.inverses * kScanRows)) +
-           static_cast<double>(use.states * for_state * scan.heads * scan.key_size * scan.value_size);
+               static_cast<double>(use.keys * scan.key_heads * scan.key_size +
+                                   scan.heads *
+                                       (use.values * scan.value_size + use.inverses * kScanRows)) +
+           static_cast<double>(use.states * for_state * scan.heads * scan.key_size *
+                               scan.value_size);
   };
   const int64_t states = scan.chunk_count - scan.document_count;
-  return {.flops = 2 * kScanRows * total(multiplied, states), .bytes = kFp32 * total(moved, states)};
+  return {.flops = 2 * kScanRows * total(multiplied, states),
+          .bytes = kFp32 * total(moved, states)};
 }
 
 KernelWork work_of_kernel(const InvertChunks& it, Extent /*all*/) {
@@ -217,14 +249,17 @@ KernelWork work_of_kernel(const ScanInputsBackward& it, Extent /*all*/) {
 
 template <class... Kernels>
 KernelWork work_among(TypeList<Kernels...> /*list*/, const Launch& launch) {
-  static constexpr std::array kCounters{
-      +[](const Launch& each) { return work_of_kernel(each.unpack<Kernels>(), Extent(each.grid)); }...};
+  static constexpr std::array kCounters{+[](const Launch& each) {
+    return work_of_kernel(each.unpack<Kernels>(), Extent(each.grid));
+  }...};
   return kCounters.at(launch.kernel)(launch);
 }
 
 }  // namespace
 }  // namespace kernels
 
-DeclaredWork work_in(const Launch& launch) { return {kernels::work_among(kernels::List{}, launch)}; }
+DeclaredWork work_in(const Launch& launch) {
+  return {kernels::work_among(kernels::List{}, launch)};
+}
 
 }  // namespace moiety

@@ -114,7 +114,8 @@ class Executor {
   virtual void run_gemms(const std::vector<Gemm>& products);
   // `whole` gives the types and transposes. By default, the table is read at once by the host.
   virtual void run_group_table(const Gemm& whole, const GroupTable& table);
-  virtual void run_fused_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8);
+  virtual void run_fused_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
+                              const Fp8Operands& fp8);
 
   std::vector<IntervalListener*> listeners_;
   int64_t launches_ = 0;

@@ -5,7 +5,8 @@
 
 namespace moiety::cpu {
 
-__attribute__((noinline)) void HWY_NAMESPACE::multiply_in_kernel(const Gemm& product, float* workspace) {
+__attribute__((noinline)) void HWY_NAMESPACE::multiply_in_kernel(const Gemm& product,
+                                                                 float* workspace) {
   multiply(product, Bf16Method::kWidened, workspace);
 }
 

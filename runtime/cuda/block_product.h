@@ -67,7 +67,8 @@ class BlockProduct {
     const float* own = from.fp32_row(row) + column;
     float loaded[kOwn];
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) loaded[i] = row + i * step < rows ? own[i * step * from.stride] : 0;
+    for (int i = 0; i < kOwn; ++i)
+      loaded[i] = row + i * step < rows ? own[i * step * from.stride] : 0;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const int line = thread() / run + i * step;
@@ -144,7 +145,8 @@ class BlockProduct {
       for (int i = 0; i < 16; ++i) {
         const int row = first_row + i / 8 * 16 + i / 2 % 2 * 8;
         const int column = first_column + i / 4 % 2 * 8 + i % 2;
-        if (row < rows && column < columns) use(to.fp32_row(row)[column], sums[i / 8][i / 4 % 2][i % 4]);
+        if (row < rows && column < columns)
+          use(to.fp32_row(row)[column], sums[i / 8][i / 4 % 2][i % 4]);
       }
     };
     // Apart, so that the loads do not wait for each other.

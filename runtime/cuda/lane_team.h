@@ -37,8 +37,8 @@ struct BlockShape {
 };
 
 // Wiring has `lane`, `lanes`, `warp_results` (2 · kMostWarps shared floats), `sync()`,
-// `multiply`, `shuffle_xor(value, distance)`, and `shuffle_xor_together` for all of a warp's lanes that are
-// left. With `kHolds`, BlockShape::can_hold is true of the kernel's runs.
+// `multiply`, `shuffle_xor(value, distance)`, and `shuffle_xor_together` for all of a warp's lanes
+// that are left. With `kHolds`, BlockShape::can_hold is true of the kernel's runs.
 template <class Storage, class Wiring, bool kHolds = false>
 struct LaneTeam {
   Wiring wiring;

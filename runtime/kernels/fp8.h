@@ -48,9 +48,8 @@ struct RowsToFp8 {
     float largest = 0;
     each_load([&](int64_t at) { largest = largest_of(in + at, largest); });
     const float scale = shared_fp8_scale(team, kLanes, largest);
-    each_load([&](int64_t at) {
-      codes_of(in + at, scale).store(out.codes + run * kFp8Block + at);
-    });
+    each_load(
+        [&](int64_t at) { codes_of(in + at, scale).store(out.codes + run * kFp8Block + at); });
     team.set(out.scales + run, scale);
   }
 };

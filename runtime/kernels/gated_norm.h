@@ -24,12 +24,15 @@ struct GatedNorm {
       return input * sigmoid(input);
     }
     // What is normalised.
-    MOIETY_SHARED auto input(auto at) const { return gates_first ? at.load(in) * gate(at) : at.load(in); }
+    MOIETY_SHARED auto input(auto at) const {
+      return gates_first ? at.load(in) * gate(at) : at.load(in);
+    }
   };
 
   template <class T>
   MOIETY_SHARED Group<T> group_of(const T* row, const T* gate_row, int64_t group) const {
-    return {row + group * size, gate_row + group * size, weights + group * weight_step, gates_first};
+    return {row + group * size, gate_row + group * size, weights + group * weight_step,
+            gates_first};
   }
 
   MOIETY_SHARED float scale_of(const auto& team, const auto& own) const {
@@ -46,7 +49,8 @@ struct GatedNorm {
     const auto own = group_of(team.row(in, row), team.row(gates, row), group);
     const float scale = scale_of(team, own);
     team.each(size, [&](auto at) {
-      at.store(team.row(out, row) + group * size, at.load(own.in) * own.gate(at) * at.load(own.weights) * scale);
+      at.store(team.row(out, row) + group * size,
+               at.load(own.in) * own.gate(at) * at.load(own.weights) * scale);
     });
   }
 };
@@ -67,7 +71,8 @@ struct GatedNormBackward {
     float* dweights = weight_parts.fp32_row(block) + group * size;
     team.each(size, [&](auto at) { at.store(dweights, at.fill(0)); });
     for (int64_t row = block * kRows; row < smaller((block + 1) * kRows, rows); ++row) {
-      const auto own = forward.group_of(team.row(forward.in, row), team.row(forward.gates, row), group);
+      const auto own =
+          forward.group_of(team.row(forward.in, row), team.row(forward.gates, row), group);
       auto* gradient = team.row(forward.out, row) + group * size;
       const float scale = forward.scale_of(team, own);
       const float dscale = team.sum(size, [&](auto at) {
@@ -85,14 +90,15 @@ struct GatedNormBackward {
         const auto dproduct = own.gates_first ? direct + x * gate * pull : direct;
         at.store(dweights, at.load(dweights) + scaled * x * gate);
         at.store(gradient, own.gates_first ? dproduct * gate : dproduct * gate + x * pull);
-        at.store(team.row(dgates, row) + group * size, dproduct * x * (open + gate * (1.0F - open)));
+        at.store(team.row(dgates, row) + group * size,
+                 dproduct * x * (open + gate * (1.0F - open)));
       });
     }
   }
 };
 
-// out = in · sigmoid(gate), element by element. With `dgates`, `out` has the gradient, which becomes
-// that of `in`.
+// out = in · sigmoid(gate), element by element. With `dgates`, `out` has the gradient, which
+// becomes that of `in`.
 struct GateElements {
   Matrix in, gates, out, dgates;
   int64_t width;

@@ -20,9 +20,10 @@ struct CapLogits {
       const auto x = at.load(own) * (1 / cap);
       // Near 0, the sigmoid would leave few bits.
       const auto square = x * x;
-      const auto tanh =
-          where_less(square, 0.04F, x * (1.0F + square * (square * (2.0F / 15 - square * (17.0F / 315)) - 1.0F / 3)),
-                     2.0F * sigmoid(x * 2.0F) - 1.0F);
+      const auto tanh = where_less(
+          square, 0.04F,
+          x * (1.0F + square * (square * (2.0F / 15 - square * (17.0F / 315)) - 1.0F / 3)),
+          2.0F * sigmoid(x * 2.0F) - 1.0F);
       at.store(own, tanh * cap);
       if (slopes.present()) at.store(team.row(slopes, row), 1.0F - tanh * tanh);
     });

@@ -161,4 +161,18 @@ struct NormAndRotateBackward {
   }
 };
 
+// Of a row's first `rotated` columns, puts the even ones before the odd ones, or undoes that.
+struct Unpair {
+  Matrix in, out;
+  int64_t rotated, width;
+  bool undoes;
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    team.each_index(width, [&](int64_t column) {
+      const int64_t moved = column < rotated ? column / 2 + column % 2 * (rotated / 2) : column;
+      team.row(out, row)[undoes ? column : moved] = team.row(in, row)[undoes ? moved : column];
+    });
+  }
+};
+
 }  // namespace moiety::kernels

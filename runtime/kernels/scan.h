@@ -59,7 +59,9 @@ struct Scan {
   static constexpr int kSquares = 6;
   static constexpr int kBlocks = 2;
 
-  MOIETY_SHARED int64_t mixed_width() const { return 2 * key_heads * key_size + heads * value_size; }
+  MOIETY_SHARED int64_t mixed_width() const {
+    return 2 * key_heads * key_size + heads * value_size;
+  }
   MOIETY_SHARED int64_t block_width() const { return round_up(larger(key_size, value_size), 16); }
   MOIETY_SHARED int64_t scratch_size() const {
     return kScanRows * (int64_t{kSquares} * kScanRows + kBlocks * block_width());
@@ -95,7 +97,9 @@ struct Scan {
             betas + first,
             first};
   }
-  MOIETY_SHARED ScanPart part(int32_t chunk, int32_t head) const { return part(chunk, head, mixed); }
+  MOIETY_SHARED ScanPart part(int32_t chunk, int32_t head) const {
+    return part(chunk, head, mixed);
+  }
 
   // Calls body(chunk, its first head) for the team's chunks and key heads.
   MOIETY_SHARED void each_key_head(int64_t team, const auto& body) const {
@@ -105,7 +109,8 @@ struct Scan {
 
   // Calls body(document, head, columns of the values).
   MOIETY_SHARED void each_slice(const auto& team, int64_t index, const auto& body) const {
-    for (auto item = static_cast<int32_t>(index); item < document_count * heads * slices(); item += teams) {
+    for (auto item = static_cast<int32_t>(index); item < document_count * heads * slices();
+         item += teams) {
       const int32_t first = item % slices() * slice;
       body(documents[item / slices() / heads], item / slices() % heads,
            Range{first, smaller(first + slice, value_size)});
@@ -142,14 +147,14 @@ struct InvertChunks {
     const int first = column / kBlock * kBlock;
     for (int row = 0; row < first; ++row) own.inverse.fp32_row(row)[column] = 0;
     float solved[kBlock];
-MOIETY_UNROLL
+    MOIETY_UNROLL
     for (int i = 0; i < kBlock; ++i) {
       solved[i] = first + i == column ? 1 : 0;
       if (first + i >= own.rows) continue;
-MOIETY_UNROLL
+      MOIETY_UNROLL
       for (int j = 0; j < i; ++j) solved[i] += negated.fp32_row(first + i)[first + j] * solved[j];
     }
-MOIETY_UNROLL
+    MOIETY_UNROLL
     for (int i = 0; i < kBlock; ++i) {
       if (first + i < own.rows) own.inverse.fp32_row(first + i)[column] = solved[i];
     }
@@ -162,7 +167,8 @@ MOIETY_UNROLL
     scan.each_key_head(index, [&](int32_t chunk, int32_t first_head) {
       const ScanPart keys = scan.part(chunk, first_head);
       const int64_t rows = keys.rows;
-      team.multiply({rows, rows, scan.key_size, plain(keys.k), transposed(keys.k), plain(products)});
+      team.multiply(
+          {rows, rows, scan.key_size, plain(keys.k), transposed(keys.k), plain(products)});
       for (int32_t head = first_head; head < first_head + scan.group(); ++head) {
         const ScanPart own = scan.part(chunk, head);
         fill_rows(team, negated, rows, rows, [&](int64_t row) {
@@ -171,13 +177,15 @@ MOIETY_UNROLL
           };
         });
         team.sync();
-        team.each_index(rows, [&](int64_t column) { solve_column(own, negated, static_cast<int>(column)); });
+        team.each_index(
+            rows, [&](int64_t column) { solve_column(own, negated, static_cast<int>(column)); });
         team.sync();
         for (int64_t first = kBlock; first < rows; first += kBlock) {
           const int64_t height = smaller(kBlock, rows - first);
-          team.multiply({height, first, first, plain(negated.from(first)), plain(own.inverse), plain(partial)});
-          team.multiply({height, first, height, plain(own.inverse.from(first, first)), plain(partial),
-                         plain(own.inverse.from(first))});
+          team.multiply({height, first, first, plain(negated.from(first)), plain(own.inverse),
+                         plain(partial)});
+          team.multiply({height, first, height, plain(own.inverse.from(first, first)),
+                         plain(partial), plain(own.inverse.from(first))});
         }
       }
     });
@@ -198,7 +206,8 @@ struct CarryStates {
       team.multiply({own.rows, width, scan.key_size, plain(own.k), plain(state), plain(spare)});
       fill_rows(team, spare, own.rows, width, [&](int64_t row) {
         return [&, row, decay = own.from_start(row)](auto at) {
-          return (at.load(values.fp32_row(row)) - at.load(spare.fp32_row(row)) * decay) * own.betas[row];
+          return (at.load(values.fp32_row(row)) - at.load(spare.fp32_row(row)) * decay) *
+                 own.betas[row];
         };
       });
     } else {
@@ -224,7 +233,8 @@ struct CarryStates {
           scale_rows(team, state, cached, scan.key_size, width, [](int64_t) { return 1.0F; });
         find_writes(team, own, state, columns, spare);
         if (own.next_state == kNone && document.cached == kNone) continue;
-        const Matrix next = own.next_state == kNone ? cached : state_in(scan.states, own.next_state);
+        const Matrix next =
+            own.next_state == kNone ? cached : state_in(scan.states, own.next_state);
         scale_rows(team, spare, own.writes.from(0, columns.begin), own.rows, width,
                    [&](int64_t row) { return own.to_end(row); });
         if (own.state != kNone) {
@@ -239,12 +249,14 @@ struct CarryStates {
 };
 
 // Calls body(part, head, D ∘ Q Kᵀ) for each of the team's chunks and heads.
-MOIETY_SHARED void each_scored_part(const auto& team, const Scan& scan, int64_t index, const auto& body) {
+MOIETY_SHARED void each_scored_part(const auto& team, const Scan& scan, int64_t index,
+                                    const auto& body) {
   const Matrix products = scan.square(index, 0);
   const Matrix scores = scan.square(index, 1);
   scan.each_key_head(index, [&](int32_t chunk, int32_t first_head) {
     const ScanPart keys = scan.part(chunk, first_head);
-    team.multiply({keys.rows, keys.rows, scan.key_size, plain(keys.q), transposed(keys.k), plain(products)});
+    team.multiply(
+        {keys.rows, keys.rows, scan.key_size, plain(keys.q), transposed(keys.k), plain(products)});
     for (int32_t head = first_head; head < first_head + scan.group(); ++head) {
       const ScanPart own = scan.part(chunk, head);
       fill_rows(team, scores, own.rows, own.rows, [&](int64_t row) {
@@ -265,23 +277,25 @@ struct ScanOutputs {
     const int64_t width = scan.value_size;
     const Matrix within = scan.block(index, 0);
     const Matrix carried = scan.block(index, 1);
-    each_scored_part(team, scan, index, [&](const ScanPart& own, int32_t head, const Matrix& scores) {
-      if (own.state != kNone) {
-        team.multiply({own.rows, width, scan.key_size, plain(own.q),
-                       plain(scan.state_in(scan.states, own.state, head)), plain(carried)});
-      }
-      team.multiply({own.rows, width, own.rows, plain(scores), plain(own.writes), plain(within)});
-      const float skip = skips == nullptr ? 0 : skips[head];
-      team.split(own.rows, width, [&](const auto& part, int64_t row) {
-        const float decay = own.state == kNone ? 0 : own.from_start(row);
-        const float* earlier = (own.state == kNone ? within : carried).fp32_row(row);
-        part.each(width, [&](auto at) {
-          at.store(team.row(out, own.first + row) + head * width,
-                   at.load(within.fp32_row(row)) + at.load(earlier) * decay +
-                       at.load(own.v.fp32_row(row)) * skip);
+    each_scored_part(
+        team, scan, index, [&](const ScanPart& own, int32_t head, const Matrix& scores) {
+          if (own.state != kNone) {
+            team.multiply({own.rows, width, scan.key_size, plain(own.q),
+                           plain(scan.state_in(scan.states, own.state, head)), plain(carried)});
+          }
+          team.multiply(
+              {own.rows, width, own.rows, plain(scores), plain(own.writes), plain(within)});
+          const float skip = skips == nullptr ? 0 : skips[head];
+          team.split(own.rows, width, [&](const auto& part, int64_t row) {
+            const float decay = own.state == kNone ? 0 : own.from_start(row);
+            const float* earlier = (own.state == kNone ? within : carried).fp32_row(row);
+            part.each(width, [&](auto at) {
+              at.store(team.row(out, own.first + row) + head * width,
+                       at.load(within.fp32_row(row)) + at.load(earlier) * decay +
+                           at.load(own.v.fp32_row(row)) * skip);
+            });
+          });
         });
-      });
-    });
   }
 };
 

@@ -24,10 +24,12 @@ struct ScanOutputsBackward {
   ScanGradients gradients;
 
   MOIETY_SHARED void operator()(const auto& team, int64_t index) const {
-    each_scored_part(team, scan, index, [&](const ScanPart& own, int32_t head, const Matrix& scores) {
-      team.multiply({own.rows, scan.value_size, own.rows, transposed(scores),
-                     plain(gradients.dout_of(scan, own, head)), plain(gradients.dwrites_of(scan, own))});
-    });
+    each_scored_part(team, scan, index,
+                     [&](const ScanPart& own, int32_t head, const Matrix& scores) {
+                       team.multiply({own.rows, scan.value_size, own.rows, transposed(scores),
+                                      plain(gradients.dout_of(scan, own, head)),
+                                      plain(gradients.dwrites_of(scan, own))});
+                     });
   }
 };
 
@@ -44,10 +46,13 @@ struct CarryStatesBackward {
         const ScanPart own = scan.part(document.first_chunk + place, head);
         const int64_t rows = own.rows;
         const Matrix dwrites = gradients.dwrites_of(scan, own).from(0, columns.begin);
-        const Matrix dstate = scan.state_in(gradients.dstates, own.state, head).from(0, columns.begin);
-        const Matrix dnext = scan.state_in(gradients.dstates, own.next_state, head).from(0, columns.begin);
+        const Matrix dstate =
+            scan.state_in(gradients.dstates, own.state, head).from(0, columns.begin);
+        const Matrix dnext =
+            scan.state_in(gradients.dstates, own.next_state, head).from(0, columns.begin);
         const bool has_next = own.next_state != kNone;
-        if (has_next) team.multiply({rows, width, scan.key_size, plain(own.k), plain(dnext), plain(spare)});
+        if (has_next)
+          team.multiply({rows, width, scan.key_size, plain(own.k), plain(dnext), plain(spare)});
         fill_rows(team, scan.delta_rule ? spare : dwrites, rows, width, [&](int64_t row) {
           const float* later = (has_next ? spare : dwrites).fp32_row(row);
           return [&, row, later, decay = has_next ? own.to_end(row) : 0](auto at) {
@@ -63,12 +68,13 @@ struct CarryStatesBackward {
         }
         // Through the outputs, and then through R.
         for (int term = 0; term < (scan.delta_rule ? 2 : 1); ++term) {
-          scale_rows(team, spare,
-                     term == 0 ? gradients.dout_of(scan, own, head).from(0, columns.begin) : dwrites,
-                     rows, width,
-                     [&](int64_t row) { return own.from_start(row) * (term == 0 ? 1 : -own.betas[row]); });
-          team.multiply({scan.key_size, width, rows, transposed(term == 0 ? own.q : own.k), plain(spare),
-                         plain(dstate), has_next || term > 0});
+          scale_rows(
+              team, spare,
+              term == 0 ? gradients.dout_of(scan, own, head).from(0, columns.begin) : dwrites, rows,
+              width,
+              [&](int64_t row) { return own.from_start(row) * (term == 0 ? 1 : -own.betas[row]); });
+          team.multiply({scan.key_size, width, rows, transposed(term == 0 ? own.q : own.k),
+                         plain(spare), plain(dstate), has_next || term > 0});
         }
       }
     });
@@ -88,13 +94,15 @@ struct ScanInputsBackward {
     Matrix of_queries, of_keys, dof_queries, dof_keys;
   };
 
-  static MOIETY_SHARED void clear(const auto& team, const Matrix& all, int64_t rows, int64_t width) {
+  static MOIETY_SHARED void clear(const auto& team, const Matrix& all, int64_t rows,
+                                  int64_t width) {
     fill_rows(team, all, rows, width, [](int64_t) { return [](auto at) { return at.fill(0); }; });
   }
 
   // Starts the gradients of g and β.
-  MOIETY_SHARED void through_scores(const auto& team, int64_t index, const ScanPart& own, int32_t head,
-                                    const Products& products, const Matrix& dvalues) const {
+  MOIETY_SHARED void through_scores(const auto& team, int64_t index, const ScanPart& own,
+                                    int32_t head, const Products& products,
+                                    const Matrix& dvalues) const {
     const int64_t rows = own.rows;
     const int64_t width = scan.value_size;
     const Matrix dout = gradients.dout_of(scan, own, head);
@@ -113,7 +121,8 @@ struct ScanInputsBackward {
       };
       float dlog = part.sum(rows, [&](auto at) {
         const auto decayed = at.load(dscores.fp32_row(row)) * own.decays(at, row);
-        at.store(products.dof_queries.fp32_row(row), at.load(products.dof_queries.fp32_row(row)) + decayed);
+        at.store(products.dof_queries.fp32_row(row),
+                 at.load(products.dof_queries.fp32_row(row)) + decayed);
         const auto share = below(at, decayed * at.load(products.of_queries.fp32_row(row)));
         at.store(dscores.fp32_row(row), share);
         return share;
@@ -121,8 +130,10 @@ struct ScanInputsBackward {
       float dbeta = 0;
       if (scan.delta_rule) {
         dbeta = part.sum(rows, [&](auto at) {
-          const auto decayed = below(at, 0.0F - at.load(dlower.fp32_row(row)) * own.decays(at, row));
-          at.store(products.dof_keys.fp32_row(row), at.load(products.dof_keys.fp32_row(row)) + decayed * beta);
+          const auto decayed =
+              below(at, 0.0F - at.load(dlower.fp32_row(row)) * own.decays(at, row));
+          at.store(products.dof_keys.fp32_row(row),
+                   at.load(products.dof_keys.fp32_row(row)) + decayed * beta);
           const auto share = decayed * at.load(products.of_keys.fp32_row(row));
           at.store(dscores.fp32_row(row), at.load(dscores.fp32_row(row)) + share * beta);
           return share;
@@ -137,7 +148,8 @@ struct ScanInputsBackward {
       part.set(dlogs + own.first_of_head + row, dlog);
       part.set(dbetas + own.first_of_head + row, dbeta);
       if (skips != nullptr)
-        part.set(dskips + own.first_of_head + row, dot(part, width, dout.fp32_row(row), own.v.fp32_row(row)));
+        part.set(dskips + own.first_of_head + row,
+                 dot(part, width, dout.fp32_row(row), own.v.fp32_row(row)));
     });
     team.sync();
     team.each_index(rows, [&](int64_t column) {
@@ -149,14 +161,15 @@ struct ScanInputsBackward {
   }
 
   // Q S in the outputs, K S in R, and Kᵀ W in the next state.
-  MOIETY_SHARED void through_states(const auto& team, int64_t index, const ScanPart& own, int32_t head,
-                                    const ScanPart& downstream) const {
+  MOIETY_SHARED void through_states(const auto& team, int64_t index, const ScanPart& own,
+                                    int32_t head, const ScanPart& downstream) const {
     const Matrix found = scan.block(index, 0);
     float* at_end = scan.square(index, 4).fp32_row(0);  // each row's share of g[last]'s gradient
     const Matrix state = scan.state_in(scan.states, own.state, head);
     const Matrix dnext = scan.state_in(gradients.dstates, own.next_state, head);
     for (int term = 0; term < 3; ++term) {
-      if ((term == 2 ? own.next_state : own.state) == kNone || (term == 1 && !scan.delta_rule)) continue;
+      if ((term == 2 ? own.next_state : own.state) == kNone || (term == 1 && !scan.delta_rule))
+        continue;
       const Matrix left = term == 0   ? gradients.dout_of(scan, own, head)
                           : term == 1 ? gradients.dwrites_of(scan, own)
                                       : own.writes;
@@ -183,8 +196,8 @@ struct ScanInputsBackward {
     team.sync();
     float sum = team.sum(own.rows, [&](auto at) { return at.load(at_end); });
     if (own.state != kNone) {
-      sum += own.from_start(own.rows - 1) *
-             dot(team, int64_t{scan.key_size} * scan.value_size, dnext.fp32_row(0), state.fp32_row(0));
+      sum += own.from_start(own.rows - 1) * dot(team, int64_t{scan.key_size} * scan.value_size,
+                                                dnext.fp32_row(0), state.fp32_row(0));
     }
     team.each_index(1, [&](int64_t) { dlogs[own.first_of_head + own.rows - 1] += sum; });
   }
@@ -201,7 +214,8 @@ struct ScanInputsBackward {
       clear(team, dkeys.k, rows, scan.key_size);
       for (int term = 0; term < terms; ++term) {
         clear(team, term == 0 ? products.dof_queries : products.dof_keys, rows, rows);
-        team.multiply({rows, rows, scan.key_size, plain(term == 0 ? keys.q : keys.k), transposed(keys.k),
+        team.multiply({rows, rows, scan.key_size, plain(term == 0 ? keys.q : keys.k),
+                       transposed(keys.k),
                        plain(term == 0 ? products.of_queries : products.of_keys)});
       }
       for (int32_t head = first_head; head < first_head + scan.group(); ++head) {

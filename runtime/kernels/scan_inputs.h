@@ -77,7 +77,8 @@ struct KeepHistory {
     const RowPlace place = convolution.places[row];
     if (place.after >= convolution.taps - 1) return;
     auto* to = team.row(convolution.history, convolution.row_in_history(place, 0));
-    team.each(convolution.in.stride, [&](auto at) { at.store(to, at.load(team.row(convolution.in, row))); });
+    team.each(convolution.in.stride,
+              [&](auto at) { at.store(to, at.load(team.row(convolution.in, row))); });
   }
 };
 
@@ -116,14 +117,18 @@ struct ConvolutionWeightGradients {
     const Range own{block * kRows, smaller((block + 1) * kRows, rows)};
     const int32_t taps = convolution.taps;
     team.each(segment.width, [&](auto at) {
-      const auto dsum = [&](int64_t row) { return at.load(dsums.fp32_row(row) + segment.mixed_column); };
+      const auto dsum = [&](int64_t row) {
+        return at.load(dsums.fp32_row(row) + segment.mixed_column);
+      };
       for (int32_t back = 0; back < taps; ++back) {
         auto total = at.fill(0);
         for (int64_t row = own.begin; row < own.end; ++row) {
           if (back <= convolution.places[row].before)
-            total = total + dsum(row) * at.load(team.row(convolution.in, row - back) + segment.column);
+            total =
+                total + dsum(row) * at.load(team.row(convolution.in, row - back) + segment.column);
         }
-        at.store(weight_parts.fp32_row(block) + (taps - 1 - back) * convolution.weights.stride + segment.channel,
+        at.store(weight_parts.fp32_row(block) + (taps - 1 - back) * convolution.weights.stride +
+                     segment.channel,
                  total);
       }
       if (!bias_parts.present()) return;
@@ -134,8 +139,8 @@ struct ConvolutionWeightGradients {
   }
 };
 
-// Gives DeltaNet's keys a length of 1, and its queries one over the root of their size. A team takes
-// one head of either. In backward it goes back through that, in `dmixed`.
+// Gives DeltaNet's keys a length of 1, and its queries one over the root of their size. A team
+// takes one head of either. In backward it goes back through that, in `dmixed`.
 struct NormalizeKeys {
   Matrix mixed, dmixed;  // fp32
   float* factors;        // for each team
@@ -155,12 +160,13 @@ struct NormalizeKeys {
     float* down = dmixed.fp32_row(row) + head * size;
     const float along = dot(team, size, own, down) / squared_length;
     const float factor = factors[index];
-    team.each(size, [&](auto at) { at.store(down, (at.load(down) - at.load(own) * along) * factor); });
+    team.each(size,
+              [&](auto at) { at.store(down, (at.load(down) - at.load(own) * along) * factor); });
   }
 };
 
-// With a step Δ = softplus(a + bias), log α = −exp(rate) Δ. β is the sigmoid of b, or else Δ. A team
-// takes a chunk, and a lane one of its heads.
+// With a step Δ = softplus(a + bias), log α = −exp(rate) Δ. β is the sigmoid of b, or else Δ. A
+// team takes a chunk, and a lane one of its heads.
 struct ScanGates {
   Scan scan;
   Matrix a, b;  // with a column for each head. b is absent without the delta rule

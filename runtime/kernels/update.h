@@ -20,9 +20,9 @@ struct Initialize {
     team.each_index(flat_width(count, row), [&](int64_t column) {
       const int64_t index = first + row * kFlatWidth + column;
       out[column] = from_float<std::remove_pointer_t<decltype(out)>>(
-          deviation == 0
-              ? constant
-              : constant + deviation * (uniform ? random_signed(key, index) : random_normal(key, index)));
+          deviation == 0 ? constant
+                         : constant + deviation * (uniform ? random_signed(key, index)
+                                                           : random_normal(key, index)));
     });
   }
 };

@@ -125,7 +125,8 @@ RowLosses score_rows(Range rows, const Tensor& x, const OutputHead& head, const 
                                                        taught.matrix()});
     }
     if (slopes.defined())
-      stream.launch(grid, kernels::CapLogits{logits.matrix(), slopes.matrix(), words, head.cap, true});
+      stream.launch(grid,
+                    kernels::CapLogits{logits.matrix(), slopes.matrix(), words, head.cap, true});
     if (learns)
       products.add_weight_gradient(count, logits.matrix(), scaled.present() ? scaled : inputs);
     if (dx.defined()) products.input_gradient(count, logits.matrix(), dinputs);

@@ -17,7 +17,8 @@ struct OutputHead {
   int64_t planned_rows;     // see logit_rows_at_once
   float cap;                // see cap_logits
 
-  OutputHead(const Parameter& matrix, int64_t rows = 0, float most = 0) : weight(matrix), planned_rows(rows), cap(most) {}
+  OutputHead(const Parameter& matrix, int64_t rows = 0, float most = 0)
+      : weight(matrix), planned_rows(rows), cap(most) {}
 };
 
 // A second term for the rows with targets: T² · KL(teacher ‖ student) at the temperature T.

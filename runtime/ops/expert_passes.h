@@ -61,7 +61,8 @@ struct ForwardBlock {
     activate(layer, executor, block, worker);
     const Matrix activation = activations.of(block, worker);
     const Matrix out = outputs.from(block.begin);
-    layer.grouped(executor, block, layer.down.apply(block.size(), activation, out), {}, layer.fp8.down);
+    layer.grouped(executor, block, layer.down.apply(block.size(), activation, out), {},
+                  layer.fp8.down);
     if (layer.down.adapter)
       layer.products_of(layer.down, executor, block, worker).add_output(plain(activation), out);
     if (layer.down_biases == nullptr) return;
@@ -121,7 +122,8 @@ struct BackwardBlock {
     if (layer.fuses_swiglu(layer.down)) {
       layer.grouped(executor, block, dactivation,
                     layer.epilogue(SwiGluEpilogue::Pass::kBackward, block, projected, activation,
-                                   dgate_parts), fp8);
+                                   dgate_parts),
+                    fp8);
       if (dgates == nullptr) return;
       executor.launch({block.size()}, kernels::SumGateParts{layer.described(block), dgate_parts,
                                                             dgate_parts.stride, dgates});
@@ -157,7 +159,8 @@ struct BackwardBlock {
       through_down(layer, executor, block, worker, dy, projected, activation);
       through_down_bias(layer, executor, block);
       layer.grouped(executor, block,
-                    layer.up.input_gradient(rows, projected, dinputs.from(block.begin)), {}, layer.fp8.dx);
+                    layer.up.input_gradient(rows, projected, dinputs.from(block.begin)), {},
+                    layer.fp8.dx);
     }
     if (ddown.present()) {
       Gemm product = layer.down.add_weight_gradient(rows, {}, activation, ddown);

@@ -43,8 +43,7 @@ struct SavedExperts {
     const auto run = [saved = *this, projections, activations, dy](
                          const char* name, const Tensor& dinputs, const Tensor& dgates,
                          bool for_weights) {
-      Layer all(saved.x.value, saved.gates.value, saved.rows, saved.weights,
-                      dinputs.defined());
+      Layer all(saved.x.value, saved.gates.value, saved.rows, saved.weights, dinputs.defined());
       const BlockRows wide(dy, all, all.gathered_width(), false);
       const ExpertWeights& own = saved.weights;
       const auto gradient_of = [](const Parameter* weight, bool now) {
@@ -54,7 +53,8 @@ struct SavedExperts {
       const bool first_half = dinputs.defined();
       Fp8Room room(dy.device());
       if (first_half) {
-        const kernels::ExpertBlock used = all.gates == nullptr ? all.described({}) : kernels::ExpertBlock{};
+        const kernels::ExpertBlock used =
+            all.gates == nullptr ? all.described({}) : kernels::ExpertBlock{};
         all.fp8.dactivation = room.operands(dy, *own.down, true, used);
         all.fp8.dx = operands_by_block(room, all, *own.up, true);
         if (own.recomputed) all.fp8.up = room.operands(saved.x.value, *own.up);

@@ -16,7 +16,7 @@ struct ExpertWeights {
   const Parameter* up_bias = nullptr;
   const Parameter* down_bias = nullptr;
   Activation activation = {};
-  bool gated = true;  // if not, `up` has half the rows: down(activation(up x))
+  bool gated = true;        // if not, `up` has half the rows: down(activation(up x))
   bool recomputed = false;  // whether backward repeats the up-projection, which then is not kept
 };
 

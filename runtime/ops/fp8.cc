@@ -15,7 +15,8 @@ void round_weights(const Parameter& weight, Fp8Rows plain, Fp8Rows transposed) {
   const auto across = static_cast<int32_t>(weight.shape[1] / kFp8Block);
   for (int64_t first = 0, end = 0; first < weight.slots(); first = end + 1) {
     end = first;
-    while (end < weight.slots() && (!weight.of_experts() || weight.placement.slots[end] >= 0)) ++end;
+    while (end < weight.slots() && (!weight.of_experts() || weight.placement.slots[end] >= 0))
+      ++end;
     const int64_t start = first * element_count(weight.shape);
     const auto own = [&](Fp8Rows all) { return all.present() ? all.after(start, true) : all; };
     value.device().compute().launch(

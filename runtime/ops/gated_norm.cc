@@ -59,7 +59,8 @@ Var gate_elements(Tape& tape, const Var& x, const GateColumns& gates) {
   };
   Var out(x.value.like());
   launch({}, out.value.matrix());
-  tape.record({x, gates.var}, {out}, [=, dout = out.grad] { back_through_gates(x, gates, *dout, launch); });
+  tape.record({x, gates.var}, {out},
+              [=, dout = out.grad] { back_through_gates(x, gates, *dout, launch); });
   return out;
 }
 

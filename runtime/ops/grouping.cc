@@ -91,25 +91,26 @@ Tensor take_rows(const Tensor& table, const Tensor& indices) {
   return gather(table, {indices, indices.reshaped({indices.size(), 1}), {}}, indices.size());
 }
 
+void add_rows_by_key(const Tensor& sums, const Tensor& rows, const Tensor& keys, int32_t skipped) {
+  Stream& stream = rows.device().compute();
+  const Sorter sorter = sorter_of(keys, sums.rows());
+  sorter.sort(stream);
+  const int32_t* sorted = sorter.sorted_keys.data<int32_t>();
+  const int32_t* order = sorter.grouping.order.data<int32_t>();
+  const Tensor continued = sums.like({divide_up(rows.rows(), kernels::kKeyBlock), rows.width()});
+  stream.launch({continued.rows(), rows.width(), rows.dtype()},
+                kernels::SumContinuedKeys{rows.matrix(), continued.matrix(), sorted, order,
+                                          rows.rows(), rows.width()});
+  stream.launch(rows.grid(),
+                kernels::AddRowsByKey{rows.matrix(), sums.matrix(), sorted, order, rows.rows(),
+                                      rows.width(), skipped, continued.matrix()});
+}
+
 Var embed(Tape& tape, const Tensor& ids, const Parameter& table, int32_t padding) {
   const Tensor rows = take_rows(table.value(), ids);
   Var out(table.exact_in_bf16 ? converted(rows, table.store->precision()) : rows);
-
   tape.record({table}, {out}, [&table, ids, padding, dout = out.grad] {
-    const Tensor dy = dout->take();
-    Stream& stream = dy.device().compute();
-    const Sorter sorter = sorter_of(ids, table.value().rows());
-    sorter.sort(stream);
-    const int32_t* keys = sorter.sorted_keys.data<int32_t>();
-    const int32_t* order = sorter.grouping.order.data<int32_t>();
-    const Tensor continued(dy.device(), DType::kF32,
-                           {divide_up(dy.rows(), kernels::kKeyBlock), dy.width()});
-    stream.launch({continued.rows(), dy.width(), dy.dtype()},
-                  kernels::SumContinuedKeys{dy.matrix(), continued.matrix(), keys, order, dy.rows(),
-                                            dy.width()});
-    stream.launch(dy.grid(),
-                  kernels::AddRowsByKey{dy.matrix(), table.grad().matrix(), keys, order, dy.rows(),
-                                        dy.width(), padding, continued.matrix()});
+    add_rows_by_key(table.grad(), dout->take(), ids, padding);
   });
   return out;
 }

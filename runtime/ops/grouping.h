@@ -50,6 +50,9 @@ Tensor unpermute(const Tensor& rows, const Grouping& grouping);
 
 // The rows of `table` that the int32 `indices` name.
 Tensor take_rows(const Tensor& table, const Tensor& indices);
+// Its gradient: adds each row to the row of the fp32 `sums` that its key names, in a fixed order.
+void add_rows_by_key(const Tensor& sums, const Tensor& rows, const Tensor& keys,
+                     int32_t skipped = -1);
 // Row `padding`, if there is one, gets no gradient from this.
 Var embed(Tape& tape, const Tensor& ids, const Parameter& table, int32_t padding = -1);
 

@@ -10,7 +10,8 @@ Tensor norm_scales(const Parameter& weight) {
   if (!weight.zero_centered) return weight.value();
   Tensor scales = weight.value().like();
   scales.device().compute().launch(
-      {1, scales.size()}, kernels::AddOne{weight.value().data<float>(), scales.data<float>(), scales.size()});
+      {1, scales.size()},
+      kernels::AddOne{weight.value().data<float>(), scales.data<float>(), scales.size()});
   return scales;
 }
 

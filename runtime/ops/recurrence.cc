@@ -40,12 +40,14 @@ struct ScanTables {
   ScanTables(const std::vector<Span>& spans, const RecurrentState* kept) {
     for (const auto& [rows, keys] : spans) {
       if (rows.size() == 0) continue;
-      require(rows.begin == std::ssize(places), "recurrence: the spans must cover the rows in order");
+      require(rows.begin == std::ssize(places),
+              "recurrence: the spans must cover the rows in order");
       const int64_t earlier = keys.size() - rows.size();
       const int32_t cached = kept == nullptr ? kNone : narrow(keys.begin / kept->capacity);
       for (int64_t i = 0; i < rows.size(); ++i)
         places.push_back({narrow(earlier + i), narrow(i), narrow(rows.size() - 1 - i), cached});
-      documents.push_back({narrow(std::ssize(chunks)), narrow(divide_up(rows.size(), kScanRows)), cached});
+      documents.push_back(
+          {narrow(std::ssize(chunks)), narrow(divide_up(rows.size(), kScanRows)), cached});
       int32_t state = earlier > 0 ? slots++ : kNone;
       for (int64_t first = rows.begin; first < rows.end; first += kScanRows) {
         const int32_t next = first + kScanRows < rows.end ? slots++ : kNone;
@@ -76,7 +78,8 @@ class ScanPass {
       normalize_keys({});
       launch_teams(kernels::InvertChunks{scan_});
     }
-    launch_teams(kernels::CarryStates{scan_, kept == nullptr ? nullptr : kept->states.data<float>()});
+    launch_teams(
+        kernels::CarryStates{scan_, kept == nullptr ? nullptr : kept->states.data<float>()});
   }
 
   Tensor outputs() {
@@ -90,8 +93,11 @@ class ScanPass {
     const kernels::ScanGradients gradients{
         held_.emplace_back(converted(dout, DType::kF32)).matrix(),
         floats(rows_ * heads_.value_width()), floats(tables_.slots * heads_.state_size())};
-    const kernels::ScanInputsBackward to_inputs{scan_, gradients, floats(rows_ * heads_.channels()),
-                                                floats(gates), floats(gates),
+    const kernels::ScanInputsBackward to_inputs{scan_,
+                                                gradients,
+                                                floats(rows_ * heads_.channels()),
+                                                floats(gates),
+                                                floats(gates),
                                                 weights_.skip == nullptr ? nullptr : floats(gates),
                                                 of_heads(weights_.skip)};
     launch_teams(kernels::ScanOutputsBackward{scan_, gradients});
@@ -158,7 +164,8 @@ class ScanPass {
     int index = 0;
     for (const HeadView* view : {&inputs_.qkv.q, &inputs_.qkv.k, &inputs_.qkv.v}) {
       const int32_t width = narrow(view->columns.count * view->columns.size);
-      convolution_.segments[index] = {narrow(view->columns.first), narrow(weights_.first_channels.at(index)),
+      convolution_.segments[index] = {narrow(view->columns.first),
+                                      narrow(weights_.first_channels.at(index)),
                                       std::exchange(filled, filled + width), width};
       ++index;
     }
@@ -167,8 +174,9 @@ class ScanPass {
   }
 
   void normalize_keys(Matrix dmixed) {
-    stream_.launch({2 * heads_.keys * rows_, heads_.key_size},
-                   kernels::NormalizeKeys{mixed(), dmixed, factors_, scan_.key_heads, scan_.key_size});
+    stream_.launch(
+        {2 * heads_.keys * rows_, heads_.key_size},
+        kernels::NormalizeKeys{mixed(), dmixed, factors_, scan_.key_heads, scan_.key_size});
   }
 
   static Matrix columns_of(const Tensor& rows, const HeadView& view) {
@@ -177,16 +185,21 @@ class ScanPass {
   Grid gates_grid() const { return {scan_.chunk_count, 8 * heads_.values, x_.dtype()}; }
   kernels::ScanGates gates() const {
     const Tensor& both = inputs_.a.var.value;
-    return {scan_, columns_of(both, inputs_.a), columns_of(both, inputs_.b), of_heads(weights_.step_bias),
-            of_heads(weights_.log_rate), weights_.least_step, weights_.most_step};
+    return {scan_,
+            columns_of(both, inputs_.a),
+            columns_of(both, inputs_.b),
+            of_heads(weights_.step_bias),
+            of_heads(weights_.log_rate),
+            weights_.least_step,
+            weights_.most_step};
   }
 
   void back_through_gates(const kernels::ScanInputsBackward& found) {
     const Tensor dgates = inputs_.a.var.grad->take_to_overwrite();
     const int64_t chunks = scan_.chunk_count;
     const Tensor parts(device_, DType::kF32, {3 * chunks, heads_.values});
-    stream_.launch(gates_grid(), kernels::ScanGatesBackward{gates(), found.dlogs, found.dbetas, found.dskips,
-                                                            parts.data<float>(),
+    stream_.launch(gates_grid(), kernels::ScanGatesBackward{gates(), found.dlogs, found.dbetas,
+                                                            found.dskips, parts.data<float>(),
                                                             columns_of(dgates, inputs_.a).data,
                                                             columns_of(dgates, inputs_.b).data});
     inputs_.a.var.grad->add(dgates);
@@ -203,7 +216,8 @@ class ScanPass {
     stream_.launch(segments_grid(rows_), kernels::Convolve{convolution_, dmixed, true});
     if (Gradient& grad = *inputs_.qkv.q.var.grad; grad.required) {
       const Tensor dx = grad.take_to_overwrite();
-      stream_.launch(segments_grid(rows_), kernels::ConvolveBackward{convolution_, dmixed, dx.matrix()});
+      stream_.launch(segments_grid(rows_),
+                     kernels::ConvolveBackward{convolution_, dmixed, dx.matrix()});
       grad.add(dx);
     }
     const Parameter& weight = *weights_.convolution;
@@ -217,9 +231,11 @@ class ScanPass {
     };
     const Tensor weight_parts = parts_of(weight);
     const Tensor bias_parts = requires_grad(bias) ? parts_of(*bias) : Tensor();
-    stream_.launch(segments_grid(blocks), ConvolutionWeightGradients{convolution_, dmixed, rows_,
-                                                                     weight_parts.matrix(), bias_parts.matrix()});
-    if (weight.requires_grad()) add_column_sums(weight.grad().reshaped({weight.size()}), weight_parts);
+    stream_.launch(segments_grid(blocks),
+                   ConvolutionWeightGradients{convolution_, dmixed, rows_, weight_parts.matrix(),
+                                              bias_parts.matrix()});
+    if (weight.requires_grad())
+      add_column_sums(weight.grad().reshaped({weight.size()}), weight_parts);
     if (requires_grad(bias)) add_column_sums(bias->grad(), bias_parts);
   }
 
@@ -257,14 +273,17 @@ int64_t recurrence_scratch_bytes(const RecurrentHeads& heads, bool delta_rule, i
                                  int64_t rows, bool backward, const Tiling& tiling, int workers) {
   constexpr int64_t kTableWords = 11;  // if each row is a document
   constexpr int64_t kTensors = 24;
-  const int64_t of_either =
-      heads.channels() + heads.value_width() + divide_up(heads.state_size(), kScanRows) + 3 * heads.values;
-  int64_t for_row = kTableWords + of_either + (delta_rule ? heads.values * kScanRows + 2 * heads.keys : 0);
+  const int64_t of_either = heads.channels() + heads.value_width() +
+                            divide_up(heads.state_size(), kScanRows) + 3 * heads.values;
+  int64_t for_row =
+      kTableWords + of_either + (delta_rule ? heads.values * kScanRows + 2 * heads.keys : 0);
   if (backward) {
-    for_row += of_either + heads.value_width() + 3 * heads.values +
-               divide_up(2 * (taps + 1) * heads.channels(), kernels::ConvolutionWeightGradients::kRows);
+    for_row +=
+        of_either + heads.value_width() + 3 * heads.values +
+        divide_up(2 * (taps + 1) * heads.channels(), kernels::ConvolutionWeightGradients::kRows);
   }
-  const int64_t teams = most_teams(tiling, workers) * scan_of(heads, delta_rule, tiling).scratch_size();
+  const int64_t teams =
+      most_teams(tiling, workers) * scan_of(heads, delta_rule, tiling).scratch_size();
   return (rows * for_row + teams) * size_of(DType::kF32) + kTensors * Pool::kAlignment;
 }
 

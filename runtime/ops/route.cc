@@ -128,21 +128,26 @@ Routing route(Tape& tape, const Var& logits, const RouteOptions& options) {
 }
 
 Var scale_gates(Tape& tape, const Routing& routing, const Parameter& scales) {
-  const auto apply = [&scales, gates = routing.gates.value, choices = routing.choices](const Tensor& in, const Tensor& parts) {
+  const auto apply = [&scales, gates = routing.gates.value, choices = routing.choices](
+                         const Tensor& in, const Tensor& parts) {
     Tensor out = in.like();
     in.device().compute().launch(
-        in.grid(), kernels::ScaleGates{in.data<float>(), choices.data<int32_t>(), fp32_values(&scales),
-                                       out.data<float>(), in.width(), gates.data<float>(), parts.matrix()});
+        in.grid(),
+        kernels::ScaleGates{in.data<float>(), choices.data<int32_t>(), fp32_values(&scales),
+                            out.data<float>(), in.width(), gates.data<float>(), parts.matrix()});
     return out;
   };
   Var out(apply(routing.gates.value, {}));
-  tape.record({routing.gates, scales}, {out}, [apply, &scales, dgates = routing.gates.grad, dout = out.grad] {
-    const Tensor dy = dout->take();
-    const Tensor parts =
-        scales.requires_grad() ? Tensor::zeros(dy.device(), DType::kF32, {dy.rows(), scales.size()}) : Tensor();
-    dgates->add(apply(dy, parts));
-    if (parts.defined()) add_column_sums(scales.grad(), parts);
-  });
+  tape.record({routing.gates, scales}, {out},
+              [apply, &scales, dgates = routing.gates.grad, dout = out.grad] {
+                const Tensor dy = dout->take();
+                const Tensor parts =
+                    scales.requires_grad()
+                        ? Tensor::zeros(dy.device(), DType::kF32, {dy.rows(), scales.size()})
+                        : Tensor();
+                dgates->add(apply(dy, parts));
+                if (parts.defined()) add_column_sums(scales.grad(), parts);
+              });
   return out;
 }
 

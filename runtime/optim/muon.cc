@@ -19,7 +19,8 @@ int64_t shorter_side(MatrixShape shape) { return smaller(shape.rows, shape.colum
 // A symmetric product is computed in strips of rows, each from the diagonal on. Thinner strips
 // would skip more, but make slower GEMMs.
 int64_t symmetric_strip(int64_t size) {
-  return round_up(divide_up(size, std::clamp<int64_t>(size / 128, 1, 4)), kernels::MirrorStrips::kRows);
+  return round_up(divide_up(size, std::clamp<int64_t>(size / 128, 1, 4)),
+                  kernels::MirrorStrips::kRows);
 }
 
 // How many matrices have scratch space at once, and how they share it.

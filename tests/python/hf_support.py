@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -205,6 +206,8 @@ def random_model(family, **settings):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.normal_(1 if "norm" in name else 0, 0.2)
+            if family.startswith(("qwen3_next", "qwen3_5")) and re.search(r"(?<!attn\.)norm", name):
+                weight -= 1  # these norms add 1 to it
             if name.endswith("dt_bias"):
                 weight -= 3  # so that a state outlasts several chunks
             if name.endswith(("router.scale", "per_expert_scale")):
@@ -215,6 +218,8 @@ def random_model(family, **settings):
             # transformers' own fp32 is then up to 6e-4 from its fp64 after a few steps.
             if family in ("gpt_oss", "deepseek_v2") and name.endswith("experts.down_proj"):
                 weight /= 8
+            if name.endswith("linear_attn.out_proj.weight"):
+                weight /= 16  # likewise: a first token's output is normed from nearly nothing
         for name, bias in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 bias.normal_(0, 0.1)

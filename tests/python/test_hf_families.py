@@ -83,16 +83,6 @@ def test_steps_and_exported_logits_agree(tmp_path, name, ranks):
     assert (logits_of(exported) - expected_logits).abs().max() < 1e-4
 
 
-def test_an_indexer_that_would_leave_keys_out_is_refused(tmp_path):
-    random_model("deepseek_v32", index_topk=LENGTH).save_pretrained(tmp_path / "start")
-    work = Workspace(tmp_path)
-    longer = ["model.pretrained=start", f"data.sequence_length={LENGTH + 1}"]
-    assert "sparse" in work.run("train", "run.txtpb", *longer, status=2)
-    generate = ["generate", "start", "--prompt-ids", "1,2,3", "--max-tokens"]
-    assert "sparse" in work.run(*generate, "11", status=2)
-    work.run(*generate, "10")
-
-
 @pytest.mark.parametrize(
     "scaling",
     [

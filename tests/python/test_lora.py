@@ -1,6 +1,7 @@
 """LoRA takes the steps that PEFT does, and its adapters mean the same there."""
 
 import json
+import re
 import shutil
 
 import peft
@@ -33,10 +34,11 @@ SHIFTING = ["parallel.rebalance_every=1", "memory.resident_share=0.5"]
 def adapted(model, path, **settings):
     """Saves the model, and an adapter whose B is not zero. By default, all has one."""
     model.save_pretrained(path / "start")
+    unadapted = r"indexer|gate$|router|mixer\.out_proj"  # PEFT refuses the last
     linears = [
         name
         for name, module in model.model.layers.named_modules(prefix="model.layers")
-        if isinstance(module, torch.nn.Linear) and "indexer" not in name and name[-4:] != "gate"
+        if isinstance(module, torch.nn.Linear) and not re.search(unadapted, name)
     ]
     has_experts = any(name.endswith(EXPERTS[0]) for name, _ in model.named_parameters())
     usual = dict(r=3, lora_alpha=5, target_modules=linears)
@@ -87,7 +89,7 @@ def test_steps_and_both_exports_agree_with_peft(tmp_path, family):
     )
     # vLLM reads the experts as the checkpoint has them.
     stacked = any(".experts.lora_A" in key for key in adapter_in(tmp_path / "adapter"))
-    assert stacked == (family in ("gpt_oss", "granitemoe", "granitemoeshared"))
+    assert stacked == family.startswith(("gpt_oss", "granitemoe", "gemma4"))
 
 
 def adapter_in(folder):

@@ -62,6 +62,24 @@ inline const std::vector<std::string> kLikeDeepSeek{
     "model.attention.rope_scaling.original_length=16",
     "model.router.gate_scale=2.5",
     "model.mtp.layers=2"};
+// And of the hybrid families, of DeepSeek-V3.2 and of LongCat-Flash.
+inline const std::vector<std::string> kLikeQwen35{
+    "model.recurrence.layers=0", "model.recurrence.heads=4", "model.recurrence.key_heads=2",
+    "model.attention.output_gate=true", "model.norm.zero_centered=true"};
+inline const std::vector<std::string> kLikeNemotron{
+    "model.recurrence.layers=0",   "model.recurrence.kind=MAMBA2", "model.only_mixer_layers=0",
+    "model.attention.rope=false",  "model.experts.gated=false",    "model.experts.activation=RELU2",
+    "model.experts.latent_width=7"};
+inline const std::vector<std::string> kLikeGlm5 = [] {
+  std::vector<std::string> settings = kLikeDeepSeek;
+  settings.insert(
+      settings.end(),
+      {"model.attention.indexer.top_k=4", "model.attention.indexer.heads=3",
+       "model.attention.indexer.head_size=6", "model.attention.indexer.shared_layers=1"});
+  return settings;
+}();
+inline const std::vector<std::string> kLikeLongCat{
+    "model.experts.identity=3", "model.router.budget=0.8", "model.router.renormalize=false"};
 inline const std::vector<std::string> kLikeGptOss{
     "model.attention.sinks=true",    "model.attention.window=4",
     "model.attention.full_layers=1", "model.router.logit_bias=true",

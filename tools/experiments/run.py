@@ -6,12 +6,13 @@ from pathlib import Path
 import experts
 import multimodal
 import optimizers
+import recall
 import text
 from lab import Lab
 
 ROOT = Path(__file__).resolve().parents[2]
-# Each has add_arguments(parser), and EXPERIMENTS: functions of a Lab and the arguments, by name.
-MODULES = [text, optimizers, experts, multimodal]
+# Each has EXPERIMENTS: functions of a Lab and the arguments, by name.
+MODULES = [text, optimizers, experts, recall, multimodal]
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
     parser.add_argument(
         "--scale", type=float, default=1, help="multiplies the steps of the tuned experiments"
     )
-    for module in MODULES:
+    for module in (text, optimizers, experts, multimodal):
         module.add_arguments(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in experiments]:

@@ -95,6 +95,20 @@ def capacity(text: TextLab) -> str:
     return table(["Capacity factor", "Dropped", "Tokens per CPU second", "Validation loss"], rows)
 
 
+def adaptive(text: TextLab) -> str:
+    """Each token takes 2 of the 8 experts, or so many on average."""
+    identity = ["model.router.top_k=4", "model.experts.identity=8", "model.router.budget=2"]
+    rows = []
+    for name, overrides in {"Top-2": [], "Top-4, with 8 identity experts": identity}.items():
+        runs = text.runs("model.router.renormalize=false", *overrides)
+        used = (
+            statistics.fmean(line.get("experts_per_token", 2) for line in run.metrics[-LAST_STEPS:])
+            for run in runs
+        )
+        rows.append([name, summary(used, 2), speed(runs), loss(runs)])
+    return table(["Routing", "Real experts", "Tokens per CPU second", "Validation loss"], rows)
+
+
 def balancing(text: TextLab) -> str:
     others = ["loss.importance=0.01", "loss.diversity=0.1", "loss.router_diversity=0.1"]
     variants = {
@@ -168,4 +182,4 @@ def on_text(experiment: Callable[[TextLab], str]) -> Callable[[Lab, argparse.Nam
     return lambda lab, arguments: experiment(TextLab(lab, arguments))
 
 
-EXPERIMENTS = {each.__name__: on_text(each) for each in (capacity, balancing, dense, norms, length)}
+EXPERIMENTS = {each.__name__: on_text(each) for each in (capacity, adaptive, balancing, dense, norms, length)}

@@ -78,6 +78,17 @@ DEEPSEEK = f"""{YARN} model.attention.kv_heads=2 model.attention.qk_norm=NONE
     model.attention.latent.query_rank=48 model.router.gate_scale=2.5 loss.mtp=0.3"""
 GPT_OSS = f"""{YARN} {WINDOW} model.attention.full_layers=1 model.attention.sinks=true
     model.router.logit_bias=true model.experts.bias=true model.experts.activation=CLAMPED_SWIGLU"""
+SPARSE = f"""{DEEPSEEK} model.attention.indexer.top_k=24 model.attention.indexer.heads=4
+    model.attention.indexer.shared_layers=1"""
+QWEN35 = """model.recurrence.layers=0 model.recurrence.heads=4 model.recurrence.key_heads=2
+    model.attention.output_gate=true model.norm.zero_centered=true"""
+NEMOTRON = """model.recurrence.layers=0 model.recurrence.kind=MAMBA2 model.only_mixer_layers=0
+    model.experts.gated=false model.experts.activation=RELU2 model.experts.latent_width=32"""
+GEMMA = f"""{WINDOW} model.attention.full_layers=1 model.attention.full.head_size=128
+    model.attention.full.values_from_keys=true model.attention.value_norm=true model.logit_cap=3
+    model.experts.shared_width=64 model.experts.own_norms=true model.experts.activation=TANH_GELU
+    model.router.expert_scales=true"""
+IDENTITY = "model.experts.identity=4 model.router.budget=1.2"
 PARTIAL = "model.attention.rope_size=32 model.experts.activation=MIXED"
 LORA = "lora.rank=16"
 DPO = "data.train.path=pairs.jsonl loss.dpo.beta=0.1 optimizer.learning_rate=3e-4"
@@ -124,6 +135,15 @@ TRAINING = [
     Case("capacity, sigmoid", against_cpu, "FP32", DROPPING),
     Case("unaligned sizes", against_cpu, "BF16", UNALIGNED),
     Case("packed documents", against_cpu, "BF16", PACKED),
+    Case("Gated DeltaNet", against_cpu, "BF16", f"{QWEN35} {PACKED}"),
+    Case("Gated DeltaNet, fp32", against_cpu, "FP32", QWEN35, quick=False),
+    Case("Mamba-2, ungated experts", against_cpu, "BF16", NEMOTRON),
+    Case("recurrence repeats", repeats_exactly, "BF16", 1, QWEN35, quick=False),
+    Case("Gemma 4", against_cpu, "BF16", GEMMA),
+    Case("sparse attention", against_cpu, "BF16", SPARSE),
+    Case("sparse attention, fp32", against_cpu, "FP32", SPARSE, quick=False),
+    Case("sparse attention repeats", repeats_exactly, "BF16", 1, SPARSE, quick=False),
+    Case("identity experts", against_cpu, "BF16", IDENTITY),
     Case("micro-batches", against_cpu, "BF16", "train.micro_batch=2"),
     Case("recomputed experts", against_cpu, "BF16", "memory.recompute=EXPERTS", quick=False),
     Case("recomputed blocks", against_cpu, "BF16", "memory.recompute=BLOCKS"),
@@ -217,6 +237,8 @@ FEATURES = [
     for feature in (
         speed.Feature("DeepSeek", "gpu-deepseek"),
         speed.Feature("gpt-oss", "gpu-gpt-oss"),
+        speed.Feature("Qwen3.5", "gpu-qwen3.5"),
+        speed.Feature("Nemotron", "gpu-nemotron"),
         speed.Feature("LoRA", "gpu-olmoe", LORA, "--lora-rank=16"),
         speed.Feature("packed rows", "gpu-olmoe", DOCUMENTS, "--packed"),
         speed.Feature("packed LoRA", "gpu-olmoe", f"{DOCUMENTS} {LORA}", "--packed --lora-rank=16"),

@@ -32,8 +32,27 @@ def draw_published_mechanisms(chance: random.Random, settings: Settings) -> Sett
     excluded = {f"model.attention.{key}" for key in ("kv_heads", "qk_norm", "sinks")}
     if not excluded & settings.keys() and chance.random() < 0.4:
         settings["model.attention.latent.kv_rank"] = 6
-        settings["model.attention.latent.query_rank"] = chance.choice([0, 5])
-    return settings
+        settings["model.attention.latent.query_rank"] = chance.choice([0, 5, 5])
+    return draw_long_context(chance, settings)
+
+
+def draw_long_context(chance: random.Random, settings: Settings) -> Settings:
+    if settings.get("model.attention.latent.query_rank"):
+        indexer = {"top_k": 6, "heads": 3, "head_size": 4}
+        settings |= {f"model.attention.indexer.{key}": value for key, value in indexer.items()}
+    if chance.random() < 0.3:
+        settings["model.recurrence.layers"] = chance.randint(0, 1)
+        settings["model.recurrence.kind"] = chance.choice(["DELTA_NET", "MAMBA2"])
+        settings["model.recurrence.key_heads"] = chance.choice([1, 2, 4])
+    options: dict[str, list[Any]] = {
+        "model.experts.latent_width": [12],
+        "model.experts.gated": [False],
+        "model.router.expert_scales": [True],
+        "model.logit_cap": [2],
+    }
+    if not {"model.router.groups", "model.router.capacity_factor"} & settings.keys():
+        options["model.experts.identity"] = [1, 3]
+    return settings | some_of(chance, 0.2, options)
 
 
 def draw_decoder(chance: random.Random) -> Settings:
@@ -170,7 +189,9 @@ def draw_recipe(chance: random.Random) -> Settings:
     settings = draw_decoder(chance) | draw_training(chance)
     if chance.random() < 0.55:
         return settings | draw_text(chance)
-    may_reserve = settings["model.router.top_k"] == 1 and "model.router.groups" not in settings
+    may_reserve = settings["model.router.top_k"] == 1 and not (
+        {"model.router.groups", "model.experts.identity"} & settings.keys()
+    )
     settings |= draw_media(chance, may_reserve)
     if "model.attention.latent.kv_rank" in settings:
         settings.pop("model.attention.modality_bias", None)

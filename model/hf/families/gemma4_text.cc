@@ -30,7 +30,9 @@ void normalize_gemma(HfSettings& settings) {
   json& values = settings.values;
   if (settings.has("per_layer_config")) {
     const json& layers = values["per_layer_config"];
-    if (!layers.is_object() || !std::ranges::all_of(layers, [&](const json& each) { return each.is_object() && each == layers.front(); }))
+    if (!layers.is_object() || !std::ranges::all_of(layers, [&](const json& each) {
+          return each.is_object() && each == layers.front();
+        }))
       settings.refuse_value("per_layer_config");
     const json own = layers.empty() ? json::object() : layers.front();
     values["global_head_dim"] = own.value("head_dim", values["head_dim"]);
@@ -65,16 +67,19 @@ void write_gemma(const config::Model& model, json& file) {
   file["global_head_dim"] = heads.size;
   file["num_global_key_value_heads"] = heads.keys;
   file["rope_parameters"] = {
-      {"sliding_attention", {{"rope_type", "default"}, {"rope_theta", model.attention().rope_theta()}}},
+      {"sliding_attention",
+       {{"rope_type", "default"}, {"rope_theta", model.attention().rope_theta()}}},
       {"full_attention",
        {{"rope_type", "proportional"},
         {"partial_rotary_factor", full.turning_share()},
-        {"rope_theta", full.has_rope_theta() ? full.rope_theta() : model.attention().rope_theta()}}}};
+        {"rope_theta",
+         full.has_rope_theta() ? full.rope_theta() : model.attention().rope_theta()}}}};
   file["enable_moe_block"] = true;
   file["hidden_size_per_layer_input"] = 0;
   if (model.logit_cap() == 0) file["final_logit_softcapping"] = nullptr;
   if (file["sliding_window"].is_null()) file["sliding_window"] = 512;
-  for (const char* key : {"hidden_act", "rope_theta", "rope_scaling", "per_layer_config"}) file.erase(key);
+  for (const char* key : {"hidden_act", "rope_theta", "rope_scaling", "per_layer_config"})
+    file.erase(key);
 }
 
 }  // namespace
@@ -100,10 +105,11 @@ moiety::HfFamily moiety::hf::gemma4_text() {
                      {"num_global_key_value_heads", "attention.full.kv_heads", true},
                      {"attention_k_eq_v", "attention.full.values_from_keys"},
                      {"final_logit_softcapping", "logit_cap", true}},
-          .fixed = "activation: TANH_GELU layer_scales: true norm { placement: SANDWICH } "
-                   "attention { qk_norm: PER_HEAD value_norm: true scale: 1 } "
-                   "experts { activation: TANH_GELU own_norms: true } "
-                   "router { renormalize: true expert_scales: true }",
+          .fixed =
+              "activation: TANH_GELU layer_scales: true norm { placement: SANDWICH } "
+              "attention { qk_norm: PER_HEAD value_norm: true scale: 1 } "
+              "experts { activation: TANH_GELU own_norms: true } "
+              "router { renormalize: true expert_scales: true }",
           .normalize = normalize_gemma,
           .read = read_gemma,
           .write = write_gemma,

@@ -7,10 +7,13 @@ void read_granite_hybrid(const HfSettings& settings, config::Model& model) {
   read_recurrent_layers(settings, [](int) { return true; }, model);
   read_step_limits(settings, model);
   config::Recurrence& own = *model.mutable_recurrence();
-  const double size = settings.get<double>("mamba_expand") * model.width() / std::max(1, own.heads());
-  if (!(size >= 1 && size <= INT32_MAX) || size != std::floor(size)) settings.refuse_value("mamba_expand");
+  const double size =
+      settings.get<double>("mamba_expand") * model.width() / std::max(1, own.heads());
+  if (!(size >= 1 && size <= INT32_MAX) || size != std::floor(size))
+    settings.refuse_value("mamba_expand");
   own.set_head_size(static_cast<int>(size));
-  model.mutable_attention()->set_rope(settings.get_or<std::string>("position_embedding_type", "") == "rope");
+  model.mutable_attention()->set_rope(settings.get_or<std::string>("position_embedding_type", "") ==
+                                      "rope");
   // Without experts, what is left is the shared one.
   if (model.experts().count() > 0) return;
   model.mutable_dense()->set_width(model.experts().shared_width());
@@ -21,12 +24,17 @@ void write_granite_hybrid(const config::Model& model, nlohmann::json& file) {
   write_recurrent_layers(model, "mamba", "attention", file);
   write_step_limits(model, file);
   const config::Recurrence& own = model.recurrence();
-  file["mamba_expand"] = larger(1, int64_t{own.heads()} * own.head_size() / model.width());
-  // A size that does not follow from that must not make the file unreadable.
-  if (file["mamba_expand"].get<int64_t>() * model.width() % own.heads() != 0) file["mamba_n_heads"] = 1;
-  file["mamba_d_head"] = own.head_size();
   file["position_embedding_type"] = model.attention().rope() ? "rope" : "nope";
   if (model.experts().count() == 0) file["shared_intermediate_size"] = model.dense().width();
+  if (own.layers().empty()) {
+    file["mamba_n_heads"] = 1;
+    return;
+  }
+  file["mamba_expand"] = larger(1, int64_t{own.heads()} * own.head_size() / model.width());
+  // A size that does not follow from that must not make the file unreadable.
+  if (file["mamba_expand"].get<int64_t>() * model.width() % own.heads() != 0)
+    file["mamba_n_heads"] = 1;
+  file["mamba_d_head"] = own.head_size();
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ std::string pattern_in(const HfSettings& settings) {
 }
 
 void read_nemotron(const HfSettings& settings, config::Model& model) {
-  for (const auto& [key, only] : {std::pair("mlp_hidden_act", "relu2"), {"mamba_hidden_act", "silu"}}) {
+  for (const auto& [key, only] :
+       {std::pair("mlp_hidden_act", "relu2"), {"mamba_hidden_act", "silu"}}) {
     if (settings.get<std::string>(key) != only) settings.refuse_value(key);
   }
   read_step_limits(settings, model);
@@ -84,10 +85,12 @@ moiety::HfFamily moiety::hf::nemotron_h() {
   };
   const auto needs_shared_experts = [](const config::Model& model) -> std::string {
     if (moe_layer_count(model) == 0) return "";
-    return model.experts().shared_width() == 0 ? "model.experts.shared_width=0" : groups_of_one(model);
+    return model.experts().shared_width() == 0 ? "model.experts.shared_width=0"
+                                               : groups_of_one(model);
   };
-  return {.architecture = "NemotronHForCausalLM",
-          .settings = R"({
+  return {
+      .architecture = "NemotronHForCausalLM",
+      .settings = R"({
         "vocab_size": 131072, "hidden_size": 4096, "num_hidden_layers": null, "rms_norm_eps": 1e-5,
         "layer_types": null, "hybrid_override_pattern": null, "num_attention_heads": 32,
         "num_key_value_heads": 8, "head_dim": 128, "intermediate_size": 21504,
@@ -99,32 +102,38 @@ moiety::HfFamily moiety::hf::nemotron_h() {
         "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1, "norm_topk_prob": true,
         "num_nextn_predict_layers": 0, "max_position_embeddings": 4096, "pad_token_id": null,
         "bos_token_id": 1, "eos_token_id": 2})"_json,
-          .spellings = {{{"num_experts", "n_routed_experts"},
-                         {"rms_norm_eps", "layer_norm_epsilon"},
-                         {"layer_types", "layers_block_type"},
-                         {"shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"}}},
-          .fields = {{"ssm_state_size", "recurrence.key_size"},
-                     {"mamba_num_heads", "recurrence.heads"},
-                     {"mamba_head_dim", "recurrence.head_size"},
-                     {"n_groups", "recurrence.key_heads"},
-                     {"conv_kernel", "recurrence.taps"},
-                     {"use_conv_bias", "recurrence.convolution_bias"},
-                     {"use_bias", "recurrence.bias"},
-                     {"moe_latent_size", "experts.latent_width", true}},
-          .fixed = "activation: RELU2 gated: false attention { rope: false } recurrence { kind: MAMBA2 } "
-                   "experts { activation: RELU2 gated: false } router { scoring: SIGMOID selection_bias: true }",
-          .normalize = [](HfSettings& settings) {
+      .spellings = {{{"num_experts", "n_routed_experts"},
+                     {"rms_norm_eps", "layer_norm_epsilon"},
+                     {"layer_types", "layers_block_type"},
+                     {"shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"}}},
+      .fields = {{"ssm_state_size", "recurrence.key_size"},
+                 {"mamba_num_heads", "recurrence.heads"},
+                 {"mamba_head_dim", "recurrence.head_size"},
+                 {"n_groups", "recurrence.key_heads"},
+                 {"conv_kernel", "recurrence.taps"},
+                 {"use_conv_bias", "recurrence.convolution_bias"},
+                 {"use_bias", "recurrence.bias"},
+                 {"moe_latent_size", "experts.latent_width", true}},
+      .fixed =
+          "activation: RELU2 gated: false attention { rope: false } recurrence { kind: MAMBA2 } "
+          "experts { activation: RELU2 gated: false } router { scoring: SIGMOID selection_bias: "
+          "true }",
+      .normalize =
+          [](HfSettings& settings) {
             settings.values["num_hidden_layers"] = pattern_in(settings).size();
             settings.values["pad_token_id"] = nullptr;  // its embedding has no padding row
           },
-          .read = read_nemotron,
-          .write = write_nemotron,
-          .tensors = tensors,
-          .stored_prefix = "backbone.",
-          .always_has = {"router.selection_bias"},
-          .mtp = {.name_of = name_in_mtp, .copies_embeddings = false, .most_layers = 1, .only_carried = true},
-          .limit = needs_shared_experts,
-          .published = {.takes_own_models = false},
-          .has_recurrence = true,
-          .may_be_dense = true};
+      .read = read_nemotron,
+      .write = write_nemotron,
+      .tensors = tensors,
+      .stored_prefix = "backbone.",
+      .always_has = {"router.selection_bias"},
+      .mtp = {.name_of = name_in_mtp,
+              .copies_embeddings = false,
+              .most_layers = 1,
+              .only_carried = true},
+      .limit = needs_shared_experts,
+      .published = {.takes_own_models = false},
+      .has_recurrence = true,
+      .may_be_dense = true};
 }

@@ -3,7 +3,8 @@
 moiety::HfFamily moiety::hf::qwen3_5_moe_text() {
   HfFamily family = qwen3_next();
   family.architecture = "Qwen3_5MoeForCausalLM";
-  for (const char* key : {"norm_topk_prob", "intermediate_size", "decoder_sparse_step", "mlp_only_layers"})
+  for (const char* key :
+       {"norm_topk_prob", "intermediate_size", "decoder_sparse_step", "mlp_only_layers"})
     family.settings.erase(key);
   family.settings.update(R"({
       "vocab_size": 248320, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8})"_json);
@@ -15,9 +16,10 @@ moiety::HfFamily moiety::hf::qwen3_5_moe_text() {
   std::erase_if(family.tensors, [](const HfName& row) {
     return row.ours == "recurrence.qkvz" || row.ours == "recurrence.ba";
   });
-  family.tensors.insert(family.tensors.end(), {{"recurrence.qkvz:qkv", "linear_attn.in_proj_qkv.weight"},
-                                               {"recurrence.qkvz:z", "linear_attn.in_proj_z.weight"},
-                                               {"recurrence.ba:b", "linear_attn.in_proj_b.weight"},
-                                               {"recurrence.ba:a", "linear_attn.in_proj_a.weight"}});
+  family.tensors.insert(family.tensors.end(),
+                        {{"recurrence.qkvz:qkv", "linear_attn.in_proj_qkv.weight"},
+                         {"recurrence.qkvz:z", "linear_attn.in_proj_z.weight"},
+                         {"recurrence.ba:b", "linear_attn.in_proj_b.weight"},
+                         {"recurrence.ba:a", "linear_attn.in_proj_a.weight"}});
   return family;
 }

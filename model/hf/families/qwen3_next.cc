@@ -32,7 +32,8 @@ int64_t by_key_head(const config::Model& model, std::initializer_list<int64_t> s
   const int64_t heads = model.recurrence().key_heads();
   int64_t before = 0;
   for (const int64_t size : sizes) {
-    if (row < heads * size) return row / size * std::reduce(sizes.begin(), sizes.end()) + before + row % size;
+    if (row < heads * size)
+      return row / size * std::reduce(sizes.begin(), sizes.end()) + before + row % size;
     row -= heads * size;
     before += size;
   }
@@ -88,8 +89,9 @@ moiety::HfFamily moiety::hf::qwen3_next() {
                      {"linear_value_head_dim", "recurrence.head_size"},
                      {"linear_num_key_heads", "recurrence.key_heads"},
                      {"linear_num_value_heads", "recurrence.heads"}},
-          .fixed = "attention { qk_norm: PER_HEAD output_gate: true } norm { zero_centered: true } "
-                   "recurrence { convolution_bias: false }",
+          .fixed =
+              "attention { qk_norm: PER_HEAD output_gate: true } norm { zero_centered: true } "
+              "recurrence { convolution_bias: false }",
           .read = read_qwen3_next,
           .write = write_qwen3_next,
           .tensors = tensors,

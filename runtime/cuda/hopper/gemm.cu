@@ -37,7 +37,9 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
   cute::cluster_sync();
 
   // A thread of each warpgroup has 168 registers at first.
-  constexpr int kToMultiply = Traits<kForm>::kStoresItself ? 216 : Traits<kForm>::kSumsRows ? 208 : 184;
+  constexpr int kToMultiply = Traits<kForm>::kStoresItself ? 216
+                              : Traits<kForm>::kSumsRows   ? 208
+                                                           : 184;
   if (problem.knobs & 16) __nanosleep((blockIdx.x / 2 % 4) * 4500);
   if (warp() < kMmaWarps) {
     cutlass::arch::warpgroup_reg_alloc<kToMultiply>();
@@ -126,7 +128,8 @@ void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8O
       .accumulate = whole.accumulate,
       .thin = whole.n <= kBox && swiglu.pass == SwiGluEpilogue::Pass::kNone,
       .swiglu = swiglu,
-      .fp8 = fp8, .knobs = knobs};
+      .fp8 = fp8,
+      .knobs = knobs};
   if (whole.a.order == nullptr)
     problem.a = map_of_rows(whole.a.matrix, kSumsRows ? whole.m : whole.k);
 

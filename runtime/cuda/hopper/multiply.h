@@ -32,8 +32,8 @@ class Multiplier {
   static constexpr Major kMajorOfA = T::kSumsRows ? Major::MN : Major::K;
   static constexpr Major kMajorOfB = T::kWeightsAreTransposed ? Major::K : Major::MN;
   static constexpr int kSums = kBox * kTileN / kWarpgroup;
-  // So many steps before its end, a tile has L2 fetch what it needs to store itself.
-  #define kStepsAhead (problem_.knobs >> 8)
+// So many steps before its end, a tile has L2 fetch what it needs to store itself.
+#define kStepsAhead (problem_.knobs >> 8)
 
   // 0 after the last tile.
   __device__ int steps_of_next_tile() const {
@@ -163,8 +163,9 @@ class Multiplier {
 #pragma unroll
     for (int slice = 0; slice < kTileK / 16; ++slice) {
       cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>::fma(
-          describe(stage.a[warp_ / 4], Major::K, slice), describe(stage.b[2 * half], Major::K, slice),
-          sums[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(slice > 0));
+          describe(stage.a[warp_ / 4], Major::K, slice),
+          describe(stage.b[2 * half], Major::K, slice), sums[kIndex]...,
+          static_cast<cute::SM90::GMMA::ScaleOut>(slice > 0));
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();

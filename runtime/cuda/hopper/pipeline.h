@@ -1,5 +1,6 @@
 // What the warps of Hopper's grouped GEMM share. Some load operands into a ring of stages, and two
-// warpgroups multiply. Their result is stored a piece at a time, by two more warps or by themselves.
+// warpgroups multiply. Their result is stored a piece at a time, by two more warps or by
+// themselves.
 #pragma once
 
 #include <cuda.h>

@@ -79,7 +79,8 @@ class Storer {
       __nanosleep(2000);
       const Run run = gradient_run(first_batch_ + lane() / kBatch, lane() % kBatch, piece);
       if (run.count > 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(run.start), "r"(4 * run.count));
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(run.start),
+                     "r"(4 * run.count));
     }
   }
 
@@ -141,16 +142,19 @@ class Storer {
   // Lane i has that of the warp's i-th segment.
   __device__ float gate_of_lane(int piece) const {
     const SwiGluEpilogue& swiglu = problem_.swiglu;
-    const int row = row_in_tile(first_batch_ + lane() / kBatch % kOwnBatches, piece) + lane() % kBatch;
+    const int row =
+        row_in_tile(first_batch_ + lane() / kBatch % kOwnBatches, piece) + lane() % kBatch;
     if (swiglu.gates == nullptr || row >= tile_.height) return 1;
     return swiglu.gates[swiglu.order[first_row() + row]];
   }
   __device__ float gate_of(int batch, int i) const {
-    return __shfl_sync(~0U, piece_ == 0 ? gates_[0] : gates_[1], (batch - first_batch_) * kBatch + i);
+    return __shfl_sync(~0U, piece_ == 0 ? gates_[0] : gates_[1],
+                       (batch - first_batch_) * kBatch + i);
   }
 
   // Half a warp has a run of the next product's row, which has `width` columns.
-  __device__ void store_in_fp8(const uint4& quad, int row, int column, int width, bool wanted) const {
+  __device__ void store_in_fp8(const uint4& quad, int row, int column, int width,
+                               bool wanted) const {
     const Values values = widened(quad);
     float largest = 0;
     for (const float value : values.v) largest = fmaxf(largest, fabsf(value));
@@ -314,9 +318,14 @@ class Storer {
         const Run run = gradient_run(batch, i, piece_);
         if (4 * lane() < run.count && !(problem_.knobs & 1)) {
           if (problem_.knobs & 8) {
-            asm volatile("red.global.add.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(run.start + 4 * lane()), "f"(sums[i].x), "f"(sums[i].y), "f"(sums[i].z), "f"(sums[i].w), "l"(0x12F0000000000000ULL));
-          } else if (problem_.knobs & 32) { __stcs(reinterpret_cast<float4*>(run.start + 4 * lane()), sums[i]);
-          } else add_in_l2(run.start + 4 * lane(), sums[i]);
+            asm volatile("red.global.add.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(
+                             run.start + 4 * lane()),
+                         "f"(sums[i].x), "f"(sums[i].y), "f"(sums[i].z), "f"(sums[i].w),
+                         "l"(0x12F0000000000000ULL));
+          } else if (problem_.knobs & 32) {
+            __stcs(reinterpret_cast<float4*>(run.start + 4 * lane()), sums[i]);
+          } else
+            add_in_l2(run.start + 4 * lane(), sums[i]);
         }
       }
     }

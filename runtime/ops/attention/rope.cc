@@ -11,7 +11,9 @@ namespace moiety::ops {
 namespace {
 
 // Each pass asks anew, since the norm's weight may move between them.
-Tensor scales_of(const RopeHeads& set) { return set.norm == nullptr ? Tensor() : norm_scales(*set.norm); }
+Tensor scales_of(const RopeHeads& set) {
+  return set.norm == nullptr ? Tensor() : norm_scales(*set.norm);
+}
 
 kernels::HeadGroups groups_of(const RopeHeads& set, const Rope& rope, const Tensor& scales) {
   const HeadColumns& heads = set.columns;
@@ -43,7 +45,7 @@ void rotate(const kernels::HeadGroups& groups, int64_t first, const Tensor& in, 
 // Turns the set's columns of `gradient` from the output's into the input's.
 void rotate_back(const RopeHeads& set, const Rope& rope, const Tensor& x, const Tensor& gradient) {
   const Tensor scales = scales_of(set);
- const kernels::HeadGroups groups = groups_of(set, rope, scales);
+  const kernels::HeadGroups groups = groups_of(set, rope, scales);
   const bool at_once = set.norm != nullptr && groups.rotates_all();
   if (!at_once) {
     kernels::HeadGroups unnormed = groups;
@@ -129,7 +131,7 @@ Var norm_and_rotate(Tape& tape, const Var& x, const std::vector<RopeHeads>& sets
   Tensor kept;  // only a norm's gradient needs the input
   for (const RopeHeads& set : sets) {
     const Tensor scales = scales_of(set);
- const kernels::HeadGroups groups = groups_of(set, rope, scales);
+    const kernels::HeadGroups groups = groups_of(set, rope, scales);
     require(in.rows() == rope.positions.size() && set.columns.end() <= in.width() &&
                 groups.rotated.end <= groups.head_size && in.rows() * groups.groups <= UINT32_MAX,
             "norm_and_rotate: the shapes do not agree");
@@ -145,6 +147,20 @@ Var norm_and_rotate(Tape& tape, const Var& x, const std::vector<RopeHeads>& sets
     for (const RopeHeads& set : sets) rotate_back(set, rope, kept, gradient);
     dx->add(gradient);
   });
+  return out;
+}
+
+Var unpair(Tape& tape, const Var& x, int64_t head_size, int64_t rotated) {
+  const auto apply = [=](const Tensor& in, bool undoes) {
+    const Tensor heads = in.reshaped({in.size() / head_size, head_size});
+    const Tensor out = heads.like();
+    in.device().compute().launch(
+        heads.grid(), kernels::Unpair{heads.matrix(), out.matrix(), rotated, head_size, undoes});
+    return out.reshaped(in.shape());
+  };
+  Var out(apply(x.value, false));
+  tape.record({x}, {out},
+              [apply, dx = x.grad, dout = out.grad] { dx->add(apply(dout->take(), true)); });
   return out;
 }
 

@@ -35,4 +35,7 @@ struct Rope {
 Var norm_and_rotate(Tape& tape, const Var& x, const std::vector<RopeHeads>& sets, const Rope& rope,
                     const Tensor& into = {});
 
+// For heads whose RoPE turns neighbours: puts their first `rotated` columns in that order.
+Var unpair(Tape& tape, const Var& x, int64_t head_size, int64_t rotated);
+
 }  // namespace moiety::ops

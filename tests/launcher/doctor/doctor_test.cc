@@ -71,9 +71,10 @@ TEST(KnownAnswerFaults, AWrongGemmIsCaughtInEitherPrecision) {
 
 TEST(KnownAnswerFaults, AKernelThatSkipsItsLastRowIsCaught) {
   cpu::KernelTable table = cpu::kAvx2Kernels;
-  table.runners[kernels::index_of<kernels::AdamW>(kernels::List{})] = [](const Launch& launch, Range rows, float* workspace) {
-    cpu::kAvx2Kernels.runners[launch.kernel](launch, {rows.begin, rows.end - 1}, workspace);
-  };
+  table.runners[kernels::index_of<kernels::AdamW>(kernels::List{})] =
+      [](const Launch& launch, Range rows, float* workspace) {
+        cpu::kAvx2Kernels.runners[launch.kernel](launch, {rows.begin, rows.end - 1}, workspace);
+      };
   cpu::CpuDevice device({.kernels = &table});
   const auto wrong = wrong_answers(device, {DType::kBF16}, Coverage::kStartUp);
   EXPECT_THAT(wrong, AllOf(testing::Not(IsEmpty()), Each(StartsWith("bf16 AdamW: "))));

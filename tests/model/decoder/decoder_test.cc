@@ -107,11 +107,12 @@ TEST_P(Decoder, CachedGenerationMatchesTheWholeSequence) {
   }
 }
 
-TEST_P(Decoder, LatentCachesAndSinksGenerateWhatTrainingSees) {
+TEST_P(Decoder, CachesAndStatesGenerateWhatTrainingSees) {
   Settings windowed = kLikeDeepSeek;
   windowed.insert(windowed.end(),
                   {"model.attention.window=5", "model.attention.latent.query_rank=0"});
-  for (const Settings& settings : {kLikeDeepSeek, windowed, kLikeGptOss}) {
+  for (const Settings& settings : {kLikeDeepSeek, windowed, kLikeGptOss, kLikeQwen35, kLikeNemotron,
+                                   kLikeGlm5, kLikeLongCat}) {
     Rig rig(small_run(settings), device());
     randomize_vectors(rig);
     const Samples samples = random_samples(rig.run, {13, 9}, 2);
@@ -136,6 +137,35 @@ TEST(LatentAttention, CachesOnlyTheLatentAndTheSharedKey) {
   const config::Run run = small_run(kLikeDeepSeek);
   EXPECT_EQ(ModelOutline(run.model()).decoder.cost({.with_backward = false}).cache,
             run.model().layers() * (7 + 4) * kWord);
+}
+
+TEST(Recurrence, GenerationKeepsAStateWhoseSizeIsFixed) {
+  const config::Run run = small_run({"model.layers=1", "model.recurrence.layers=0"});
+  const Cost cost = ModelOutline(run.model()).decoder.cost({.with_backward = false});
+  EXPECT_EQ(cost.cache, 0);
+  EXPECT_GT(cost.state, 0);
+}
+
+TEST_P(Decoder, TheSelectionBiasHoldsRealExpertsToTheirBudget) {
+  for (const double budget : {0.6, 1.7}) {
+    Rig rig(small_run({"model.experts.identity=3", concat("model.router.budget=", budget),
+                       "model.router.bias_rate=0.02", "optimizer.learning_rate=0"}),
+            device());
+    constexpr int kSteps = 40;
+    double mean = 0;
+    for (int step = 1; step <= kSteps; ++step) {
+      const StepReport report = rig.step(random_samples(rig.run, {32}, step), step);
+      const double found =
+          std::map(report.extras.begin(), report.extras.end()).at("experts_per_token");
+      double rows = 0;
+      for (const std::vector<int64_t>& layer : report.expert_tokens)
+        rows += real(std::reduce(layer.begin(), layer.end()));
+      EXPECT_NEAR(rows, found * 32 * real(std::ssize(report.expert_tokens)), 1e-9);
+      EXPECT_EQ(report.dropped, 0);
+      if (2 * step > kSteps) mean += 2 * found / kSteps;
+    }
+    EXPECT_NEAR(mean, budget, 0.1);
+  }
 }
 
 TEST(MultiTokenPrediction, StaysWithinDocumentsAndKeepsTheirMasks) {

@@ -146,7 +146,8 @@ TEST_F(Fp8Products, AreThoseOfTheRoundedOperands_on_cuda) {
       in.device.compute().copy(y.value.matrix().from(row, 384).data,
                                apart.matrix().from(row, 384).data, int64_t{256} * 2);
     }
-    in.tape.on_backward([&dy, grad = y.grad] { dy = reference::to_rows(download(grad->sum()), 640); });
+    in.tape.on_backward(
+        [&dy, grad = y.grad] { dy = reference::to_rows(download(grad->sum()), 640); });
     return std::vector{y};
   };
   const OpResult found =
@@ -173,7 +174,8 @@ struct Fp8Experts {
     const auto experts = [own = *this](OpInputs& in) {
       // One choice in nine is dropped, and the last expert gets nothing.
       std::vector<int32_t> keys(2 * kTokens);
-      for (int32_t i = 0; i < std::ssize(keys); ++i) keys[i] = i % 9 == 0 ? -1 : i % 2 * (1 + i % 3 / 2);
+      for (int32_t i = 0; i < std::ssize(keys); ++i)
+        keys[i] = i % 9 == 0 ? -1 : i % 2 * (1 + i % 3 / 2);
       ops::ExpertWeights weights{in.weights[2], in.weights[3]};
       weights.recomputed = own.recomputed;
       if (own.apart) weights.activation.fixed.limit = 1e9;
@@ -182,8 +184,9 @@ struct Fp8Experts {
       if (own.gated)
         return std::vector{ops::mix_experts(in.tape, in.vars[0], in.vars[1], rows, weights)};
       const Var outputs = ops::expert_outputs(in.tape, in.vars[0], rows, weights);
-      return std::vector{ops::mix_with_diversity(in.tape, {outputs, rows.by_slot.position}, in.vars[1],
-                                                 ops::Sequences(in.device, {kTokens}), in.terms[0])};
+      return std::vector{ops::mix_with_diversity(in.tape, {outputs, rows.by_slot.position},
+                                                 in.vars[1], ops::Sequences(in.device, {kTokens}),
+                                                 in.terms[0])};
     };
     return {"",
             {{kActivation, {kTokens, 256}},
@@ -198,7 +201,8 @@ struct Fp8Experts {
 void expect_results_within(const OpResult& found, const OpResult& expected, double tolerance) {
   EXPECT_TRUE(all_close(found.outputs[0], expected.outputs[0], 2 * tolerance, tolerance));
   for (size_t i = 0; i < found.gradients.size(); ++i)
-    EXPECT_TRUE(all_close(found.gradients[i], expected.gradients[i], 2 * tolerance, tolerance)) << i;
+    EXPECT_TRUE(all_close(found.gradients[i], expected.gradients[i], 2 * tolerance, tolerance))
+        << i;
 }
 
 TEST_F(Fp8Products, GiveTheExpertsWithinTheirRounding_on_cuda) {

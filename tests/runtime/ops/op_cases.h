@@ -14,6 +14,7 @@ std::vector<OpCase> attention_op_cases();
 std::vector<OpCase> expert_op_cases();
 std::vector<OpCase> lora_op_cases();
 std::vector<OpCase> recurrence_op_cases();
+std::vector<OpCase> sparse_op_cases();
 
 // The same op with a LoRA adapter on one of its weights, or on some rows of that.
 OpCase with_adapter(OpCase op, size_t weight, int64_t rank, std::optional<Range> some_rows = {});

@@ -63,7 +63,9 @@ std::vector<float> read_fp8(Fp8Rows all, bool of_weights, const Operand& operand
 // Rounds the values to bf16 first, as the kernel does.
 void write_fp8(Fp8Rows all, int64_t start, int64_t count, const auto& value) {
   for (int64_t first = 0; first < count; first += kFp8Block) {
-    const auto rounded = [&](int64_t i) { return to_float(from_float<BFloat16>(value(first + i))); };
+    const auto rounded = [&](int64_t i) {
+      return to_float(from_float<BFloat16>(value(first + i)));
+    };
     float largest = 0;
     for (int64_t i = 0; i < kFp8Block; ++i) largest = fmaxf(largest, fabsf(rounded(i)));
     const Fp8Rows run = all.after(start + first);
@@ -78,8 +80,9 @@ std::vector<float> read_window(const Operand& operand, Range rows, Range columns
   std::vector<float> values;
   values.reserve(rows.size() * columns.size());
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const auto* from = touched<BFloat16>(operand.matrix.from(stored_row(operand, row), columns.begin).data,
-                                         columns.size(), Access::kRead);
+    const auto* from =
+        touched<BFloat16>(operand.matrix.from(stored_row(operand, row), columns.begin).data,
+                          columns.size(), Access::kRead);
     for (int64_t i = 0; i < columns.size(); ++i) values.push_back(to_float(from[i]));
   }
   return values;
@@ -200,8 +203,7 @@ void go_back_through_tile(const Product& whole, const SwiGluEpilogue& swiglu, Ra
   }
 }
 
-void compute_tile(Product whole, const SwiGluEpilogue& swiglu,
-                  const cuda::hopper::Tile& tile) {
+void compute_tile(Product whole, const SwiGluEpilogue& swiglu, const cuda::hopper::Tile& tile) {
   using cuda::hopper::kTileM;
   using cuda::hopper::kTileN;
   const Range m = shifted({0, tile.height}, int64_t{tile.m} * kTileM);
@@ -227,11 +229,15 @@ void compute_tile(Product whole, const SwiGluEpilogue& swiglu,
 }
 
 // Each tile counts as a block of its own, so that one which is taken twice shows as a race.
-void compute_tiles(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8, int blocks) {
+void compute_tiles(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8,
+                   int blocks) {
   const Gemm& whole = product.whole;
   const auto count = static_cast<int>(product.groups.end);
-  const int32_t* starts = product.starts == nullptr ? nullptr : touched<int32_t>(product.starts, count + 1, Access::kRead);
-  const cuda::hopper::Groups groups = cuda::hopper::groups_of(whole, starts, count, product.first_row);
+  const int32_t* starts = product.starts == nullptr
+                              ? nullptr
+                              : touched<int32_t>(product.starts, count + 1, Access::kRead);
+  const cuda::hopper::Groups groups =
+      cuda::hopper::groups_of(whole, starts, count, product.first_row);
   for (int block = 0; block < blocks; ++block) {
     cuda::hopper::Tile tile{};
     for (cuda::hopper::TileWalk walk(block, blocks); walk.next(groups, tile);) {
@@ -244,11 +250,15 @@ void compute_tiles(const GroupedGemm& product, const SwiGluEpilogue& swiglu, con
 }  // namespace
 
 // The linker's --wrap sends the program's calls here.
-void real_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8, int multiprocessors, cudaStream_t stream) asm("__real_" MOIETY_HOPPER_GEMM_SYMBOL);
-void wrapped_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8, int multiprocessors,
+void real_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
+                      const Fp8Operands& fp8, int multiprocessors,
+                      cudaStream_t stream) asm("__real_" MOIETY_HOPPER_GEMM_SYMBOL);
+void wrapped_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
+                         const Fp8Operands& fp8, int multiprocessors,
                          cudaStream_t stream) asm("__wrap_" MOIETY_HOPPER_GEMM_SYMBOL);
 
-void wrapped_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8, int multiprocessors, cudaStream_t stream) {
+void wrapped_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
+                         const Fp8Operands& fp8, int multiprocessors, cudaStream_t stream) {
   if (settings().capability != 90) report("Hopper's grouped GEMM is only for sm_90");
   gemm_usage().grouped_kernels.insert("Hopper");
   real_hopper_gemm(product, swiglu, fp8, multiprocessors, stream);

@@ -50,14 +50,17 @@ void multiply_fragments(const Instruction& instruction, const WarpState& warp, M
   const auto bits = [&](int operand, int lane) -> uint64_t& {
     return warp.registers[instruction.operands[operand]][lane];
   };
-  const auto tf32 = [&](int operand, int lane) { return value_in<float>(bits(operand, lane) & ~0x1fffU); };
+  const auto tf32 = [&](int operand, int lane) {
+    return value_in<float>(bits(operand, lane) & ~0x1fffU);
+  };
   std::array<std::array<float, 4>, kWarpSize> sums{};
   for (int lane = 0; lane < kWarpSize; ++lane) {
     for (int i = 0; i < 4; ++i) {
       const int column = lane % 4 * 2 + i % 2;
       double sum = value_in<float>(bits(10 + i, lane));
       for (int k = 0; k < 8; ++k)
-        sum += double{tf32(4 + i / 2 + k / 4 * 2, lane / 4 * 4 + k % 4)} * tf32(8 + k / 4, column * 4 + k % 4);
+        sum += double{tf32(4 + i / 2 + k / 4 * 2, lane / 4 * 4 + k % 4)} *
+               tf32(8 + k / 4, column * 4 + k % 4);
       sums[lane][i] = static_cast<float>(sum);
     }
   }
@@ -212,6 +215,7 @@ class ArithmeticTable {
     define_moves(type);
     define_comparisons<T>(type);
     // The unordered comparisons hold for a NaN.
+    define("setp.num." + type, [](T a, T b) { return !std::isunordered(a, b); });
     define("setp.neu." + type, [](T a, T b) { return a != b; });
     define("setp.ltu." + type, [](T a, T b) { return !(a >= b); });
     define("setp.leu." + type, [](T a, T b) { return !(a > b); });

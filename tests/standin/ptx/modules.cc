@@ -13,7 +13,7 @@ namespace {
 struct Modules {
   std::string text;
   std::vector<std::string_view> shared_arrays;  // declared outside kernels, since several use them
-  std::map<std::string, Kernel> kernels;  // each parsed at its first launch
+  std::map<std::string, Kernel> kernels;        // each parsed at its first launch
 
   Modules() {
     for (const auto& entry : std::filesystem::directory_iterator(MOIETY_PTX_FOLDER)) {

@@ -43,7 +43,10 @@ class Declarations : public JobTest {
     for (const auto& [name, kernel] : kernels.items()) {
       const double bytes = kernel["counted"]["bytes"];
       EXPECT_NEAR(kernel["declared"]["bytes"], bytes, 0.15 * bytes + 0.003 * counted) << name;
-      if (name.starts_with("fused attention")) continue;
+      // Of the products, the stand-in counts only those of GEMMs.
+      if (name.starts_with("fused attention") || name.starts_with("Scan") ||
+          name.starts_with("Carry") || name == "InvertChunks")
+        continue;
       EXPECT_EQ(kernel["declared"]["flops"], kernel["counted"]["flops"]) << name;
     }
   }
@@ -90,6 +93,13 @@ TEST_F(Declarations, AreWhatKernelsDoWithAdapters) {
   expect_what_kernels_do("lora.rank=8 lora.quantization=NF4");
 }
 
+TEST_F(Declarations, AreWhatKernelsDoInSparseAttention) {
+  expect_what_kernels_do(
+      "model.attention.latent.kv_rank=16 model.attention.latent.query_rank=16 "
+      "model.attention.indexer.top_k=32 model.attention.indexer.heads=4 "
+      "model.attention.indexer.head_size=16 model.experts.identity=2");
+}
+
 TEST_F(Declarations, AreWhatKernelsDoInFp8) {
   expect_what_kernels_do("gpu.fp8=true model.width=128 model.experts.width=128");
 }
@@ -100,6 +110,7 @@ TEST_F(Declarations, ArePlannedForEachLaunch) {
   expect_planned_launches("qwen3", "train.global_batch=3 lora.rank=16 memory.recompute=BLOCKS");
   expect_planned_launches("deepseek",
                           "train.global_batch=2 optimizer.kind=MUON optimizer.qk_clip=9");
+  expect_planned_launches("qwen3.5", "train.global_batch=2");
   expect_planned_launches("gpt-oss", "train.global_batch=2 memory.recompute=EXPERTS", "a100");
 }
 

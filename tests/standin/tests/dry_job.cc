@@ -176,7 +176,7 @@ MemoryUse planned_for_rank(const config::Run& run, const DryCluster& cluster,
 config::Run laid_out_for(const config::Run& run, const DryCluster& cluster) {
   const config::Hardware hardware = hardware_of(cluster);
   return with_chosen_layout(run, &hardware, resources_of(hardware, run, cluster.ranks),
-                               purpose_of(run));
+                            purpose_of(run));
 }
 
 DryFigures run_dry(config::Run run, const DryCluster& cluster) {

@@ -123,7 +123,15 @@ const std::vector<std::vector<const char*>> kFeatures{
      R"(model.attention.heads=8 model.attention.kv_heads=8 model.attention.head_size=192
         model.attention.rope_size=64 model.attention.latent.kv_rank=256)",
      R"(model.attention.heads=4 model.attention.kv_heads=4 model.attention.latent.kv_rank=512
-        model.attention.latent.query_rank=768 model.attention.indexer.top_k=4096)"},
+        model.attention.latent.query_rank=768 model.attention.indexer.top_k=4096)",
+     R"(model.attention.heads=4 model.attention.kv_heads=4 model.attention.latent.kv_rank=128
+        model.attention.latent.query_rank=256 model.attention.indexer.top_k=256 model.attention.indexer.heads=8)",
+     "model.attention.output_gate=true model.attention.value_norm=true model.logit_cap=30"},
+    {"", "", "",
+     "model.recurrence.layers=0 model.recurrence.heads=16 model.recurrence.head_size=128",
+     "model.recurrence.layers=0 model.recurrence.kind=MAMBA2 model.recurrence.key_size=128",
+     "model.experts.gated=false model.experts.latent_width=256 model.router.expert_scales=true",
+     "model.experts.identity=8 model.router.capacity_factor=0"},
     {"", "", "", "loss.mtp=0.1", "model.mtp.layers=2 model.router.gate_scale=2",
      "model.experts.bias=true model.experts.activation=CLAMPED_SWIGLU model.router.logit_bias=true",
      "model.experts.activation=MIXED"},
