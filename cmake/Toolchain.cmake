@@ -17,6 +17,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
+# On Arm the compiler would fuse products and sums, and a seed would give other weights than on x86.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
 
 if(MOIETY_SANITIZE)
   # This builds as quickly as -O0, since there is less code to instrument, and runs much faster.

@@ -24,6 +24,7 @@ struct MediaItem {
   // Normalised pixels [size, size, channels], or log-mel features [frames, bins].
   std::shared_ptr<const std::vector<float>> values;
   int64_t sounding_frames = 0;  // of a clip; the frames after these are silence that pads it
+  bool augmented = false;       // if so, these values will not come again
 };
 
 // The most that one sample holds. Those of a modality that the model does not take cost nothing.

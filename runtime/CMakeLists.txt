@@ -6,7 +6,7 @@ target_link_libraries(moiety_runtime
   PUBLIC Threads::Threads absl::strings absl::str_format nlohmann_json::nlohmann_json xxHash
   PRIVATE absl::symbolize OpenMP::OpenMP_CXX oneDNN hwy::hwy)
 
-# The kernels, once for each instruction set. Nothing else is compiled for more than plain x86-64.
+# The kernels, once for each instruction set. Nothing else is compiled for more than the plain one.
 set(kernel_optimization -O3)
 if(MOIETY_SANITIZE)
   set(kernel_optimization -O1)
@@ -18,12 +18,15 @@ function(moiety_vector_kernels name highway_target)
   target_compile_definitions(moiety_${name} PRIVATE
     MOIETY_KERNEL_TABLE=k${name}Kernels MOIETY_HIGHWAY_TARGET=${highway_target})
   target_compile_options(moiety_${name} PRIVATE
-    ${kernel_optimization} -ffp-contract=fast -fno-math-errno -maes -mpclmul
-    ${ARGN})
+    ${kernel_optimization} -ffp-contract=fast -fno-math-errno ${ARGN})
   target_sources(moiety_runtime PRIVATE $<TARGET_OBJECTS:moiety_${name}>)
 endfunction()
-moiety_vector_kernels(Avx2 HWY_AVX2 -march=haswell -mtune=generic)
-moiety_vector_kernels(Avx512 HWY_AVX3 -march=skylake-avx512)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  moiety_vector_kernels(Neon HWY_NEON -march=armv8-a+crypto)
+else()
+  moiety_vector_kernels(Avx2 HWY_AVX2 -march=haswell -mtune=generic -maes -mpclmul)
+  moiety_vector_kernels(Avx512 HWY_AVX3 -march=skylake-avx512 -maes -mpclmul)
+endif()
 
 if(MOIETY_WITH_CUDA)
   moiety_add_sources(moiety_runtime ONLY cuda/ EXCEPT cuda/cudnn_attention UNITS cuda)

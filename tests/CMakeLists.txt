@@ -66,9 +66,11 @@ set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 test
 moiety_add_tests(commands "Command*")
 set_tests_properties(commands PROPERTIES COST 3)  # the longest start first
 
-add_test(NAME vector_code_is_private
-         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/runtime/cpu/vector_code_is_private.sh
-                 $<TARGET_OBJECTS:moiety_Avx512>)
+if(TARGET moiety_Avx512)
+  add_test(NAME vector_code_is_private
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/runtime/cpu/vector_code_is_private.sh
+                   $<TARGET_OBJECTS:moiety_Avx512>)
+endif()
 
 add_test(NAME layers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/layers_test.py)
 add_test(NAME kills

@@ -24,11 +24,28 @@ can_sudo() {
   sudo -n true 2>/dev/null || [[ -t 0 && " $(id -nG) " =~ \ (sudo|admin|wheel)\  ]]
 }
 
-# Installs those of the Debian packages that are missing, unless environment.yml stands in for them.
-install_packages() {
-  [[ -z ${CONDA_PREFIX:-} || ! -x $CONDA_PREFIX/bin/c++ || ! -d $CONDA_PREFIX/include/hwy ]] || return 0
-  local without_root="conda-forge has them all, and needs no root (see docs/install.md):
+# By their names in Debian.
+# shellcheck disable=SC2034
+{
+  libraries=(libopenmpi-dev libabsl-dev libprotobuf-dev libdnnl-dev libhwy-dev nlohmann-json3-dev
+    libxxhash-dev zlib1g-dev libarchive-dev libdeflate-dev)
+  media_libraries=(libpng-dev libsndfile1-dev libsoxr-dev libjpeg-dev libmpg123-dev libwebp-dev
+    libeigen3-dev libexif-dev libzimg-dev)
+  test_libraries=(libgtest-dev libgmock-dev libopenblas-dev)
+}
+without_root="conda-forge has them all, and needs no root (see docs/install.md):
   conda env create -f $root/environment.yml && conda activate moiety"
+
+has_conda_environment() {
+  [[ -n ${CONDA_PREFIX:-} && -x $CONDA_PREFIX/bin/c++ && -d $CONDA_PREFIX/include/hwy ]]
+}
+
+# Installs those of the Debian packages that are missing, unless environment.yml stands in for them.
+# After --check COMMAND, that runs first, and again once the lists of packages are up to date.
+install_packages() {
+  ! has_conda_environment || return 0
+  local check=true
+  if [[ $1 == --check ]]; then check=$2 && shift 2; fi
   if ! command -v dpkg-query >/dev/null; then
     printf '%s\n' "This is not Debian, so nothing is installed. By Debian's names, this needs: $*" \
       "$without_root" >&2
@@ -40,6 +57,7 @@ install_packages() {
       missing+=("$package")
   done
   [[ ${#missing[@]} -gt 0 ]] || return 0
+  "$check"
   if [[ $EUID -ne 0 ]]; then
     as_root=(sudo)
     if ! can_sudo; then
@@ -48,8 +66,9 @@ install_packages() {
       exit 1
     fi
   fi
-  echo "Installing ${missing[*]}"
   "${as_root[@]}" apt-get update -qq
+  "$check"
+  echo "Installing ${missing[*]}"
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }

@@ -1,7 +1,7 @@
 #include "launcher/bench/benchmarks.h"
-#include "launcher/bench/line_plot.h"
 #include "launcher/doctor/links.h"
 #include "launcher/job/backend.h"
+#include "launcher/report/page.h"
 
 namespace moiety {
 
@@ -26,13 +26,11 @@ Benchmark bench_all_to_all(World& world, const config::Run& run, int64_t largest
   }
   const char* size_name = "KiB to each peer";
   const char* rate_name = "GB/s out of each rank";
-  const LinePlot plot{
-      "All-to-all on " + backend.device->description(), size_name, rate_name, {curve}};
   return {.figures = figures,
           .text = table_of(figures["rows"], {{"bytes", size_name, 0, kKiB},
                                              {"seconds", "microseconds", 1, 1e-6},
                                              {"bytes_per_s", rate_name, 3, 1e9}}),
-          .files = {{"all-to-all.svg", to_svg(plot)}}};
+          .files = {{"all-to-all.html", plot_page("All-to-all on " + backend.device->description(), size_name, rate_name, {curve})}}};
 }
 
 }  // namespace moiety

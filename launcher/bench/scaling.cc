@@ -1,7 +1,7 @@
 #include "launcher/bench/benchmarks.h"
-#include "launcher/bench/line_plot.h"
 #include "launcher/bench/synthetic_training.h"
 #include "launcher/job/resources.h"
+#include "launcher/report/page.h"
 
 namespace moiety {
 namespace {
@@ -87,10 +87,10 @@ Benchmark bench_scaling(World& world, const config::Run& run, int repeats) {
   }
   if (!world.leads()) return {};
 
-  LinePlot plot{"Scaling on " + figures["device"].get<std::string>(), "ranks", "efficiency, %", {}};
+  std::vector<Curve> curves;
   std::string text;
   for (const char* sweep : kSweeps) {
-    plot.curves.push_back(add_efficiency(sweep, figures[sweep]));
+    curves.push_back(add_efficiency(sweep, figures[sweep]));
     text += concat(text.empty() ? "" : "\n", sweep, " scaling\n",
                    table_of(figures[sweep], {{"ranks", "ranks"},
                                              {"global_batch", "batch"},
@@ -101,9 +101,9 @@ Benchmark bench_scaling(World& world, const config::Run& run, int repeats) {
                                              {"rank_load", "rank load", 2},
                                              {"efficiency", "efficiency %", 0, 0.01}}));
   }
-  const auto& points = plot.curves.front().points;
-  plot.curves.push_back({"ideal", {{points.front().first, 100}, {points.back().first, 100}}, true});
-  return {figures, text + notes, {{"scaling.svg", to_svg(plot)}}};
+  const auto& points = curves.front().points;
+  curves.push_back({"ideal", {{points.front().first, 100}, {points.back().first, 100}}, true});
+  return {figures, text + notes, {{"scaling.html", plot_page("Scaling on " + figures["device"].get<std::string>(), "ranks", "Efficiency, %", curves)}}};
 }
 
 }  // namespace moiety

@@ -93,6 +93,7 @@ std::string weight_differences(checkpoint::Manifest stored, checkpoint::Manifest
     config::Attention& attention = *each->mutable_run()->mutable_model()->mutable_attention();
     attention.clear_rope_theta();
     attention.clear_rope_scaling();
+    attention.mutable_indexer()->clear_learns();
     if (attention.indexer().top_k() > 0) attention.mutable_indexer()->set_top_k(1);
   }
   return architecture_differences(stored, wanted);

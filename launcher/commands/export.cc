@@ -3,17 +3,20 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "launcher/checkpoint/checkpoint.h"
 #include "launcher/commands/command.h"
 #include "launcher/generate/prompts.h"
+#include "launcher/hf/media_weights.h"
 #include "launcher/hf/peft_export.h"
-#include "launcher/hf/weight_export.h"
 #include "launcher/job/starting_weights.h"
 #include "launcher/job/stored_run.h"
+#include "launcher/tokenizer/image_token.h"
 #include "launcher/tokenizer/tokenizer_export.h"
 #include "launcher/tokenizer/tokenizer_files.h"
 #include "launcher/tokenizer/vocabulary.h"
 #include "model/hf/config.h"
+#include "runtime/base/readable.h"
 
 namespace moiety {
 namespace {
@@ -126,7 +129,7 @@ void export_adapter(const World& world, const StoredModel& stored, const Argumen
       }
       std::cout << "exported step " << stored.manifest.step() << " to " << folder.string()
                 << " as an adapter for " << run.model().pretrained() << ": "
-                << adapter->parameters() << " parameters" << std::endl;
+                << with_commas(adapter->parameters()) << " parameters" << std::endl;
     });
   });
 }
@@ -139,7 +142,9 @@ class Export {
         type_(export_type(arguments.text("dtype", "fp32"))),
         transformers_only_(arguments.has("transformers-only")),
         choice_(allowed_choice(stored.run.model(), arguments)),
-        carried_(arguments.has("trained-only")
+        image_token_(choose_token_for_llava()),
+        media_(stored.checkpoint / file_name_of(kWeights), stored.run.model()),
+        carried_(arguments.has("trained-only") || choice_.as_llava
                      ? CarriedTensors()
                      : CarriedTensors(stored.run.model(), choice_, stored.run_folder)),
         model_(described_model(stored, choice_, carried_)),
@@ -147,21 +152,38 @@ class Export {
                     ? std::make_unique<MergedWeights>(stored.run,
                                                       stored.checkpoint / file_name_of(kWeights))
                     : nullptr),
-        weights_(stored.checkpoint / file_name_of(kWeights), stored.run.model(), choice_, carried_,
+        weights_(stored.checkpoint / file_name_of(kWeights), text_model_of(stored.run.model()), choice_, carried_,
                  type_.format,
                  static_cast<int64_t>(arguments.number("shard-gb", 5, 1e-6, 1e6) * 1e9),
-                 merged_.get()) {}
+                 merged_.get(),
+                 {media_.keys(), choice_.as_llava ? "language_model." : "",
+                  choice_.as_llava ? media_.take_llava_tensors(choice_.family->name) : ComputedTensors()}) {}
 
   void check_carried() const { carried_.check(); }
 
   void write_tokenizer() {
     const fs::path source = tokenizer_of(stored_);
     copy_tokenizer_files(source, folder_);
-    if (stored_.manifest.byte_tokens() && !model_.has_tokenizer()) write_byte_tokenizer(folder_);
+    if (stored_.manifest.byte_tokens() && !model_.has_tokenizer()) write_byte_tokenizer(folder_, choice_.as_llava);
     if (choice_.wrapper != nullptr) carried_.copy_processor_files(folder_);
     HfFamily family = *choice_.family;
-    family.name = model_type();
+    if (!choice_.as_llava) family.name = model_type();
     notes_ = settle_exported_tokenizer(source, folder_, model_, family, transformers_only_);
+  }
+
+  void write_media() {
+    const std::vector<std::string> apart = media_.write_apart(folder_, type_.format);
+    if (!apart.empty()) notes_.push_back("the parts beside the decoder are in these folders of the export: " + absl::StrJoin(apart, ", "));
+    if (!choice_.as_llava) return;
+    const auto write = [&](const char* name, const nlohmann::json& settings) { write_atomically(folder_ / name, settings.dump(2) + "\n"); };
+    write("preprocessor_config.json", write_preprocessor_config({model_, Modality::kImage}));
+    if (image_token_.text != "<image>") {
+      notes_.push_back(concat("in transformers, prompts mark an image by ",
+                              image_token_.text.empty() ? concat("the id ", image_token_.id) : image_token_.text));
+    }
+    if (image_token_.text.empty()) return;
+    write("processor_config.json", write_llava_processor(model_, image_token_.text));
+    declare_image_token(folder_, image_token_);
   }
 
   // Another thread compares the checkpoint with its checksums meanwhile.
@@ -185,6 +207,7 @@ class Export {
     std::string config =
         write_hf_config(model_, *choice_.family, type_.torch_name, stored_.run.loss().balance());
     if (choice_.wrapper != nullptr) config = wrap_config(model_.pretrained_config(), config);
+    if (choice_.as_llava) config = write_llava_config(model_, config, image_token_.id);
     write_atomically(folder_ / "config.json", config);
   }
 
@@ -193,12 +216,23 @@ class Export {
     for (const std::string& note : carried_.notes()) std::cout << "note: " << note << "\n";
     for (const std::string& note : notes_) std::cout << "note: " << note << "\n";
     std::cout << "exported step " << stored_.manifest.step() << " to " << folder_.string() << " as "
-              << model_type() << ": " << parameters() << " parameters in " << type_.name
+              << model_type() << ": " << with_commas(parameters()) << " parameters in " << type_.name
               << absl::StrFormat(", %.1f MB", static_cast<double>(weights_.bytes()) / 1e6)
               << std::endl;
   }
 
  private:
+  ImageToken choose_token_for_llava() {
+    if (!choice_.as_llava) return {};
+    ImageToken token = choose_image_token(tokenizer_of(stored_), stored_.manifest.byte_tokens() && !stored_.run.model().has_tokenizer(), stored_.run.model());
+    choice_.as_llava = token.id >= 0;
+    if (!choice_.as_llava) {
+      choice_.explanation += concat(choice_.explanation.empty() ? "" : "; ", "the export is no llava, since the vocabulary has no "
+                                    "token to spare for images. Train with a model.vocabulary that is larger by 1");
+    }
+    return token;
+  }
+
   int64_t parameters() const {
     config::Model trained = stored_.run.model();
     if (choice_.drops_mtp) trained.clear_mtp();
@@ -208,6 +242,7 @@ class Export {
   }
 
   std::string model_type() const {
+    if (choice_.as_llava) return "llava";
     return choice_.wrapper == nullptr ? choice_.family->name : choice_.wrapper->name;
   }
 
@@ -216,6 +251,8 @@ class Export {
   ExportType type_;
   bool transformers_only_;
   ExportChoice choice_;
+  ImageToken image_token_;
+  MediaWeights media_;
   CarriedTensors carried_;
   config::Model model_;
   std::unique_ptr<MergedWeights> merged_;
@@ -241,6 +278,7 @@ void run_export(World& world, const Arguments& arguments) {
   ExportFolder(arguments.operand(1)).write(world, [&] {
     world.on_leader("writing the tokenizer", [&] { job->write_tokenizer(); });
     world.together("writing the weights", [&] { job->write_weights(world); });
+    world.on_leader("writing the encoders", [&] { job->write_media(); });
     world.on_leader("finishing the export", [&] { job->finish(); });
   });
   if (world.leads()) job->report();
@@ -257,6 +295,7 @@ extern const Command kExportCommand{
         "A LoRA run's adapters are merged into its base, unless --adapter is given.\n"
         "The export computes what the run's model does in transformers, llama.cpp and vLLM, or\n"
         "is refused. It needs no GPU and little memory; several ranks share the files out.\n"
+        "A model with images becomes a llava where that is exact, or else several folders.\n"
         "docs/models.md lists the families.",
     .options = {{"adapter", nullptr, "write a LoRA run's adapters alone, for PEFT and vLLM"},
                 {"dtype", "TYPE", "fp32, bf16 or fp16 (fp32: the master weights, exactly)"},

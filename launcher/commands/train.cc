@@ -17,6 +17,7 @@
 #include "launcher/stop/own_ranks.h"
 #include "launcher/train/training_loop.h"
 #include "parallel/comm/launch.h"
+#include "runtime/base/readable.h"
 
 namespace moiety {
 namespace {
@@ -60,7 +61,7 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
   if (most.frozen > 0 || is_on(lora)) {
     std::cout << "note: " << (is_on(lora) ? "with LoRA, " : "")
               << (inputs.run.train().stages_size() > 1 ? "at most " : "")
-              << std::llround(most.learning) << (is_on(lora) ? "" : " of the")
+              << with_commas(std::llround(most.learning)) << (is_on(lora) ? "" : " of the")
               << " parameters learn, and the rest are frozen"
               << (lora.quantization() > config::Lora::NONE
                       ? ", with matrices in " + config::Lora::Quantization_Name(lora.quantization())

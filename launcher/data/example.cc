@@ -32,7 +32,7 @@ Batch example_of(const JsonRow& row, std::vector<MediaItem> items, const config:
       ++item;
     } else {
       if (first > 0 && index >= row.prompt_length && model.heads().language()) {
-        batch.targets.back() = token;
+        batch.targets.back() = row.labels.empty() ? token : row.labels[index];
       }
       if (index + 1 == std::ssize(row.tokens) && ends_in_target(row)) break;
       batch.tokens.push_back(token);

@@ -180,6 +180,7 @@ class ExampleRows final : public SampleSource {
     hash_ += row.prompt_length + int64_t{row.label} * INT32_MAX;
     add_to_hash(std::span(row.tokens));
     add_to_hash(std::span(row.action));
+    if (!row.labels.empty()) add_to_hash(std::span(row.labels));
     const int64_t images = std::ranges::count(row.media, Modality::kImage, &MediaFile::modality);
     most_items_.cover({images, std::ssize(row.media) - images});
     return true;

@@ -35,7 +35,7 @@ const char* list_key(const Json& object, const RowFields& fields, size_t kind) {
            value->get_ref<const std::string&>().find(names.placeholder) != std::string::npos;
   };
   const bool expected =
-      fields.takes[kind] || has_placeholder(fields.prompt) || has_placeholder(fields.text);
+      fields.takes[kind] || has_placeholder(fields.prompt) || has_placeholder(fields.text) || has_placeholder("input_ids");
   return expected ? names.other_list : names.list;
 }
 
@@ -137,6 +137,20 @@ void read_head_targets(const Json& object, const RowFields& fields, JsonRow& row
   refuse("it has no \"", fields.text, "\". Set the source's text_field to one of its keys:", keys);
 }
 
+std::vector<std::string> unused_keys(const Json& object, const RowFields& fields) {
+  std::vector<std::string> unused;
+  for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
+    const bool used = key == fields.text || key == fields.prompt ||
+                      (fields.label && key == "label") || (fields.action && key == "action") ||
+                      (fields.examples &&
+                       (key == list_key(object, fields, 0) || key == list_key(object, fields, 1)));
+    if (!used && !is_blank(value)) unused.push_back(quoted_key(key));
+  }
+  return unused;
+}
+
+}  // namespace
+
 void read_media(const Json& object, const RowFields& fields, JsonRow& row) {
   const std::array keys{list_key(object, fields, 0), list_key(object, fields, 1)};
   const std::array list_names{quoted_key(keys[0]), quoted_key(keys[1])};
@@ -152,20 +166,6 @@ void refuse_media(const Json& object, const RowFields& fields) {
     throw FileFault(concat("it has \"", key, "\", but the model reads only text"));
   }
 }
-
-std::vector<std::string> unused_keys(const Json& object, const RowFields& fields) {
-  std::vector<std::string> unused;
-  for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
-    const bool used = key == fields.text || key == fields.prompt ||
-                      (fields.label && key == "label") || (fields.action && key == "action") ||
-                      (fields.examples &&
-                       (key == list_key(object, fields, 0) || key == list_key(object, fields, 1)));
-    if (!used && !is_blank(value)) unused.push_back(quoted_key(key));
-  }
-  return unused;
-}
-
-}  // namespace
 
 const Json* value_of(const Json& object, const std::string& key) {
   const auto found = object.find(key);

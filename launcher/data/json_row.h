@@ -69,6 +69,10 @@ int32_t token_of_id(const nlohmann::json& id, const std::string& key, const RowF
 std::vector<int32_t> tokens_of(const nlohmann::json& value, const std::string& key,
                                const RowFields& fields);
 
+// Finds the files for the marks among the row's tokens.
+void read_media(const nlohmann::json& object, const RowFields& fields, JsonRow& row);
+void refuse_media(const nlohmann::json& object, const RowFields& fields);
+
 // The files in the order of the marks. `names` has the images and then the clips. If a count is
 // wrong, the error calls its list by `list_names`.
 std::vector<MediaFile> files_for_marks(std::span<const int32_t> tokens,

@@ -16,17 +16,13 @@ std::string prefix_of(const WeightFiles& files, const std::string& landmark) {
   return "";
 }
 
+// A square grid is one row longer if it has a class token.
 int64_t side_of_grid(int64_t rows) { return std::lround(std::sqrt(larger(1, rows - 1))); }
+int64_t rows_before_grid(int64_t rows) { return rows > side_of_grid(rows) * side_of_grid(rows) ? 1 : 0; }
 
 std::vector<float> channels_last(const std::vector<float>& kernel, const Shape& shape) {
-  const int64_t row = std::ssize(kernel) / shape[0];
-  const int64_t channels = shape[1];
-  std::vector<float> values;
-  for (int64_t index = 0; index < std::ssize(kernel); ++index) {
-    const int64_t column = index % row;
-    values.push_back(
-        kernel[index - column + column % channels * (row / channels) + column / channels]);
-  }
+  std::vector<float> values(kernel.size());
+  for (int64_t index = 0; index < std::ssize(kernel); ++index) values[index] = kernel[place_in_kernel(index, shape)];
   return values;
 }
 
@@ -50,14 +46,15 @@ std::array<std::pair<int64_t, double>, 4> cubic_taps(int64_t index, int64_t to, 
 std::vector<float> resized_grid(const std::vector<float>& positions, int64_t rows, int64_t width) {
   const int64_t from = side_of_grid(std::ssize(positions) / width);
   const int64_t to = side_of_grid(rows);
-  std::vector<double> sums(positions.begin(), positions.begin() + width);
+  const int64_t first = rows_before_grid(rows);
+  std::vector<double> sums(positions.begin(), positions.begin() + first * width);
   sums.resize(rows * width);
   for (int64_t point = 0; point < to * to; ++point) {
     for (const auto& [y, down] : cubic_taps(point / to, to, from)) {
       for (const auto& [x, across] : cubic_taps(point % to, to, from)) {
         for (int64_t i = 0; i < width; ++i) {
-          sums[(1 + point) * width + i] +=
-              down * across * positions[(1 + y * from + x) * width + i];
+          sums[(first + point) * width + i] +=
+              down * across * positions[(first + y * from + x) * width + i];
         }
       }
     }
@@ -73,7 +70,7 @@ void check_shape(const WeightFiles::Source& source) {
     if (source.layout == HfLayout::kLine) wanted[axis] = larger(wanted[axis], stored[axis]);
     if (source.layout == HfLayout::kGrid) {
       const int64_t side = side_of_grid(smaller(stored[axis], INT32_MAX));
-      wanted[axis] = 1 + side * side;
+      wanted[axis] = rows_before_grid(wanted[axis]) + side * side;
     }
   }
   source.weight->check(wanted);
@@ -94,6 +91,31 @@ void read_converted(const WeightFiles::Source& source, const Slice& run) {
   ops::convert_into(run.data, Tensor::from_host(run.data.device(), values).elements(there));
 }
 
+bool is_own_llava_tower(const config::Model& model) {
+  return model.has_pretrained_config() && model.image().encoder().pretrained() == model.pretrained();
+}
+
+// With no activation between its layers, the second must change nothing, as in our own exports.
+void match_projector(const MediaShape& shape, WeightFiles& files) {
+  const int64_t width = shape.model().width();
+  const int layers = shape.connector().projector_layers();
+  const std::string prefix = prefix_of(files, llava_projector_name(0, "weight"));
+  const bool has_biases = files.find(prefix + llava_projector_name(0, "bias")) != nullptr;
+  for (int layer = 0; layer < 2; ++layer) {
+    for (const auto& [kind, size] : {std::pair("weight", Shape{width, layer == 0 ? shape.width() : width}), {"bias", {width}}}) {
+      const std::string name = size.size() > 1 || has_biases ? prefix + llava_projector_name(layer, kind) : "";
+      const WeightFiles::Source source = files.match({concat("image.connector.projector.", layer, ".", kind), size, -1, {{name, size, {0, element_count(size)}}}});
+      if (source.weight == nullptr) continue;
+      check_shape(source);
+      if (layer < layers) continue;
+      for (int64_t index = 0; const float value : source.weight->read(source.ours)) {
+        if (value != (size.size() > 1 && index++ % (width + 1) == 0 ? 1 : 0))
+          refuse(shape.model().pretrained(), " has a projector of two layers, which needs GELU between them and model.image.connector.projector_layers=2");
+      }
+    }
+  }
+}
+
 }  // namespace
 
 EncoderWeights::EncoderWeights(const config::Model& model) {
@@ -101,7 +123,7 @@ EncoderWeights::EncoderWeights(const config::Model& model) {
     const MediaShape shape(model, modality);
     if (!shape.enabled() || shape.encoder().pretrained().empty()) continue;
     WeightFiles& files = files_.emplace_back(shape.encoder().pretrained());
-    std::vector<HfPiece> pieces = hf_encoder_pieces(shape);
+    std::vector<HfPiece> pieces = hf_encoder_pieces(shape, shape.encoder().family());
     const std::string prefix = prefix_of(files, pieces.front().tensors.front().name);
     for (HfPiece& piece : pieces) {
       piece.key = concat(name_of(modality), ".encoder.", piece.key);
@@ -110,6 +132,7 @@ EncoderWeights::EncoderWeights(const config::Model& model) {
       }
       if (const auto source = files.match(piece); source.weight != nullptr) check_shape(source);
     }
+    if (shape.is_image() && is_own_llava_tower(model)) match_projector(shape, files);
   }
 }
 

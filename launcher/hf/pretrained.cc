@@ -82,6 +82,7 @@ void PretrainedWeights::refuse_unexpected() const {
       if (weight.entry.tensor().dtype.starts_with("F8")) weight.check(weight.shape);
       continue;
     }
+    if (folder_.is_of_tower(name)) continue;  // see EncoderWeights
     const int layer = folder_.mtp_layer_of(name);
     const bool is_copy = name.ends_with(kMtpEmbeddingCopy) || name.ends_with(kMtpHeadCopy) ||
                          name.ends_with(".shared_head.weight");

@@ -78,24 +78,43 @@ void write_rearranged(const StoredWeight& ours, const HfTensor& tensor, NumberWr
   }
 }
 
+// Writes its header, and sets each tensor's place.
+void begin_file(OutputFile& file, StoredTensors& tensors) {
+  file.append(lay_out_safetensors(tensors));
+  int64_t end = 0;
+  for (const auto& [name, tensor] : tensors) end = larger(end, tensor.bytes.end);
+  file.expect_size(end);
+}
+
 }  // namespace
+
+void write_computed_tensors(const std::filesystem::path& path, const ComputedTensors& tensors, FloatFormat format) {
+  StoredTensors stored;
+  for (const auto& [name, tensor] : tensors) stored[name] = {stored_name_of(format), tensor.shape};
+  OutputFile file(path, OutputFile::Mode::kCreateNew);
+  begin_file(file, stored);
+  for (const auto& [name, tensor] : tensors) NumberWriter{name, format, file, stored[name].bytes.begin}.write(0, tensor.values());
+  file.sync();
+}
 
 WeightExport::WeightExport(const std::filesystem::path& checkpoint, config::Model model,
                            const ExportChoice& choice, const CarriedTensors& carried,
-                           FloatFormat format, int64_t shard_bytes, MergedWeights* merged)
+                           FloatFormat format, int64_t shard_bytes, MergedWeights* merged, BesideDecoder beside)
     : checkpoint_(checkpoint),
       merged_(merged),
       family_(*choice.family),
       format_(format),
       carried_(carried.weights()),
+      computed_(std::move(beside.tensors)),
       shard_bytes_(shard_bytes) {
   if (choice.unties) model.set_tie_embeddings(false);
   const PretrainedFolder* names = choice.wrapper == nullptr ? nullptr : carried.folder();
   std::vector<HfPiece> pieces =
       names == nullptr ? hf_pieces(model, family_) : names->pieces_of(model);
   if (family_.mtp.copies_embeddings) add_copies(model, family_, names, pieces);
-  std::set<std::string> keys;
+  std::set<std::string>& keys = beside.keys;
   for (HfPiece& piece : pieces) {
+    if (std::string& name = piece.tensors.front().name; !name.empty()) name.insert(0, beside.decoder_prefix);
     if (choice.unties && piece.key == "head") piece.key = "embedding";
     if (!piece.is_placeholder && !is_merged(piece)) {
       keys.insert(piece.key);
@@ -108,6 +127,8 @@ WeightExport::WeightExport(const std::filesystem::path& checkpoint, config::Mode
     if (!keys.contains(key) && (merged == nullptr || !merged->is_of_adapter(key)))
       refuse(checkpoint.string(), " has ", key, ", which the model lacks");
   }
+  for (const auto& [name, tensor] : computed_)
+    add_tensor(name, {stored_name_of(format_), tensor.shape}, element_count(tensor.shape) * bytes_of_one(format_));
   for (const auto& [name, weight] : carried_) {
     if (weight.blocks) {
       add_tensor(name, {stored_name_of(format_), weight.shape},
@@ -194,16 +215,14 @@ void WeightExport::write_carried(const StoredWeight& weight, OutputFile& file,
 void WeightExport::write_shard(int64_t index, const std::filesystem::path& folder) const {
   StoredTensors stored = shards_.at(index).tensors;
   OutputFile file(folder / name_of_shard(index), OutputFile::Mode::kCreateNew);
-  file.append(lay_out_safetensors(stored));
-  int64_t end = 0;
-  for (const auto& [name, tensor] : stored) end = larger(end, tensor.bytes.end);
-  file.expect_size(end);
+  begin_file(file, stored);
   std::multimap<int64_t, const HfPiece*> by_offset;
   for (const HfPiece& piece : shards_[index].pieces)
     by_offset.emplace(stored[piece.tensors[0].name].bytes.begin, &piece);
   for (const auto& [offset, piece] : by_offset) write_piece(*piece, file, offset);
   for (const auto& [name, tensor] : stored) {
     if (carried_.contains(name)) write_carried(carried_.at(name), file, tensor.bytes.begin);
+    if (computed_.contains(name)) NumberWriter{name, format_, file, tensor.bytes.begin}.write(0, computed_.at(name).values());
   }
   file.sync();
 }

@@ -1,9 +1,27 @@
 #pragma once
 
+#include <set>
+
 #include "launcher/hf/carried.h"
 #include "launcher/hf/merged_weights.h"
 
 namespace moiety {
+
+// A tensor that fits in memory, and is made when it is written.
+struct ComputedTensor {
+  Shape shape;
+  std::function<std::vector<float>()> values;
+};
+using ComputedTensors = std::map<std::string, ComputedTensor>;
+
+void write_computed_tensors(const std::filesystem::path& path, const ComputedTensors& tensors, FloatFormat format);
+
+// What an export has beside its decoder.
+struct BesideDecoder {
+  std::set<std::string> keys;  // that the checkpoint has for it
+  std::string decoder_prefix;
+  ComputedTensors tensors;  // that go into the decoder's files
+};
 
 // A checkpoint's weights as the safetensors files of a Hugging Face folder. They pass from file to
 // file in small pieces, so a model of any size takes little memory.
@@ -14,7 +32,7 @@ class WeightExport {
   // without LoRA.
   WeightExport(const std::filesystem::path& checkpoint, config::Model model,
                const ExportChoice& choice, const CarriedTensors& carried, FloatFormat format,
-               int64_t shard_bytes, MergedWeights* merged);
+               int64_t shard_bytes, MergedWeights* merged, BesideDecoder beside);
 
   int64_t shards() const { return std::ssize(shards_); }
   int64_t bytes() const { return bytes_; }
@@ -27,7 +45,7 @@ class WeightExport {
  private:
   struct Shard {
     StoredTensors tensors;
-    std::vector<HfPiece> pieces;  // the rest of the tensors are carried
+    std::vector<HfPiece> pieces;  // the rest of the tensors are carried or computed
   };
 
   void add_tensor(const std::string& name, const StoredTensor& tensor, int64_t bytes);
@@ -45,6 +63,7 @@ class WeightExport {
   const HfFamily& family_;
   FloatFormat format_;
   const StoredWeights& carried_;
+  ComputedTensors computed_;
   int64_t shard_bytes_;
   std::vector<Shard> shards_;
   int64_t room_ = 0;  // in the last shard

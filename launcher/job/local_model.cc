@@ -29,6 +29,8 @@ LocalModel::LocalModel(const config::Run& run, Communicator& link, DType precisi
   decoder.head().set_logit_rows(choices.options.logit_rows);
   store.allocate(false);
   if (axes().context > 1) context_group.emplace(link, group.layout());
+  if (const int64_t mib = run.data().media().feature_cache_mib(); mib > 0)
+    features = std::make_unique<FeatureCache>(mib << 20, divide_up(larger(1, micro_batch), choices.options.halves ? 2 : 1));
 }
 
 const World& LocalModel::stage_world() const {
@@ -46,6 +48,7 @@ Pass LocalModel::pass_over(Batch batch, ForwardHooks& hooks) const {
   Pass pass{.store = &store,
             .experts = &group,
             .hooks = &hooks,
+            .features = features.get(),
             .context_group = context_group ? &*context_group : nullptr,
             .documents = batch.documents(),
             .sequences = context_group ? context_group->sequences(batch.lengths)
@@ -148,7 +151,7 @@ Tensor LocalModel::states(const Batch& batch, ForwardHooks& hooks) const {
 Tensor LocalModel::next_logits(const std::vector<Prompt>& fed, KvCache& cache) const {
   require(fed.size() <= cache.lengths.size(), "generation: the cache has too few sequences");
   Batch batch;
-  Pass pass{.store = &store, .experts = &group, .cache = &cache};
+  Pass pass{.store = &store, .experts = &group, .cache = &cache, .features = features.get()};
   std::vector<int32_t> last_rows;
   for (int64_t sequence = 0; sequence < std::ssize(cache.lengths); ++sequence) {
     const int64_t first = std::ssize(batch.tokens);

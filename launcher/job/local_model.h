@@ -61,6 +61,7 @@ struct LocalModel {
   Decoder decoder;
   ExpertGroup group;
   std::optional<ContextGroup> context_group;
+  std::unique_ptr<FeatureCache> features;  // null if it has no budget
   // What losses compare the model with. For DPO that is the starting weights' log-probabilities of
   // each pair's two answers, by Batch::sequence_hashes.
   std::unordered_map<uint64_t, std::array<double, 2>> reference;

@@ -9,7 +9,9 @@
 #include "launcher/tokenizer/tokenizer_files.h"
 #include "model/hf/config.h"
 #include "model/hf/encoder.h"
+#include "model/hf/media_export.h"
 #include "model/hf/settings.h"
+#include "model/hf/wrapper.h"
 #include "runtime/base/error.h"
 #include "runtime/io/file.h"
 
@@ -97,6 +99,21 @@ bool recall_pretrained(config::Run& run) {
   return true;
 }
 
+// A llava's tower and projector become the model's own, unless it is set to take no images.
+void import_llava_tower(const fs::path& folder, config::Model& model) {
+  const fs::path path = folder / "config.json";
+  const HfSettings settings{path, parse_settings(read_small_file(path), path)};
+  const HfWrapper* wrapper = find_hf_wrapper(settings.values);
+  if (wrapper == nullptr || !wrapper->has_our_tower || (model.image().has_fusion() && model.image().fusion() == config::OFF))
+    return;
+  config::Model imported;
+  config::Image& image = *imported.mutable_image() = read_llava_fusion(settings);
+  image.mutable_encoder()->set_pretrained(folder);
+  if (const double scale = llava_feature_scale(model, model.family()); scale != 1) image.mutable_connector()->set_scale(scale);
+  amend(imported, model);
+  model = imported;
+}
+
 std::vector<std::string> import_pretrained(config::Run& run) {
   const fs::path folder = run.model().pretrained();
   if (!fs::exists(folder / "config.json")) {
@@ -111,6 +128,7 @@ std::vector<std::string> import_pretrained(config::Run& run) {
   const bool has_own_stop_tokens = run.model().stop_tokens_size() > 0;
   std::vector<std::string> notices = import_config(folder / "config.json", run);
   config::Model& model = *run.mutable_model();
+  import_llava_tower(folder, model);
   if (const fs::path path = folder / "generation_config.json";
       !has_own_stop_tokens && fs::exists(path)) {
     add_stop_tokens(read_small_file(path), path, model);

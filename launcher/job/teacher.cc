@@ -9,6 +9,7 @@
 #include "launcher/memory/teacher_memory.h"
 #include "launcher/tokenizer/vocabulary.h"
 #include "model/config/attention.h"
+#include "runtime/base/readable.h"
 
 namespace moiety {
 namespace {
@@ -100,7 +101,7 @@ void Teacher::load_beside(LocalModel& student, const config::Run& laid_out, cons
                                    memory.choices_beside(choices));
   naming_teacher([&] { stored_->load_into(*student.teacher); });
   if (student.world().leads()) {
-    std::cout << "the teacher has " << ModelOutline(memory.run().model()).total_size()
+    std::cout << "the teacher has " << with_commas(ModelOutline(memory.run().model()).total_size())
               << " parameters, from "
               << (stored_->checkpoint.empty() ? run_.loss().distill().teacher()
                                               : stored_->checkpoint.string())

@@ -1,16 +1,14 @@
 #include "launcher/metrics/event_log.h"
 
 #include <bit>
-#include <cmath>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "launcher/config/event.pb.h"
+#include "launcher/metrics/event_tags.h"
 
 namespace moiety {
 namespace {
@@ -78,23 +76,18 @@ std::filesystem::path make_way_for_events(const std::filesystem::path& folder, i
 
 }  // namespace
 
-EventLog::EventLog(const std::filesystem::path& folder, int64_t last_step)
+EventLog::EventLog(const std::filesystem::path& folder, int64_t last_step, const std::string& settings)
     : file_(make_way_for_events(folder, last_step), OutputFile::Mode::kCreateNew) {
-  tensorboard::Event version, start;
+  tensorboard::Event version, start, text;
   version.set_file_version("brain.Event:2");
+  *text.mutable_summary() = summary_of_text("settings", settings);
   start.mutable_session()->set_starts(true);
-  file_.append(event_record(version, 0) + event_record(start, last_step + 1));
+  file_.append(event_record(version, 0) + event_record(start, last_step + 1) + event_record(text, last_step + 1));
 }
 
 void EventLog::append(int64_t step, const std::string& json_line) {
-  const auto figures = nlohmann::ordered_json::parse(json_line);
   tensorboard::Event event;
-  for (const auto& [key, value] : figures.items()) {
-    if (key == "step" || !(value.is_number() || value.is_null())) continue;
-    tensorboard::Event::Scalar& scalar = *event.mutable_summary()->add_scalars();
-    scalar.set_tag(key);
-    scalar.set_value(value.is_null() ? NAN : value.get<float>());
-  }
+  *event.mutable_summary() = summary_of_metrics(json_line);
   file_.append(event_record(std::move(event), step));
 }
 

@@ -10,9 +10,8 @@ namespace moiety {
 class EventLog {
  public:
   // Drops the events after `last_step`, and tells a TensorBoard that has read them to do so too.
-  EventLog(const std::filesystem::path& folder, int64_t last_step);
+  EventLog(const std::filesystem::path& folder, int64_t last_step, const std::string& settings);
 
-  // Each number in the JSON object becomes a scalar, and null becomes NaN.
   void append(int64_t step, const std::string& json_line);
 
  private:

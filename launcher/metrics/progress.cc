@@ -8,8 +8,8 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/time.h"
 #include "launcher/stop/own_ranks.h"
+#include "runtime/base/readable.h"
 
 namespace moiety {
 namespace {
@@ -62,11 +62,11 @@ void Progress::show(const StepReport& report) {
 
   const double per_step = since_start_.seconds() / static_cast<double>(steps_seen_);
   const double left = std::ceil(per_step * static_cast<double>(last_step_ - report.step));
-  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %.0f tokens/s", report.step,
-                                     last_step_, report.loss, report.tokens_per_s());
+  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %s tokens/s", report.step,
+                                     last_step_, report.loss, with_commas(std::llround(report.tokens_per_s())));
   if (report.validation_loss)
     absl::StrAppendFormat(&line, "  validation %.4f", *report.validation_loss);
-  if (left > 0) line += "  " + absl::FormatDuration(absl::Seconds(left)) + " left";
+  if (left > 0) line += "  " + readable_time(left) + " left";
   line_open_ = live_ && !lasting;
   std::cout << (live_ ? "\r\033[K" : "") << line << (line_open_ ? "" : "\n") << std::flush;
 }

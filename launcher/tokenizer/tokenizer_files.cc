@@ -36,7 +36,7 @@ nlohmann::json byte_vocabulary() {
   return vocabulary;
 }
 
-std::string byte_tokenizer() {
+std::string byte_tokenizer(bool with_image) {
   auto tokenizer = nlohmann::json::parse(R"({
     "version": "1.0",
     "added_tokens": [{"id": 256, "content": "<|endoftext|>", "special": true, "normalized": false,
@@ -46,6 +46,13 @@ std::string byte_tokenizer() {
     "model": {"type": "BPE", "merges": []}})");
   tokenizer["decoder"] = tokenizer["pre_tokenizer"];
   tokenizer["model"]["vocab"] = byte_vocabulary();
+  if (with_image) {
+    nlohmann::json image = tokenizer["added_tokens"][0];
+    image.update({{"id", kImageByte}, {"content", "<image>"}});
+    tokenizer["added_tokens"].push_back(image);
+    tokenizer["model"]["vocab"].erase("ÿ");
+    tokenizer["model"]["vocab"]["<image>"] = kImageByte;
+  }
   return tokenizer.dump(2) + "\n";
 }
 
@@ -126,13 +133,15 @@ void keep_tokenizer(const config::Model& model, const fs::path& run_folder) {
   if (model.has_tokenizer()) copy_one(from, kept_tokenizer(run_folder), "config.json");
 }
 
-void write_byte_tokenizer(const fs::path& folder) {
-  write_atomically(folder / "tokenizer.json", byte_tokenizer());
+void write_byte_tokenizer(const fs::path& folder, bool with_image) {
+  write_atomically(folder / "tokenizer.json", byte_tokenizer(with_image));
 }
 
 bool has_byte_tokenizer(const fs::path& folder) {
   const fs::path path = folder / "tokenizer.json";
-  return fs::exists(path) && MappedFile(path).bytes() == byte_tokenizer();
+  if (!fs::exists(path)) return false;
+  const MappedFile file(path);
+  return file.bytes() == byte_tokenizer(false) || file.bytes() == byte_tokenizer(true);
 }
 
 }  // namespace moiety

@@ -21,7 +21,9 @@ std::filesystem::path kept_tokenizer(const std::filesystem::path& run_folder);
 void keep_tokenizer(const config::Model& model, const std::filesystem::path& run_folder);
 
 // A tokenizer.json for text as bytes, which lets other programs prompt such a model.
-void write_byte_tokenizer(const std::filesystem::path& folder);
+// `with_image` gives the byte that UTF-8 never has to "<image>".
+void write_byte_tokenizer(const std::filesystem::path& folder, bool with_image = false);
+inline constexpr int32_t kImageByte = 0xff;
 bool has_byte_tokenizer(const std::filesystem::path& folder);
 
 }  // namespace moiety

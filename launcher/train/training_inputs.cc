@@ -12,6 +12,7 @@
 #include "launcher/job/resolve.h"
 #include "launcher/job/row_survey.h"
 #include "launcher/job/token_files.h"
+#include "runtime/base/readable.h"
 
 namespace moiety {
 namespace {
@@ -278,7 +279,7 @@ checkpoint::Manifest manifest_of(const config::Run& run, const Dataset& training
 }
 
 std::string counted(int64_t count, const char* noun) {
-  return concat(count, " ", noun, count == 1 ? "" : "s");
+  return concat(with_commas(count), " ", noun, count == 1 ? "" : "s");
 }
 
 std::string describe_data(const TrainingInputs& inputs) {

@@ -16,6 +16,8 @@
 #include "launcher/train/checkpointer.h"
 #include "launcher/train/early_stopping.h"
 #include "launcher/train/reference_pass.h"
+#include "launcher/plan/prediction.h"
+#include "launcher/train/peak_rate.h"
 #include "launcher/train/run_logs.h"
 
 namespace moiety {
@@ -230,6 +232,11 @@ class TrainingLoop {
     if (!run_.train().allow_idle_steps()) refuse_if_idle(report, step);
     const bool applied = trainer_.apply_gradients(step, report);
     report.step_s = stopwatch.seconds() - diagnosis_s;
+    if (flops_per_token_ > 0) {
+      const double tflops = report.tokens_per_s() * flops_per_token_ / world_.size() / 1e12;
+      report.extras.emplace_back("tflops", tflops);
+      if (peak_tflops_ > 0) report.extras.emplace_back("peak_share", tflops / peak_tflops_);
+    }
     const bool ends_profile = profiler_.end_step(report);
     report.extras.insert(report.extras.end(), initial.begin(), initial.end());
     add_skip_figures(*inputs_.training, skips_.samples(), "rows", report.extras);
@@ -294,6 +301,9 @@ class TrainingLoop {
   Profiler profiler_;
   Saver saver_;
   Checkpointer checkpointer_;
+  // An item's FLOPs follow from no count of tokens.
+  double flops_per_token_ = takes_media(run_.model()) ? 0 : flops_per_token(run_);
+  double peak_tflops_ = peak_tflops(run_, model_.store.device(), model_.store.precision());
   std::optional<RunLogs> logs_;  // on the leading rank
   std::string diagnostics_;      // of the step under way
   UrgentStop urgent_stop_;       // last, since its thread uses the others

@@ -17,6 +17,7 @@ class Sublayer {
   SublayerSpec spec_;
   uint64_t dropout_site_;
   std::optional<Norm> norm_, output_norm_;
+  const Parameter* layer_scale_ = nullptr;
   Parameter* scale_ = nullptr;
   std::unique_ptr<Module> module_;
 };

@@ -203,6 +203,7 @@ BlockSpec encoder_block(const MediaShape& shape) {
                        .norm = norm,
                        .dropout = settings.dropout(),
                        .dropout_site = 1});
+  for (SublayerSpec& each : sublayers) each.layer_scale = settings.family() == "dinov2";
   return {std::move(sublayers)};
 }
 

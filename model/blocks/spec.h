@@ -29,6 +29,7 @@ struct SublayerSpec {
   double dropout = 0;
   int dropout_site = 0;        // 0 or 1, so that a layer's two sublayers drop different elements
   bool norms_input = true;     // false if the module does that itself
+  bool layer_scale = false;    // whether a learned vector multiplies the output, as in DINOv2
   bool scales_stream = false;  // whether a stored number then multiplies the residual stream
 
   bool operator==(const SublayerSpec&) const = default;

@@ -119,7 +119,7 @@ void clear_origin_and_training(config::Model& model) {
   model.clear_context_length();
   model.mutable_router()->clear_bias_rate();
   model.mutable_router()->clear_budget();
-  if (model.attention().has_indexer()) model.mutable_attention()->mutable_indexer()->clear_learns();
+  
   model.mutable_heads()->clear_contrastive_temperature();
 }
 

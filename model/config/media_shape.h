@@ -10,6 +10,7 @@
 namespace moiety {
 
 inline constexpr std::array kMedia{Modality::kImage, Modality::kAudio};
+inline constexpr std::array kVisionFamilies{"vit", "clip", "siglip", "dinov2"};
 
 // A view of the settings that images and audio have in common, in a resolved architecture. Their
 // input formats are in `model.image()`, whose mean and deviation have a value for each channel, and
@@ -35,8 +36,10 @@ class MediaShape {
   // Of a feature, before the projector.
   int64_t width() const { return fusion() == config::NATIVE ? patch_width() : encoder().width(); }
   Heads heads() const { return {encoder().heads(), encoder().heads(), encoder().head_size()}; }
-  // Published vision transformers put one before an image's patches.
-  int64_t class_tokens() const { return is_image() && !encoder().family().empty() ? 1 : 0; }
+  // Published vision transformers, but for SigLIP, put one before an image's patches.
+  int64_t class_tokens() const { return is_image() && !encoder().family().empty() && encoder().family() != "siglip" ? 1 : 0; }
+  // CLIP norms its input, and of its output only what it pools.
+  bool has_final_norm() const { return encoder().final_norm() && encoder().family() != "clip"; }
 
   // The values of one patch.
   int64_t patch_width() const;

@@ -12,6 +12,13 @@ constexpr const char* kVitDefaults = R"({"hidden_act": "gelu", "layer_norm_eps":
   "patch_size": 16})";
 constexpr const char* kClipDefaults = R"({"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5,
   "patch_size": 32})";
+constexpr const char* kSiglipDefaults = R"({"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
+  "patch_size": 16})";
+constexpr const char* kDinoDefaults = R"({"hidden_act": "gelu", "layer_norm_eps": 1e-6,
+  "patch_size": 14, "mlp_ratio": 4})";
+constexpr const char* kLlavaTower = R"({"model_type": "clip_vision_model", "hidden_size": 1024,
+  "intermediate_size": 4096, "patch_size": 14, "image_size": 336, "num_hidden_layers": 24,
+  "num_attention_heads": 16})";
 constexpr const char* kVitProcessorDefaults = R"({"image_mean": [0.5, 0.5, 0.5],
   "image_std": [0.5, 0.5, 0.5], "do_center_crop": false, "resample": 2,
   "default_to_square": true})";
@@ -30,6 +37,18 @@ constexpr const char* kWhisperDefaults = R"({"d_model": 384, "encoder_layers": 4
   "hop_length": 160})";
 
 constexpr const char* kShortestEdge = "shortest_edge";
+
+// The first name of each is the one that export writes.
+constexpr std::array kActivationNames{std::pair{config::GELU, "gelu"}, std::pair{config::QUICK_GELU, "quick_gelu"},
+    std::pair{config::TANH_GELU, "gelu_pytorch_tanh"}, std::pair{config::TANH_GELU, "gelu_new"}, std::pair{config::SILU, "silu"},
+    std::pair{config::SILU, "swish"}, std::pair{config::MISH, "mish"}};
+
+json tower_of_llava(const json& config) {
+  json tower = config.value("vision_config", json());
+  if (!tower.is_object()) return json::parse(kLlavaTower);
+  tower.emplace("model_type", "clip_vision_model");
+  return tower;
+}
 
 // The side of a square, or else an image's shorter side.
 struct ProcessorSize {
@@ -56,15 +75,15 @@ class EncoderSettings : public HfSettings {
       add(read(path));
     }
     const json model = read(folder / "config.json");
-    add(model);
+    add(model.value("model_type", json()) == "llava" ? tower_of_llava(model) : model);
     family_ = get_or<std::string>("model_type", "unknown");
-    if (family_ == "clip") {
+    if (family_ == "clip" || family_ == "siglip") {
       for (const char* key : {"vision_config", "vision_config_dict"}) add(model.value(key, json()));
     }
-    if (family_ == "clip_vision_model") family_ = "clip";
-    if (family_ != "vit" && family_ != "clip" && family_ != "whisper") {
+    if (family_.ends_with("_vision_model")) family_.resize(family_.find('_'));
+    if (std::ranges::count(kVisionFamilies, family_) == 0 && family_ != "whisper") {
       refuse(name, ": model_type ", family_,
-             " is not supported as an encoder. moiety reads vit, clip and whisper");
+             " is not supported as an encoder. moiety reads vit, clip, siglip, dinov2 and whisper");
     }
     const json given = values;
     values = json::parse(family_ == "whisper" ? kWhisperDefaults : kVisionDefaults);
@@ -75,14 +94,10 @@ class EncoderSettings : public HfSettings {
   const std::string& family() const { return family_; }
 
   config::Activation activation(const char* key) const {
-    const std::map<std::string, config::Activation> known{{"gelu", config::GELU},
-                                                          {"quick_gelu", config::QUICK_GELU},
-                                                          {"silu", config::SILU},
-                                                          {"swish", config::SILU},
-                                                          {"mish", config::MISH}};
-    const auto found = known.find(get<std::string>(key));
-    if (found == known.end()) refuse_value(key);
-    return found->second;
+    for (const auto& [known, spelling] : kActivationNames) {
+      if (get<std::string>(key) == spelling) return known;
+    }
+    refuse_value(key);
   }
 
   // For pixels in [0, 1], whatever range the model's own processor first scales them to.
@@ -121,15 +136,17 @@ class EncoderSettings : public HfSettings {
  private:
   // A folder may name the processor of another family.
   void add_vision_defaults(const json& given) {
-    add(json::parse(family_ == "vit" ? kVitDefaults : kClipDefaults));
+    const std::array defaults{kVitDefaults, kClipDefaults, kSiglipDefaults, kDinoDefaults};
+    add(json::parse(defaults.at(std::ranges::find(kVisionFamilies, family_) - kVisionFamilies.begin())));
     const json type =
         given.value("image_processor_type", given.value("feature_extractor_type", json()));
     const auto is = [&](const char* maker) {
       return type.is_string() && type.get<std::string>().starts_with(maker);
     };
     const bool as_clip =
-        is("CLIP") || is("Bit") || (family_ == "clip" && !is("ViT") && !is("DeiT"));
+        is("CLIP") || is("Bit") || is("Llava") || ((family_ == "clip" || family_ == "dinov2") && !is("ViT") && !is("DeiT") && !is("Siglip"));
     add(json::parse(as_clip ? kClipProcessorDefaults : kVitProcessorDefaults));
+    if (is("Siglip") || (family_ == "siglip" && type.is_null())) values["resample"] = 3;
     if (is("DeiT")) add(json::parse(kDeitProcessorChanges));
   }
 
@@ -144,17 +161,16 @@ class EncoderSettings : public HfSettings {
 };
 
 config::Image::Filter filter_in(const EncoderSettings& settings) {
-  constexpr std::array kByPillowsNumber{config::Image::NEAREST, config::Image::LANCZOS,
-                                        config::Image::BILINEAR, config::Image::BICUBIC};
   const int number = settings.get<int>("resample");
-  if (number < 0 || number >= std::ssize(kByPillowsNumber)) settings.refuse_value("resample");
-  return kByPillowsNumber[number];
+  if (number < 0 || number >= std::ssize(kFiltersOfPillow)) settings.refuse_value("resample");
+  return kFiltersOfPillow[number];
 }
 
 // A processor resizes to `size`, and then cuts `crop_size` from the centre. Returns the side of
 // the square that this leaves.
 int read_resizing(const EncoderSettings& settings, config::Image& image) {
   const bool crops = settings.get<bool>("do_center_crop");
+  if (settings.get_or("do_pad", false)) settings.refuse_resizing("do_pad", "moiety does not pad");
   if (settings.has("crop_pct")) settings.refuse_resizing("crop_pct", "moiety does not apply it");
   if (!settings.get<bool>("do_resize")) {
     if (crops) settings.refuse_resizing("do_resize", "moiety cannot crop without resizing");
@@ -182,8 +198,11 @@ void read_vision(const EncoderSettings& settings, ImageChoices chosen, config::I
   image.set_patch(settings.get<int>("patch_size"));
   image.set_resize(settings.get<bool>("do_center_crop") ? config::Image::CROP
                                                         : config::Image::STRETCH);
-  if (const int side = chosen.resize ? image.size() : read_resizing(settings, image);
-      side != image.size() && !chosen.size) {
+  const int side = chosen.resize ? image.size() : read_resizing(settings, image);
+  const bool is_dino = settings.family() == "dinov2";
+  if (is_dino && settings.get_or("use_swiglu_ffn", false)) settings.refuse_value("use_swiglu_ffn");
+  if (is_dino) image.set_size(side);  // it always interpolates its positions
+  if (side != image.size() && !chosen.size) {
     refuse(settings.name, ": the image processor makes squares of ", side,
            " pixels, but the encoder's image_size is ", image.size(),
            ". Set model.image.size to one of them");
@@ -196,7 +215,7 @@ void read_vision(const EncoderSettings& settings, ImageChoices chosen, config::I
   encoder.set_width(settings.get<int>("hidden_size"));
   encoder.set_layers(settings.get<int>("num_hidden_layers"));
   encoder.set_heads(settings.get<int>("num_attention_heads"));
-  encoder.set_inner_width(settings.get<int>("intermediate_size"));
+  encoder.set_inner_width(is_dino ? static_cast<int>(std::clamp(settings.get<double>("mlp_ratio") * encoder.width(), 0.0, 1e9)) : settings.get<int>("intermediate_size"));
   encoder.set_activation(settings.activation("hidden_act"));
   encoder.set_norm_epsilon(settings.get<double>("layer_norm_eps"));
 }
@@ -221,6 +240,32 @@ void read_whisper(const EncoderSettings& settings, config::Audio& audio) {
 }
 
 }  // namespace
+
+std::string hf_activation_name(config::Activation activation) {
+  for (const auto& [known, name] : kActivationNames) {
+    if (known == activation) return name;
+  }
+  return "";
+}
+
+config::Image read_llava_fusion(const HfSettings& settings) {
+  const HfSettings tower{settings.name, tower_of_llava(settings.values)};
+  const int64_t layers = tower.get_or("num_hidden_layers", 12);
+  const int64_t taken = settings.get_or("vision_feature_layer", -2);
+  if (taken > layers || taken < -1 - layers) settings.refuse_value("vision_feature_layer");
+  // The class token must be dropped, and no patch.
+  const char* strategy = tower.get<std::string>("model_type").starts_with("siglip") ? "full" : "default";
+  if (settings.get_or<std::string>("vision_feature_select_strategy", "default") != strategy)
+    refuse(settings.name, ": with this vision tower, moiety needs a vision_feature_select_strategy of ", strategy);
+  const auto activation = settings.get_or<std::string>("projector_hidden_act", "gelu");
+  if (activation != "gelu" && activation != "linear") settings.refuse_value("projector_hidden_act");
+  config::Image image;
+  image.set_fusion(config::EARLY);
+  image.mutable_encoder()->set_layers(static_cast<int>(taken < 0 ? layers + 1 + taken : taken));
+  image.mutable_encoder()->set_final_norm(false);
+  image.mutable_connector()->set_projector_layers(activation == "gelu" ? 2 : 1);
+  return image;
+}
 
 config::Model read_hf_encoder(const std::filesystem::path& folder, ImageChoices chosen) {
   const EncoderSettings settings(folder);

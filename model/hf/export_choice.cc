@@ -7,6 +7,7 @@
 #include "model/config/architecture.h"
 #include "model/config/recurrence.h"
 #include "model/hf/config.h"
+#include "model/hf/media_export.h"
 
 namespace moiety {
 namespace {
@@ -25,6 +26,7 @@ void keep_only_fusion(auto& medium) {
 void clear_what_changes_no_output(config::Model& model) {
   clear_origin_and_training(model);
   model.mutable_heads()->clear_pooling();
+  model.mutable_attention()->mutable_indexer()->clear_learns();
   model.clear_mtp();
   model.clear_cross_attention();
   keep_only_fusion(*model.mutable_image());
@@ -277,7 +279,7 @@ void choose_wrapper(const config::Model& model, ExportChoice& choice) {
   if (!model.has_pretrained_config()) return;
   const std::string& outer = model.pretrained_config();
   const HfWrapper* wrapper = find_hf_wrapper(parse_settings(outer, "model.pretrained_config"));
-  if (wrapper == nullptr) return;
+  if (wrapper == nullptr || wrapper->has_our_tower) return;
   if (choice.family->name == wrapper->family &&
       lost_in(wrap_config(outer, write_hf_config(model, *choice.family)), model).empty()) {
     choice.wrapper = wrapper;
@@ -308,11 +310,18 @@ std::vector<std::string> amendments_in(const config::Model& model) {
   return lost_in(model.pretrained_config(), model);
 }
 
-ExportChoice choose_export_family(const config::Model& model, TokenizerKind tokenizer) {
+ExportChoice choose_export_family(const config::Model& whole, TokenizerKind tokenizer) {
+  const config::Model model = text_model_of(whole);
   ExportChoice choice = first_right_family(model, tokenizer);
   if (choice.family == nullptr) return choice;
   choose_wrapper(model, choice);
   check_mtp(model, choice);
+  if (whole.image().fusion() == config::OFF) return choice;
+  Obstacles obstacles = obstacles_to_llava(whole);
+  if (choice.wrapper != nullptr) obstacles.push_back(concat("a decoder inside ", choice.wrapper->name));
+  choice.as_llava = obstacles.empty();
+  if (!choice.as_llava)
+    add_note(choice, "the export has the decoder and the other parts apart, since llava cannot hold " + either_of(obstacles));
   return choice;
 }
 

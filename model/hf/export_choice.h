@@ -14,6 +14,8 @@ struct ExportChoice {
   std::string explanation;  // why there is none, or what the user should know of this one
   const HfWrapper* wrapper = nullptr;  // that of the pretrained model, if it can hold this one
   bool drops_mtp = false;              // whether the family cannot hold the model's MTP layers
+  // Whether the decoder goes into a llava. If not, any encoders are exported beside it.
+  bool as_llava = false;
 
   bool needs_no_option() const { return family != nullptr && !transformers_only; }
 };

@@ -52,6 +52,16 @@ HfWrapper kimi_k25() {
       .towers = {"vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."}};
 }
 
+HfWrapper llava() {
+  return {.name = "llava",
+          .family = "llama",
+          .prefixes = {{"model.", {"language_model.model.", "model.language_model.", "language_model."}},
+                       {"backbone.", {"language_model.backbone."}},
+                       {"lm_head.", {"language_model.lm_head.", "lm_head."}}},
+          .towers = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."},
+          .has_our_tower = true};
+}
+
 // Text has one position for all of M-RoPE's sections, so only images need these keys.
 void keep_mrope(const json& before, json& after) {
   for (const char* key : {"rope_parameters", "rope_scaling"}) {
@@ -67,7 +77,7 @@ void keep_mrope(const json& before, json& after) {
 }  // namespace
 
 std::span<const HfWrapper> hf_wrappers() {
-  static const std::vector<HfWrapper> wrappers{qwen3_vl_moe(), kimi_k25(), qwen3_5_moe(), gemma4()};
+  static const std::vector<HfWrapper> wrappers{qwen3_vl_moe(), kimi_k25(), qwen3_5_moe(), gemma4(), llava()};
   return wrappers;
 }
 
@@ -84,7 +94,7 @@ json unwrap_config(const json& config, const std::string& name) {
   json text = config.value("text_config", json());
   if (!text.is_object()) refuse(name, " has no text_config");
   const auto type = HfSettings{name, text}.get_or<std::string>("model_type", wrapper->family);
-  if (type != concat(wrapper->name, "_text") &&
+  if (!wrapper->has_our_tower && type != concat(wrapper->name, "_text") &&
       find_hf_family(type) != find_hf_family(wrapper->family)) {
     refuse(name, ": the text model of ", wrapper->name, " cannot be ", type);
   }
@@ -94,8 +104,9 @@ json unwrap_config(const json& config, const std::string& name) {
     if (config.contains(key)) text.emplace(key, config[key]);
   }
   // The head belongs to the outer model.
-  text["tie_word_embeddings"] = config.value("tie_word_embeddings", json(wrapper->ties_by_default));
-  text["model_type"] = wrapper->family;
+  if (!wrapper->has_our_tower || text.value("tie_word_embeddings", json()) != true)
+    text["tie_word_embeddings"] = config.value("tie_word_embeddings", json(wrapper->ties_by_default));
+  text["model_type"] = wrapper->has_our_tower ? type : wrapper->family;
   return text;
 }
 

@@ -14,13 +14,15 @@ struct HfWrapper {
   };
 
   const char* name;              // the outer `model_type`
-  const char* family;            // of the text model
+  const char* family;            // of the text model, if `text_config` may not choose
   nlohmann::json defaults = {};  // of `text_config`, where they are not the family's
   nlohmann::json fixed = {};     // what its code does whatever `text_config` says
   bool ties_by_default = false;
   std::vector<Prefix> prefixes;      // a name takes the first that fits
   std::vector<std::string> towers;   // prefixes of the tensors that are not the text model's
   std::vector<HfName> tensors = {};  // tried before the family's
+  // Whether its tower is one of our encoders, and so is trained. Its text model is then of any family.
+  bool has_our_tower = false;
 };
 
 std::span<const HfWrapper> hf_wrappers();

@@ -28,13 +28,18 @@ Encoder::Encoder(const MediaShape& shape, const Scope& scope)
   if (shape.class_tokens() > 0) class_token_ = &scope.matrix("class_token", 1, shape.width());
   positions_ = &scope.matrix("positions", shape.class_tokens() + shape.patches(shape.most_frames()),
                              shape.width());
-  // CLIP norms its input, and of its output only what it pools.
-  const bool is_clip = shape.encoder().family() == "clip";
-  if (is_clip) input_norm_.emplace(norm, "input_norm", scope);
+  if (shape.encoder().family() == "clip") input_norm_.emplace(norm, "input_norm", scope);
   for (int layer = 0; layer < shape.encoder().layers(); ++layer) {
     blocks_.emplace_back(encoder_block(shape), layer, scope.within(concat("layers.", layer)));
   }
-  if (!is_clip) final_norm_.emplace(norm, "final_norm", scope);
+  if (shape.has_final_norm()) final_norm_.emplace(norm, "final_norm", scope);
+}
+
+// Only a trainer gives weights room for their gradients.
+bool Encoder::learns() const {
+  return std::ranges::any_of(positions_->store->all(), [prefix = site_ + "."](const Parameter& each) {
+    return each.unit == 0 && each.requires_grad() && each.working.grad.defined() && each.name.starts_with(prefix);
+  });
 }
 
 Features Encoder::embedded(Tape& tape, const Pass& pass, const MediaItems& items) const {

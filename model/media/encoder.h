@@ -5,8 +5,8 @@
 
 namespace moiety {
 
-// A transformer over the patches of an image or a clip. ViT, CLIP's vision tower and Whisper's
-// encoder are all this.
+// A transformer over the patches of an image or a clip. ViT, DINOv2, the vision towers of CLIP and
+// SigLIP, and Whisper's encoder are all this.
 class Encoder {
  public:
   Encoder(const MediaShape& shape, const Scope& scope);
@@ -14,6 +14,11 @@ class Encoder {
   // An item's rows are its class token, if there is one, and then its patches.
   Features forward(Tape& tape, const Pass& pass, const MediaItems& items) const;
   Cost cost(const Workload& work) const;
+
+  const MediaShape& shape() const { return shape_; }
+  const std::string& site() const { return site_; }
+  // Whether this step may change its weights.
+  bool learns() const;
 
  private:
   Features embedded(Tape& tape, const Pass& pass, const MediaItems& items) const;

@@ -8,11 +8,11 @@
 #include "parallel/context/context_group.h"
 #include "parallel/experts/expert_group.h"
 #include "runtime/ops/attention/selection.h"
-#include "runtime/ops/recurrence.h"
+#include "runtime/ops/recurrence/recurrence.h"
 
 namespace moiety {
 
-class Module;
+class FeatureCache;
 
 // What generation keeps of the tokens so far. Sequence s has rows s · capacity and on.
 struct KvCache {
@@ -24,7 +24,7 @@ struct KvCache {
   std::vector<int64_t> lengths;
   std::map<const void*, Tensor> of_module;  // each makes its own, when it first runs
   // Those of recurrent layers. With any, a sequence can be cut back only to its start.
-  std::map<const Module*, ops::RecurrentState> states;
+  std::map<const void*, ops::RecurrentState> states;
   Tensor modalities;  // as Pass::modality_numbers, for each row
   // For gated fusion: the features of the media so far, and the rows that each sequence has of
   // them.
@@ -46,6 +46,7 @@ struct Pass {
   const ExpertGroup* experts = nullptr;
   ForwardHooks* hooks = &ForwardHooks::none();
   KvCache* cache = nullptr;                   // only in generation
+  FeatureCache* features = nullptr;
   std::optional<uint64_t> dropout_seed = {};  // only in training
   bool is_half = false, is_last_half = true;
   // If there is one, the rank has only its part of the batch's rows. The documents, the spans and

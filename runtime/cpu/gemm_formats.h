@@ -112,6 +112,8 @@ struct Pairs {
   };
 };
 
+#if HWY_ARCH_X86
+
 // The next two name instructions that this file's target lacks, and run only where those exist.
 struct Bf16Pairs : Pairs {
   static constexpr bool kScaled = false;
@@ -146,6 +148,8 @@ struct Int16Pairs : Pairs {
     return sums;
   }
 };
+
+#endif
 
 // Turns bf16 pairs into 16-bit integers, for a run of values along the sum in each lane.
 //

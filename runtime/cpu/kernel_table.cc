@@ -6,6 +6,15 @@
 #include "runtime/base/error.h"
 
 namespace moiety::cpu {
+
+#ifdef __aarch64__
+
+std::vector<const KernelTable*> supported_kernel_tables() { return {&kNeonKernels}; }
+
+std::vector<Bf16Method> supported_bf16_methods(const KernelTable& /*table*/) { return {Bf16Method::kWidened}; }
+
+#else
+
 namespace {
 
 using dnnl::cpu_isa;
@@ -37,6 +46,8 @@ std::vector<Bf16Method> supported_bf16_methods(const KernelTable& table) {
   if (has(cpu_isa::avx512_core_vnni)) return {kInt16Vnni, kWidened};
   return {kWidened};  // its two vector ports take as long for a pair of integers as for two floats
 }
+
+#endif
 
 const char* name_of(Bf16Method method) {
   constexpr std::array kNames{"fp32", "int16", "int16 with VNNI", "AVX-512 BF16", "oneDNN"};

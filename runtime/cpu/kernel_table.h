@@ -36,8 +36,10 @@ struct KernelTable {
   void (*multiply)(const Gemm& product, Bf16Method method, float* workspace) = nullptr;
 };
 
+// A build has those of its architecture.
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kAvx512Kernels;
+extern const KernelTable kNeonKernels;
 
 // The tables that this processor can run, widest first. Fails if there is none.
 std::vector<const KernelTable*> supported_kernel_tables();

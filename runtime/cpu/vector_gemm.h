@@ -156,7 +156,11 @@ class Multiplication {
   }
 
   HWY_NOINLINE void pack_strip(Range rows) const {
-    const hn::FixedTag<float, kPackedStep> packed;
+    const hn::CappedTag<float, kPackedStep> packed;
+    const auto copy_step = [&](const Across<T>& values, int64_t first, float* to) __attribute__((always_inline)) {
+      hn::Store(values.load(first, packed), packed, to);
+      if constexpr (kLanes == 4) hn::Store(values.load(first + 4, packed), packed, to + 4);
+    };
     const Operand source = product_.a;
     const StoredRows<T> a{source};
     const int64_t width = product_.m;
@@ -168,7 +172,7 @@ class Multiplication {
         const Across<T> values(a, depth, step, rows.begin);
         float* out = strip_ + step * kPackedStep;
         for (int64_t tile = 0; tile < kStripTiles; ++tile) {
-          hn::Store(values.load(tile * kTileRows, packed), packed, out + tile * kPackedTile);
+          copy_step(values, tile * kTileRows, out + tile * kPackedTile);
         }
       }
     } else {
@@ -180,7 +184,7 @@ class Multiplication {
           const Across<T> values(a, depth, step, row);
           float* place = strip_ + tiles * kPackedTile + step * kPackedStep;
           if (vector_fits) {
-            hn::Store(values.load(0, packed), packed, place);
+            copy_step(values, 0, place);
           } else {
 #pragma GCC unroll 6
             for (int64_t i = 0; i < kTileRows; ++i) place[i] = values.word(smaller(i, own - 1));
@@ -352,11 +356,13 @@ inline void multiply(const Gemm& product, Bf16Method method, float* workspace) {
     Multiplication<Fp32, float, BFloat16>(product, workspace).run();
   } else if (method == Bf16Method::kWidened) {
     Multiplication<Fp32, BFloat16>(product, workspace).run();
+#if HWY_ARCH_X86
   } else if (method == Bf16Method::kInt16Vnni) {
     Multiplication<Int16Pairs<true>, BFloat16>(product, workspace).run();
   } else {
     using Rest = std::conditional_t<HWY_TARGET == HWY_AVX2, Int16Pairs<false>, Bf16Pairs>;
     Multiplication<Rest, BFloat16>(product, workspace).run();
+#endif
   }
 }
 

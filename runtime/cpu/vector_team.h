@@ -38,7 +38,8 @@ struct Pack {
   // stops at e^88, which are near the ends of the floats. NaN stays NaN.
   friend MOIETY_SHARED Pack exp(Pack x) {
     constexpr float kRounder = 0x1.8p23F + 127;  // leaves n + 127 in the last bits of a sum
-    const Pack bounded = hn::Min(Pack(88).v, x.v);
+    // Only x86's minimum keeps a NaN.
+    const Pack bounded = HWY_ARCH_X86 ? Pack(hn::Min(Pack(88).v, x.v)) : where_less(88, x, 88, x);
     const Pack rounded = bounded * 1.44269504F + kRounder;
     const Pack n = rounded - kRounder;
     const Pack r = (bounded - n * 0x1.62e4p-1F) - n * 0x1.7f7d1cp-20F;
@@ -91,7 +92,30 @@ MOIETY_SHARED void store_vector(BFloat16* to, Vector v) {
   hn::StoreU(narrowed(v), Halves{}, &to->bits);
 }
 
-// These touch only `count` values. Masks cover whole words, so an odd bf16 value goes by itself.
+// These touch only `count` values.
+#if HWY_ARCH_ARM
+
+template <class T>
+MOIETY_SHARED Vector load_first(const T* from, int64_t count) {
+  T copy[kLanes] = {};
+  for (int64_t i = 0; i < kLanes; ++i) {
+    if (i < count) copy[i] = from[i];
+  }
+  return load_vector(copy);
+}
+
+template <class T>
+MOIETY_SHARED void store_first(T* to, int64_t count, Vector v) {
+  T copy[kLanes];
+  store_vector(copy, v);
+  for (int64_t i = 0; i < kLanes; ++i) {
+    if (i < count) to[i] = copy[i];
+  }
+}
+
+#else
+
+// Masks cover whole words, so an odd bf16 value goes by itself.
 MOIETY_SHARED Vector load_first(const float* from, int64_t count) {
   return hn::MaskedLoad(hn::FirstN(Floats{}, count), Floats{}, from);
 }
@@ -117,6 +141,8 @@ MOIETY_SHARED void store_first(BFloat16* to, int64_t count, Vector v) {
                    reinterpret_cast<float*>(to));
   if (count % 2 != 0) to[count - 1].bits = hn::ExtractLane(values, count - 1);
 }
+
+#endif
 
 // One vector of columns. The last of a row may be partial, and then touches nothing beyond it.
 template <bool kPartial>

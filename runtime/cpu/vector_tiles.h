@@ -7,7 +7,7 @@ namespace moiety::cpu::HWY_NAMESPACE {
 
 // A tile of sums fills the registers, but for one step of a panel and one value of a.
 inline constexpr int kTileRows = 6;
-inline constexpr int kTileVectors = kLanes / 4;
+inline constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 // A step of a packed a has the tile's values side by side, and room for a whole vector of 8.
 inline constexpr int64_t kPackedStep = 8;
@@ -134,14 +134,18 @@ HWY_NOINLINE void dot_tile(const T* const* a, const B* const* b, int64_t depth,
 
 #undef MOIETY_UNROLLED
 
-// Writes steps `first` to `first + 3` of 8 rows as 4 rows of 8, kPanelWidth apart.
+// Writes steps `first` to `first + 3` of 8 rows, or on Arm of 4, as 4 rows kPanelWidth apart.
 template <class Along>
-MOIETY_SHARED void transpose_8_by_4(const Along* rows, int64_t first, float* out) {
+MOIETY_SHARED void transpose_by_4(const Along* rows, int64_t first, float* out) {
   const hn::FixedTag<float, 4> four;
-  const hn::FixedTag<float, 8> eight;
+  const hn::CappedTag<float, 8> eight;
   const hn::Repartition<double, decltype(eight)> pairs;
   const auto with_partner = [&](int row) __attribute__((always_inline)) {
+#if HWY_ARCH_ARM
+    return rows[row].load(first, four);
+#else
     return hn::Combine(eight, rows[row + 4].load(first, four), rows[row].load(first, four));
+#endif
   };
   const auto write = [&](auto top, auto bottom, float* to) __attribute__((always_inline)) {
     const auto a = hn::BitCast(pairs, top);
@@ -156,6 +160,12 @@ MOIETY_SHARED void transpose_8_by_4(const Along* rows, int64_t first, float* out
   write(hn::InterleaveLower(eight, r0, r1), hn::InterleaveLower(eight, r2, r3), out);
   write(hn::InterleaveUpper(eight, r0, r1), hn::InterleaveUpper(eight, r2, r3),
         out + 2 * kPanelWidth);
+}
+
+template <class Along>
+MOIETY_SHARED void transpose_8_by_4(const Along* rows, int64_t first, float* out) {
+  transpose_by_4(rows, first, out);
+  if constexpr (kLanes == 4) transpose_by_4(rows + 4, first, out + 4);
 }
 
 }  // namespace moiety::cpu::HWY_NAMESPACE

@@ -24,6 +24,22 @@ struct ScaleRows {
   }
 };
 
+// out = in · scales, which are fp32 and one for each column. With `other`, also products = in · other.
+struct ScaleColumns {
+  Matrix in, out;
+  const float* scales;
+  int64_t width;
+  Matrix other, products;  // the second is fp32
+
+  MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
+    team.each(width, [&](auto at) {
+      const auto values = at.load(team.row(in, row));
+      if (products.present()) at.store(products.fp32_row(row), values * at.load(team.row(other, row)));
+      at.store(team.row(out, row), values * at.load(scales));
+    });
+  }
+};
+
 // Whether an element is kept depends on its row's key, the site and its column alone. The same
 // launch on a gradient is the backward pass.
 struct Dropout {

@@ -18,6 +18,9 @@ Var gate_rows(Tape& tape, const Var& x, const Var& logits);
 Var scale(Tape& tape, const Var& x, double factor);
 Var scale(Tape& tape, const Var& x, const Parameter& factor);
 
+// Each column times its element of `scales`.
+Var scale_columns(Tape& tape, const Var& x, const Parameter& scales);
+
 // Zeroes about `rate` of the elements and scales up the rest. Which are zeroed depends on a row's
 // key and on `site` alone.
 Tensor dropout_keys(Device& device, const std::vector<uint64_t>& keys);

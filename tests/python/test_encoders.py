@@ -53,6 +53,12 @@ def saved_vision_tower(family, folder, size=12):
     if family == "vit":
         whole = transformers.ViTForImageClassification(transformers.ViTConfig(**vision))
         tower = saved(whole, folder).vit
+    elif family == "dinov2":
+        del vision["intermediate_size"]
+        tower = saved(transformers.Dinov2Model(transformers.Dinov2Config(**vision)), folder)
+    elif family == "siglip":
+        config = transformers.SiglipConfig(vision_config=vision, text_config=TEXT)
+        tower = saved(transformers.SiglipModel(config), folder).vision_model
     else:
         config = transformers.CLIPConfig(vision_config=vision, text_config=TEXT)
         tower = saved(transformers.CLIPModel(config), folder).vision_model
@@ -63,10 +69,11 @@ def saved_vision_tower(family, folder, size=12):
         (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     (folder.parent / "picture.ppm").write_bytes(b"P6 12 12 255\n" + PIXELS.tobytes())
     pixels = torch.tensor((PIXELS / 255 - MEAN) / DEVIATION).float().permute(2, 0, 1)
-    return tower(pixels[None], interpolate_pos_encoding=size != 12).last_hidden_state[0]
+    options = {} if family == "dinov2" else {"interpolate_pos_encoding": size not in (12, 13)}
+    return tower(pixels[None], **options).last_hidden_state[0]
 
 
-@pytest.mark.parametrize(("family", "size"), [("vit", 12), ("clip", 12), ("vit", 20), ("clip", 8)])
+@pytest.mark.parametrize(("family", "size"), [("vit", 12), ("clip", 12), ("vit", 20), ("clip", 8), ("siglip", 13), ("siglip", 8), ("dinov2", 20)])
 def test_vision_features_match(tmp_path, family, size):
     expected = saved_vision_tower(family, tmp_path / "encoder", size)
     ours = features(Workspace(tmp_path), "encoder", "--image", "picture.ppm", "model.image.size=12")
@@ -212,14 +219,15 @@ def test_a_frozen_encoder_is_unchanged_by_training_and_outlives_its_folder(tmp_p
     (tmp_path / "encoder").rename(tmp_path / "gone")
     space.run("train", "run.txtpb", "train.steps=4")
     assert torch.equal(features(space, "run", "--image", "picture.ppm"), published)
-    assert "model.image.fusion=GATED" in space.run("export", "run", "exported", status=2)
+    assert "model.image.fusion=GATED" in space.run("export", "run", "exported")
+    assert torch.equal(features(space, "exported/image_encoder", "--image", "picture.ppm"), published)
 
 
 @pytest.mark.parametrize(
     ("change", "option", "complaint"),
     [
         ({"hidden_act": "relu"}, "--image", 'hidden_act cannot be "relu"'),
-        ({"model_type": "dinov2"}, "--image", "dinov2 is not supported"),
+        ({"model_type": "swin"}, "--image", "swin is not supported"),
         ({"num_hidden_layers": 3}, "--image", "has no tensor vit.encoder.layer.2"),
         ({}, "--audio", "holds an encoder of images"),
     ],

@@ -173,7 +173,7 @@ def test_adapters_start_as_in_peft(tmp_path):
     adapted(model, tmp_path)
     theirs = adapter_in(tmp_path / "first")
     assert {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}
-    assert f" {sum(v.numel() for v in theirs.values())} parameters learn" in said
+    assert f" {sum(v.numel() for v in theirs.values()):,} parameters learn" in said
     assert not any(v.any() for k, v in ours.items() if "lora_B" in k)
     units = torch.cat([v.flatten() * v.shape[1] ** 0.5 for k, v in ours.items() if "lora_A" in k])
     assert 0.99 < units.abs().max() <= 1

@@ -167,3 +167,15 @@ def test_a_run_that_has_only_just_started(report, tmp_path, steps):
     page.get_by_label("Along").select_option("time")
     expect(card(page, "Training loss").locator("path.line")).to_have_count(steps)
     assert ("has no steps" in page.locator("#notes").inner_text()) == (steps == 0)
+
+
+def test_a_benchmark_plots_through_the_same_page(browser, tmp_path):
+    sweep = ["bench", "scaling", "tiny.txtpb", "--repeats=1", f"--out={tmp_path}"]
+    subprocess.run([PROGRAM, *sweep], cwd=FIXTURE, check=True, capture_output=True)
+    page = browser.new_page(offline=True)
+    faults = []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.goto((tmp_path / "scaling.html").as_uri())
+    expect(page.locator(".legend")).to_have_text("strongweakideal")
+    expect(page.locator("path.line")).to_have_count(3)
+    assert faults == []

@@ -79,7 +79,7 @@ cpu::Options cpu_options(const cpu::KernelTable* table) {
 }  // namespace
 
 const std::vector<std::string>& device_names() {
-  static const std::vector<std::string> kNames{"avx2", "avx512", "gpu_tiles", "cuda"};
+  static const std::vector<std::string> kNames{kPlainCpu, "avx512", "gpu_tiles", "cuda"};
   return kNames;
 }
 
@@ -94,7 +94,7 @@ std::unique_ptr<Device> make_device(const std::string& name) {
   }
 #endif
   for (const cpu::KernelTable* table : cpu::supported_kernel_tables()) {
-    if (name == (table == &cpu::kAvx2Kernels ? "avx2" : "avx512")) {
+    if (name == (table == &plain_kernels() ? kPlainCpu : "avx512")) {
       return std::make_unique<Cpu>(cpu_options(table));
     }
   }

@@ -12,7 +12,15 @@
 
 namespace moiety::test {
 
-// "avx2", "avx512", "gpu_tiles" and "cuda".
+// The kernels that every processor of this architecture runs.
+#ifdef __aarch64__
+inline constexpr const char* kPlainCpu = "neon";
+#else
+inline constexpr const char* kPlainCpu = "avx2";
+#endif
+inline const cpu::KernelTable& plain_kernels() { return *cpu::supported_kernel_tables().back(); }
+
+// That one, "avx512", "gpu_tiles" and "cuda".
 const std::vector<std::string>& device_names();
 
 // Null if this machine lacks it. Its new memory is full of NaN.

@@ -83,7 +83,7 @@ TEST_F(CommandDiagnose, AllToAllSweepsUpToTheLargestMessage) {
   const json rows = bench("all-to-all", {"--largest=10000"}, 3)["rows"];
   ASSERT_EQ(column(rows, "bytes"), (std::vector{1024, 4096, 10000}));
   EXPECT_NEAR(rows[2]["bytes_per_s"].get<double>() * rows[2]["seconds"].get<double>(), 20000, 1e-3);
-  EXPECT_THAT(folder.read("results/all-to-all.svg"), HasSubstr("<polyline"));
+  EXPECT_THAT(folder.read("results/all-to-all.html"), HasSubstr(R"("name":"3 ranks")"));
 }
 
 TEST_F(CommandDiagnose, ScalingTakesTheSameStepsOnEachNumberOfRanks) {
@@ -97,7 +97,7 @@ TEST_F(CommandDiagnose, ScalingTakesTheSameStepsOnEachNumberOfRanks) {
     const double speedup = one["step_s"].get<double>() / row["step_s"].get<double>();
     EXPECT_NEAR(row["efficiency"], speedup / row["ranks"].get<double>(), 1e-9);
   }
-  EXPECT_THAT(folder.read("results/scaling.svg"), AllOf(HasSubstr(">weak<"), HasSubstr("</svg>")));
+  EXPECT_THAT(folder.read("results/scaling.html"), HasSubstr(R"("name":"weak")"));
 }
 
 TEST_F(CommandDiagnose, BadUsageIsRefusedByName) {

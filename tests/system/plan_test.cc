@@ -87,10 +87,11 @@ TEST_F(CommandPlan, KernelsAddUpToTheStepAndToTheModelsFlops) {
 
   // 32 ranks cannot share 4 layers' matrices evenly, but they do share the experts'.
   const Words muon = olmoe + Words{"optimizer.kind=MUON"};
-  const json spread = plan(muon + Words{"--ranks=32"});
+  const Words one_group{"--ranks=32", "parallel.expert=32"};
+  const json spread = plan(muon + one_group);
   EXPECT_NEAR(sum(plan(muon), "flops", "Muon") / sum(spread, "flops", "Muon"), 28, 4);
   EXPECT_GT(spread["configured"]["sent_bytes"]["between_hosts"],
-            plan(olmoe + Words{"--ranks=32"})["configured"]["sent_bytes"]["between_hosts"]);
+            plan(olmoe + one_group)["configured"]["sent_bytes"]["between_hosts"]);
 }
 
 TEST_F(CommandPlan, AnEmptyHardwareFileIsNotAnH100) {
@@ -122,12 +123,15 @@ TEST_F(CommandPlan, SaysWhenOnlySeveralChangesHelpOrNone) {
               HasSubstr("No number of ranks"));
 }
 
-TEST_F(CommandPlan, TakesAnotherLayoutOnlyIfThePlainOneDoesNotFit) {
+TEST_F(CommandPlan, TakesAnotherLayoutOnlyIfThePlainOneDoesNotFitOrIsSlowAcrossHosts) {
   const Words model{"qwen", "--ranks=128", "train.global_batch=128"};
   const nlohmann::json roomy =
-      plan(model + Words{"data.sequence_length=128", "--hardware=b200"})["configured"];
+      plan({"qwen", "--ranks=8", "train.global_batch=128", "data.sequence_length=128", "--hardware=b200"})["configured"];
   EXPECT_EQ(roomy["pipeline"], 1);
   EXPECT_EQ(roomy["shard_weights"], false);
+  const Words spread{"olmoe", "--ranks=128"};
+  EXPECT_GT(plan(spread + Words{"parallel.expert=128", "parallel.pipeline=1", "parallel.context=1", "parallel.shard_weights=false"})["configured"]["step_s"].get<double>(),
+            1.2 * plan(spread)["configured"]["step_s"].get<double>());
   const nlohmann::json tight = plan(model + Words{"data.sequence_length=65536"})["configured"];
   EXPECT_EQ(tight["fits"], true);
   EXPECT_EQ(tight["resident_share"], 1);

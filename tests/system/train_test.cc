@@ -93,7 +93,7 @@ TEST_F(CommandTrain, ATerminalGetsOneLiveLine) {
       Process({"script", "-qec", command + "train run.txtpb output=run", "/dev/null"}, folder)
           .wait();
   EXPECT_THAT(outcome.out, testing::ContainsRegex(
-                               "\r\033\\[Kstep 1/8  loss [0-9.]+  [0-9]+ tokens/s .* left\r"));
+                               "\r\033\\[Kstep 1/8  loss [0-9.]+  [0-9,]+ tokens/s .* left\r"));
 }
 
 TEST_F(CommandTrain, BadInputEndsAllRanksWithOneMessageBeforeAnythingIsWritten) {

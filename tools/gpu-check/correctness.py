@@ -1,6 +1,7 @@
 """Cases that pass or fail. Each returns a few words on what it found."""
 
 import json
+import platform
 import shutil
 import threading
 from collections import defaultdict
@@ -51,7 +52,8 @@ def doctor(attempt: Attempt) -> str:
 
 def unit_tests(attempt: Attempt, pattern: str, wrapper: Sequence[str] = ()) -> str:
     """`pattern` is a GoogleTest filter, in which @ stands for the device."""
-    chosen = pattern.replace("@", "cuda" if attempt.node.on_gpu else "avx2")
+    cpu = "neon" if platform.machine() == "aarch64" else "avx2"
+    chosen = pattern.replace("@", "cuda" if attempt.node.on_gpu else cpu)
     options = [f"--gtest_filter={chosen}", "--gtest_brief=1", "--gtest_output=json:tests.json"]
     attempt.run([*wrapper, str(HOME / "bin/moiety_tests"), *options])
     suites = json.loads((attempt.folder / "tests.json").read_text())["testsuites"]

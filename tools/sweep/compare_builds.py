@@ -20,7 +20,7 @@ from recipes import draw_layout, draw_layout_dependent
 from sweep import ROOT, Fault, Trial
 
 TOLERANCE = 1e-6
-MEASURED = ("step_s", "tokens_per_s", "comm_s", "exposed_comm_s", "peak_memory_bytes")
+MEASURED = ("step_s", "tokens_per_s", "tflops", "comm_s", "exposed_comm_s", "peak_memory_bytes")
 
 
 def numbers_in(value: Any, path: str = "") -> dict[str, float]:

@@ -1,6 +1,7 @@
 # Joins the report's page, style and scripts into one C++ string, in report_page.inc.
 block()
-  set(scripts format scales view frame line_chart heat_map cards metrics experts diagnostics tables main)
+  set(scripts format scales view frame line_chart heat_map cards metrics experts diagnostics tables
+    plot main)
   list(TRANSFORM scripts APPEND .js)
   foreach(name page.html page.css ${scripts})
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/${name})

@@ -9,7 +9,7 @@ function card(title, explanation, draw, controls = []) {
       'figcaption', {}, html('div', {}, html('h3', {}, title), html('p', {}, explanation)),
       html('div', {class: 'controls'}, ...controls));
   const redraw = (width) =>
-      plot.replaceChildren(...(shownRuns().length > 0 ? draw(width) : nothingToShow()));
+      plot.replaceChildren(...(DATA.plot || shownRuns().length > 0 ? draw(width) : nothingToShow()));
   caption.addEventListener('input', () => redraw(plot.clientWidth));
   CARDS.push({plot, redraw});
   return html('figure', {class: 'panel'}, caption, plot);

@@ -69,7 +69,7 @@ function describeLines(lines, x, format, at) {
   const near = lines.filter((line) => line.xs[0] - slack <= at && at <= line.xs.at(-1) + slack)
                    .map((line) => [line, nearestPlace(line.xs, at)]);
   if (near.length === 0) return null;
-  const stepOf = ([line, place]) => 'step ' + FORMATS.whole(line.steps[place]);
+  const stepOf = ([line, place]) => x.describe(line.steps[place]);
   const title = stepOf(near[0]);
   const every = Math.ceil(near.length / 16);
   const rows = near.filter((_, index) => index % every === 0).map(([line, place]) => {
@@ -85,9 +85,9 @@ function describeLines(lines, x, format, at) {
 
 // The style may have: a `format`; `zero`, to start there; `spikes`, to make room for the extremes;
 // `exact`, for no smoothing; `marks`, for events; `counts`, for whole numbers; and `logs`, if a
-// logarithmic scale suits it.
+// logarithmic scale suits it. Its `x` takes the place of the time axis.
 function lineChart(width, all, style) {
-  const x = timeAxis();
+  const x = style.x ?? timeAxis();
   const format = style.format ?? FORMATS.plain;
   const lines = all.map((line) => pointsInView(line, x, !style.exact))
                     .filter((line) => line.xs[0] <= x.high && line.xs.at(-1) >= x.low);

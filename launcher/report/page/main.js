@@ -25,22 +25,26 @@ function addControls() {
   matchMedia('print').onchange = drawCards;
 }
 
-const heading = RUNS.length > 3 ? `${RUNS.length} runs` : RUNS.map((run) => run.name).join('  ·  ');
-document.title = heading + ' – moiety';
-document.querySelector('h1').append(heading);
-document.getElementById('summary').append(summaryTable());
-document.getElementById('notes').append(
-    ...RUNS.flatMap((run) => run.notes).map((note) => html('li', {}, note)));
-document.querySelector('footer').append(
-    'Drag across a chart to zoom all of them, and double-click to see every step again. ' +
-    `What lies faintly behind a line is its range before smoothing. Made by moiety ${
-        DATA.version}.`);
+function showRuns() {
+  const heading = RUNS.length > 3 ? `${RUNS.length} runs` : RUNS.map((run) => run.name).join('  ·  ');
+  document.title = heading + ' – moiety';
+  document.querySelector('h1').append(heading);
+  document.getElementById('summary').append(summaryTable());
+  document.getElementById('notes').append(
+      ...RUNS.flatMap((run) => run.notes).map((note) => html('li', {}, note)));
+  document.querySelector('footer').append(
+      'Drag across a chart to zoom all of them, and double-click to see every step again. ' +
+      `What lies faintly behind a line is its range before smoothing. Made by moiety ${
+          DATA.version}.`);
 
-addSection('Losses', metricCharts(lossCharts()));
-addSection('Speed', metricCharts(CHARTS.Speed));
-addSection('Experts', [...metricCharts(CHARTS.Experts), ...forEachRun(expertLoadCards)]);
-addSection('Diagnostics', forEachRun(diagnosticCards));
-addSection('Other', metricCharts(otherCharts()));
-addSection('Settings', settingsTables());
-addControls();
+  addSection('Losses', metricCharts(lossCharts()));
+  addSection('Speed', metricCharts(CHARTS.Speed));
+  addSection('Experts', [...metricCharts(CHARTS.Experts), ...forEachRun(expertLoadCards)]);
+  addSection('Diagnostics', forEachRun(diagnosticCards));
+  addSection('Other', metricCharts(otherCharts()));
+  addSection('Settings', settingsTables());
+  addControls();
+}
+
+(DATA.plot ? showPlot : showRuns)(DATA.plot);
 drawCards();

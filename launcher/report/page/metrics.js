@@ -23,6 +23,7 @@ const CHARTS = {
       'validation_accuracy', 'Validation accuracy', 'Answers that are wholly right',
       {format: FORMATS.percent, exact: true}
     ],
+    ['indexer_loss', 'Indexer loss', 'From its layer\'s attention; unweighted', LOSS],
     ['classifier_loss', 'Classifier loss', 'Unweighted', LOSS],
     ['action_loss', 'Action loss', 'Unweighted', LOSS],
     ['contrastive_loss', 'Contrastive loss', 'Unweighted', LOSS],
@@ -43,6 +44,8 @@ const CHARTS = {
   ],
   Speed: [
     ['tokens_per_s', 'Throughput', 'Tokens a second, over all ranks', {zero: true}],
+    ['tflops', 'TFLOP/s', 'Of the model, on each rank', {zero: true}],
+    ['peak_share', 'Share of peak', 'Model FLOPs utilisation', SHARE],
     ['step_s', 'Step time', 'Without evaluation and saving', TIME],
     [
       'exposed_share', 'Exposed communication', 'The share of a step that compute spent waiting',
@@ -66,6 +69,7 @@ const CHARTS = {
       'idle_experts', 'Idle experts', 'With no rows in a step, over all layers',
       {zero: true, spikes: true, counts: true}
     ],
+    ['experts_per_token', 'Real experts', 'For a token, on average', {zero: true}],
     ['dropped', 'Dropped', 'Choices past an expert\'s capacity', SHARE],
     ['resident_rows', 'Resident rows', 'Served by experts on the device', SHARE],
     ['balance_loss', 'Balance loss', 'Unweighted; 1 is best', {}],

@@ -61,6 +61,7 @@ function timeAxis() {
     high,
     fromStep,
     toStep,
+    describe: (step) => 'step ' + FORMATS.whole(step),
     zooms: true
   };
 }

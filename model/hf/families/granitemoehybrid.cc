@@ -26,7 +26,7 @@ void write_granite_hybrid(const config::Model& model, nlohmann::json& file) {
   const config::Recurrence& own = model.recurrence();
   file["position_embedding_type"] = model.attention().rope() ? "rope" : "nope";
   if (model.experts().count() == 0) file["shared_intermediate_size"] = model.dense().width();
-  if (own.layers().empty()) {
+  if (own.layers().empty() || !own.has_heads()) {
     file["mamba_n_heads"] = 1;
     return;
   }

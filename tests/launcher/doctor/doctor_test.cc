@@ -40,7 +40,7 @@ void sgemm_with_a_nan(const Gemm& product) {
 
 // A GPU's sizes would take the simulated one too long.
 using KnownAnswers = OnDevice;
-INSTANTIATE_TEST_SUITE_P(, KnownAnswers, testing::Values("avx2", "avx512", "cuda"),
+INSTANTIATE_TEST_SUITE_P(, KnownAnswers, testing::Values(kPlainCpu, "avx512", "cuda"),
                          [](const auto& each) { return "on_" + each.param; });
 
 TEST_P(KnownAnswers, SoundKernelsPass) {
@@ -70,10 +70,10 @@ TEST(KnownAnswerFaults, AWrongGemmIsCaughtInEitherPrecision) {
 }
 
 TEST(KnownAnswerFaults, AKernelThatSkipsItsLastRowIsCaught) {
-  cpu::KernelTable table = cpu::kAvx2Kernels;
+  cpu::KernelTable table = plain_kernels();
   table.runners[kernels::index_of<kernels::AdamW>(kernels::List{})] =
       [](const Launch& launch, Range rows, float* workspace) {
-        cpu::kAvx2Kernels.runners[launch.kernel](launch, {rows.begin, rows.end - 1}, workspace);
+        plain_kernels().runners[launch.kernel](launch, {rows.begin, rows.end - 1}, workspace);
       };
   cpu::CpuDevice device({.kernels = &table});
   const auto wrong = wrong_answers(device, {DType::kBF16}, Coverage::kStartUp);

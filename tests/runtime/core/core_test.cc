@@ -233,7 +233,7 @@ TEST_P(Core, FreshWeightsHaveTheirDeviationAndTheSameBitsEverywhere) {
   }
   EXPECT_NEAR(sum / 20100, 0, 5e-4);
   EXPECT_NEAR(std::sqrt(squares / 20100), 0.02, 4e-4);
-  EXPECT_EQ(values, fresh(*make_device("avx2")));
+  EXPECT_EQ(values, fresh(*make_device(kPlainCpu)));
 }
 
 }  // namespace

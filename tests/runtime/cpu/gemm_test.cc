@@ -80,7 +80,7 @@ struct WholeProduct {
 };
 
 using CpuArithmetic = OnDevice;
-INSTANTIATE_TEST_SUITE_P(, CpuArithmetic, testing::Values("avx2", "avx512"),
+INSTANTIATE_TEST_SUITE_P(, CpuArithmetic, testing::Values(kPlainCpu, "avx512"),
                          [](const auto& each) { return "on_" + each.param; });
 
 void expect_exact_across_edges(Device& device, DType dtype) {
@@ -156,7 +156,7 @@ class Bf16Gemm
   static auto methods() { return testing::ValuesIn(all()); }
 };
 INSTANTIATE_TEST_SUITE_P(, Bf16Gemm, Bf16Gemm::methods(), [](const auto& each) {
-  return concat(each.param.first == &cpu::kAvx2Kernels ? "avx2_" : "avx512_",
+  return concat(each.param.first == &plain_kernels() ? concat(kPlainCpu, "_") : "avx512_",
                 static_cast<int>(each.param.second));
 });
 
@@ -246,7 +246,7 @@ TEST(OneDnn, TakesItsCurrentKernelsForRaggedBlocks) {
   const auto methods = cpu::supported_bf16_methods(*cpu::supported_kernel_tables().front());
   if (std::ranges::count(methods, cpu::Bf16Method::kOneDnn) == 0)
     GTEST_SKIP() << "this processor has no bf16 instructions";
-  const std::unique_ptr<Device> device = make_device("avx2");
+  const std::unique_ptr<Device> device = make_device(kPlainCpu);
   std::mt19937 random(1);
   for (unsigned form = 0; form < 32; ++form) {
     if (form % 4 == 3) continue;  // no op transposes both operands

@@ -180,7 +180,7 @@ TEST_P(LargeLogits, OneReadGivesNoFiniteLossForANanOrAnInfinity) {
 // would spoil.
 TEST(IntegerProducts, KeepTheHeadsGradientOfALikelyTargetBesideAnUnlikelyOne) {
   for (const cpu::Bf16Method method : {cpu::Bf16Method::kWidened, cpu::Bf16Method::kInt16}) {
-    cpu::CpuDevice device({.kernels = &cpu::kAvx2Kernels, .bf16 = method});
+    cpu::CpuDevice device({.kernels = &plain_kernels(), .bf16 = method});
     constexpr int64_t kRows = 32;
     ParameterStore store(device, DType::kBF16);
     const Parameter& head = store.declare({"head", {64, 16}});

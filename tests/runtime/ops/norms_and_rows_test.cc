@@ -156,7 +156,7 @@ OpCase dropout_case(int64_t rows, int64_t width) {
   return {case_name("dropout", rows, width),
           {{kActivation, {rows, width}}},
           [=](OpInputs& in) {
-            *factors = dropout_factors(*make_device("avx2"), {rows, width}, 5, 2);
+            *factors = dropout_factors(*make_device(kPlainCpu), {rows, width}, 5, 2);
             return Vars{dropped_out(in.tape, in.vars[0], 5, 2)};
           },
           [=](const ReferenceInputs& in) {
@@ -251,7 +251,7 @@ std::vector<OpCase> media_op_cases() {
 const bool kMediaOpsRegistered = register_op_cases(media_op_cases());
 
 TEST(Dropout, DropsItsShareByKeyAndSiteAlone) {
-  const std::unique_ptr<Device> device = make_device("avx2");
+  const std::unique_ptr<Device> device = make_device(kPlainCpu);
   const Row factors = dropout_factors(*device, {100, 200}, 0, 1);
   // Five standard deviations of a binomial count.
   EXPECT_NEAR(static_cast<double>(std::ranges::count(factors, 0)), 5000, 306);

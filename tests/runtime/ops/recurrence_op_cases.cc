@@ -3,8 +3,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/ops/elementwise.h"
 #include "runtime/ops/gated_norm.h"
-#include "runtime/ops/recurrence.h"
+#include "runtime/ops/recurrence/recurrence.h"
 #include "tests/runtime/ops/op_cases.h"
 #include "tests/support/devices.h"
 
@@ -176,11 +177,22 @@ OpCase gate_elements_case() {
           }};
 }
 
+OpCase scale_columns_case() {
+  return {"scale_columns",
+          {{kActivation, {5, 27}}, {kFp32Weight, {27}}},
+          [](OpInputs& in) { return Vars{ops::scale_columns(in.tape, in.vars[0], *in.weights[1])}; },
+          [](const ReferenceInputs& in) {
+            Row out = in.flat(0);
+            for (size_t i = 0; i < out.size(); ++i) out[i] *= in.flat(1)[i % 27];
+            return Expected{{reference::to_rows(out, 27)}};
+          }};
+}
+
 }  // namespace
 
 std::vector<OpCase> recurrence_op_cases() {
   std::vector cases{gated_norm_case(37, 3, 21, false), gated_norm_case(18, 2, 264, true),
-                    gated_norm_case(0, 2, 8, true), gate_elements_case()};
+                    gated_norm_case(0, 2, 8, true), gate_elements_case(), scale_columns_case()};
   for (const bool delta_rule : {true, false}) {
     cases.push_back(
         RecurrenceCase{{150, 1, 0, 64, 3}, {2, 4, 9, 7}, delta_rule}.named("documents"));

@@ -11,6 +11,7 @@
 
 #include "runtime/kernels/dispatch.h"
 #include "runtime/kernels/gather.h"
+#include "runtime/kernels/identity_experts.h"
 #include "runtime/kernels/routing.h"
 #include "tests/standin/core/findings.h"
 #include "tests/standin/core/memory.h"
@@ -156,6 +157,8 @@ class MadeUpCounts {
 void note_dry_launch(const std::string& kernel, void** arguments) {
   DryRouting& routing = dry_routing();
   if (kernel == "Route") routing.router = Launched<kernels::Route>(arguments).kernel.top_k;
+  // The most that a rank can need is when no token takes an identity expert.
+  if (kernel == "KeepRealChoices") routing.router.experts = Launched<kernels::KeepRealChoices>(arguments).kernel.experts;
   if (kernel == "ChooseDestinations")
     routing.replicas = Launched<kernels::ChooseDestinations>(arguments).kernel;
   if (kernel == "IndexGroups") routing.grouping.emplace(arguments);

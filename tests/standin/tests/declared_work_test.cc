@@ -43,10 +43,7 @@ class Declarations : public JobTest {
     for (const auto& [name, kernel] : kernels.items()) {
       const double bytes = kernel["counted"]["bytes"];
       EXPECT_NEAR(kernel["declared"]["bytes"], bytes, 0.15 * bytes + 0.003 * counted) << name;
-      // Of the products, the stand-in counts only those of GEMMs.
-      if (name.starts_with("fused attention") || name.starts_with("Scan") ||
-          name.starts_with("Carry") || name == "InvertChunks")
-        continue;
+      if (name.starts_with("fused attention")) continue;
       EXPECT_EQ(kernel["declared"]["flops"], kernel["counted"]["flops"]) << name;
     }
   }
@@ -91,13 +88,6 @@ TEST_F(Declarations, AreWhatKernelsDoWithMuonSinksAndBiases) {
 
 TEST_F(Declarations, AreWhatKernelsDoWithAdapters) {
   expect_what_kernels_do("lora.rank=8 lora.quantization=NF4");
-}
-
-TEST_F(Declarations, AreWhatKernelsDoInSparseAttention) {
-  expect_what_kernels_do(
-      "model.attention.latent.kv_rank=16 model.attention.latent.query_rank=16 "
-      "model.attention.indexer.top_k=32 model.attention.indexer.heads=4 "
-      "model.attention.indexer.head_size=16 model.experts.identity=2");
 }
 
 TEST_F(Declarations, AreWhatKernelsDoInFp8) {

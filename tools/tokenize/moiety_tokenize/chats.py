@@ -1,14 +1,16 @@
 """Conversations and preference pairs, as rows of ids."""
 
+from collections.abc import Callable
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .encoder import Encoder
 from .errors import MalformedRowError
-from .media import checked_string
+from .media import PLACEHOLDER, PLACEHOLDERS, check_counts, checked_string, files_in
 from .messages import (
     KNOWN_ROLES,
+    NAMED_FILES,
     conversation_in,
     holds_messages,
     messages_of,
@@ -24,9 +26,12 @@ if TYPE_CHECKING:
 
 NO_TARGET = -100
 CONTEXT_TOKENS = 4  # enough for the bytes of a character
+# Placeholders stand among the ids as these.
+MARKS = {-1 - index: text for index, text in enumerate(PLACEHOLDERS.values())}
 SIDES = ("chosen", "rejected")
 # An added token's place in a text and among its ids. What follows is tokenized as by itself.
 Anchor = tuple[int, int]
+IdsOf = Callable[[str], list[int]]
 
 
 class Chats:
@@ -65,13 +70,25 @@ class Chats:
             if any(folder.is_special(token) and token in said for token in folder.added):
                 raise MalformedRowError("it spells a special token, which this tokenizer escapes")
 
+    def _marked_ids(self, text: str) -> list[int]:
+        first, *rest = PLACEHOLDER.split(text)
+        ids = self._encoder.ids(first)
+        for placeholder, piece in zip(rest[::2], rest[1::2], strict=True):
+            ids += [mark for mark in MARKS if MARKS[mark] == placeholder]
+            ids += self._encoder.continuation(piece, "")
+        return ids
+
     def _cut(self, own: list[int], ids: list[int]) -> tuple[int, int]:
         """How many of a text's `ids` end within its head, whose ids are `own`, and begin there."""
         shared = size = shared_start(own, ids)
         if shared == len(own):
             return size, size
         # What follows the head may split its last characters in another way.
-        decode = partial(self._encoder.decode, after=ids[max(shared - CONTEXT_TOKENS, 0) : shared])
+        after = [each for each in ids[max(shared - CONTEXT_TOKENS, 0) : shared] if each >= 0]
+
+        def decode(some: list[int]) -> str:
+            return self._encoder.decode([each for each in some if each >= 0], after)
+
         rest = decode(own[shared:])
         while size < len(ids) and decode(ids[shared:size]) != rest:
             if not rest.startswith(decode(ids[shared : size + 1])):
@@ -80,15 +97,15 @@ class Chats:
         return size, size
 
     def _place(
-        self, text: str, ids: list[int], span: range, anchor: Anchor
+        self, text: str, ids: list[int], span: range, anchor: Anchor, ids_of: IdsOf
     ) -> tuple[range, Anchor]:
         """A span's ids, with any that reach across an edge; and the next anchor."""
         character, token = anchor
-        whole = ids[:token] + self._encoder.ids(text[character : span.stop])
+        whole = ids[:token] + ids_of(text[character : span.stop])
         is_prefix = whole == ids[: len(whole)]
         if token > 0 and not is_prefix:
-            return self._place(text, ids, span, (0, 0))
-        head = ids[:token] + self._encoder.ids(text[character : span.start])
+            return self._place(text, ids, span, (0, 0), ids_of)
+        head = ids[:token] + ids_of(text[character : span.start])
         last = self._added.get(whole[-1], "") if whole and is_prefix else ""
         if last and text.endswith(last, 0, span.stop):
             anchor = (span.stop - len(last), len(whole) - 1)
@@ -108,14 +125,15 @@ class Chats:
         turns = self.turns(settings_in(row))
         text = turns.render(messages)
         self._check_text(messages, text)
-        ids = self._encoder.ids(text)
+        ids_of = self._marked_ids if any(map(row.get, PLACEHOLDERS)) else self._encoder.ids
+        ids = ids_of(text)
         places = []
         anchor = (0, 0)
         for index, (start, end) in turns.spans(messages, text).items():
             message = messages[index]
             if index < first or message.get("weight") == 0:
                 continue
-            place, anchor = self._place(text, ids, range(start, end), anchor)
+            place, anchor = self._place(text, ids, range(start, end), anchor, ids_of)
             places.append(place)
             if message.get("tool_calls") and not turns.endings.renders_calls:
                 left_out.add("tool_calls, which the chat template leaves out")
@@ -133,11 +151,20 @@ class Chats:
             messages = messages_of(row.get("prompt", []), "user") + answer
         messages = with_system(messages, row)
         first = len(messages) - len(answer) if answer else 0
+        named = [file for message in messages for file in message.pop(NAMED_FILES, [])]
+        for key in PLACEHOLDERS:
+            row[key] = row.get(key) or [name for kind, name in named if kind == key]
         ids, places = self._targets(messages, first, row, left_out)
         labels = [NO_TARGET] * len(ids)
         for place in places:
             labels[place.start : place.stop] = ids[place.start : place.stop]
-        return {"input_ids": ids, "labels": labels}
+        media = {key: files_in(row, key) for key in PLACEHOLDERS if row[key]}
+        if not media:
+            return {"input_ids": ids, "labels": labels}
+        tokens = [MARKS.get(each, each) for each in ids]
+        check_counts(row, tokens)
+        labels = [NO_TARGET if each in MARKS else each for each in labels]
+        return {"input_ids": tokens, "labels": labels, **media}
 
     def pair(self, row: Json, left_out: set[str]) -> Json:
         values = [row.get(key) for key in ("prompt", *SIDES)]
@@ -167,6 +194,8 @@ class Chats:
             prompt = messages_of(row["prompt"], "user") if "prompt" in row else conversation_in(row)
             sides = [prompt + side for side in sides]
         sides = [with_system(side, row) for side in sides]
+        if any(NAMED_FILES in message for side in sides for message in side):
+            raise MalformedRowError("it has media, which preference pairs cannot have")
         first = shared_start(sides[0][:-1], sides[1][:-1])
         if first == 0 or any(each["role"] != "assistant" for s in sides for each in s[first:]):
             raise MalformedRowError("its two sides must be the assistant's answers to one prompt")

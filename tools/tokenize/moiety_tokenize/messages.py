@@ -6,8 +6,11 @@ from typing import Any
 
 from .errors import MalformedRowError
 from .json_rows import without_nulls
+from .media import PLACEHOLDERS
 from .steps import Json
 
+MEDIA_PARTS = {"image": "images", "image_url": "images", "audio": "audio"}
+NAMED_FILES = "files of parts"  # in a message: each one's key in a row, and its name
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
@@ -37,10 +40,20 @@ def unquoted(value: Any, key: str) -> Any:
         raise MalformedRowError(f"its {key!r} is a string that is not JSON") from error
 
 
-def text_of_parts(parts: list[Any]) -> str:
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise MalformedRowError("a message has a part that is not text")
-    return "".join(part["text"] for part in parts)
+def join_parts(message: Json) -> None:
+    """Each image or clip becomes a placeholder on a line of its own, as in LLaVA."""
+    parts, message["content"] = message["content"], ""
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and (key := MEDIA_PARTS.get(kind)):
+            message["content"] += PLACEHOLDERS[key] + "\n"
+            if name := next((part[each] for each in (kind, "path", "url") if part.get(each)), None):
+                name = name.get("url", name) if isinstance(name, dict) else name
+                message.setdefault(NAMED_FILES, []).append((key, name))
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):
+            message["content"] += part["text"]
+        else:
+            raise MalformedRowError("a message has a part that is not text, an image or audio")
 
 
 def from_sharegpt(turn: Json) -> Json:
@@ -68,7 +81,7 @@ def message_of(entry: Any) -> Json:
     # Otherwise the turns of an "Assistant" would be rendered, but not learned.
     message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])
     if isinstance(message.get("content"), list) and message["role"] != "tool":
-        message["content"] = text_of_parts(message["content"])
+        join_parts(message)
     reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
     if reasoning is not None:  # templates differ in the name that they read
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}

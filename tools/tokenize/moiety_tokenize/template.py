@@ -1,6 +1,7 @@
 """A folder's chat templates, rendered as transformers renders them. They are untrusted code."""
 
 import json
+import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,6 +72,10 @@ def to_json(
     )
 
 
+def as_parts(content: Any) -> Json:
+    return {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else {}
+
+
 @contextmanager
 def time_limit() -> Iterator[None]:
     def give_up(*_: object) -> NoReturn:
@@ -93,6 +98,10 @@ class Template:
                 f"{self._home} has no chat template, as is usual for a base model. Use its "
                 "instruct version, or a copy of the tokenizer's folder with a chat_template.jinja"
             )
+        # LLaVA's own templates would render nothing of a string.
+        sources = str(self._sources)
+        self._wants_parts = "selectattr" in sources and self.spells("image")
+        self._wants_parts &= not re.search(r"is (not )?string", sources)
         self._tokens = folder.named_tokens()
         self._compiled: dict[str, jinja2.Template] = {}
         self._jinja = ImmutableSandboxedEnvironment(
@@ -127,6 +136,8 @@ class Template:
 
     def render(self, messages: list[Json], settings: Json, prompts: bool = False) -> str:
         """`settings` are the template's other variables. `prompts` adds the generation prompt."""
+        if self._wants_parts:
+            messages = [each | as_parts(each.get("content")) for each in messages]
         variables = {"tools": None, "documents": None} | self._tokens | settings
         variables |= {"messages": messages, "add_generation_prompt": prompts}
         with time_limit():

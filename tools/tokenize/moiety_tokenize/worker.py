@@ -161,15 +161,17 @@ class Worker:
                 self._add_piece(piece, result)
             result.unused_keys |= record.keys() - {self.layout.text_field}
         elif form in TUNING_FORMS:
-            self._add_tuning_row(record, result)
+            self._add_row(self._tuning_row(record, result), path, result)
         else:
-            row = self._row_of_ids(record, form == Form.EXAMPLES, result)
-            for key in PLACEHOLDERS.keys() & row.keys():
-                row[key] = [moved(name, path.parent, self.folder) for name in row[key]]
-            result.data += line_of(row)
+            self._add_row(self._row_of_ids(record, form == Form.EXAMPLES, result), path, result)
 
-    def _add_tuning_row(self, row: dict[str, Any], result: Encoded) -> None:
-        if any(row.get(key) for key in PLACEHOLDERS):
+    def _add_row(self, row: dict[str, Any], path: Path, result: Encoded) -> None:
+        for key in PLACEHOLDERS.keys() & row.keys():
+            row[key] = [moved(name, path.parent, self.folder) for name in row[key]]
+        result.data += line_of(row)
+
+    def _tuning_row(self, row: dict[str, Any], result: Encoded) -> dict[str, Any]:
+        if self.form == Form.PAIRS and any(row.get(key) for key in PLACEHOLDERS):
             raise MalformedRowError(f"it has media, which {self.form.value} cannot have")
         used = {"prompt", *CONVERSATION_KEYS}
         if self.form == Form.PAIRS:
@@ -181,6 +183,7 @@ class Worker:
             ids = {key: row[key] for key in ID_KEYS if key in row}
             if not isinstance(ids["input_ids"], list):
                 raise MalformedRowError("its 'input_ids' is not a list")
+            ids |= {key: files_in(row, key) for key in PLACEHOLDERS if row.get(key)}
             length = len(ids["input_ids"])
         else:
             if holds_messages(row.get(self.layout.text_field)):
@@ -188,10 +191,10 @@ class Worker:
                 row["messages"] = row[self.layout.text_field]
             ids = self.chats.conversation(row, result.unused_keys)
             length = len(ids["input_ids"])
-        result.unused_keys |= row.keys() - used
+        result.unused_keys |= row.keys() - used - PLACEHOLDERS.keys()
         result.lengths.append(length)
         result.ends.append(len(result.lengths))
-        result.data += line_of(ids)
+        return ids
 
     def _add_piece(self, piece: Piece, result: Encoded) -> None:
         encoder = self.encoder

@@ -1,5 +1,5 @@
 // Only the inputs are kept for backward, which finds the states again.
-#include "runtime/ops/recurrence.h"
+#include "runtime/ops/recurrence/recurrence.h"
 
 #include <deque>
 
