@@ -75,8 +75,11 @@ install_packages() {
 
 # Makes build/python/NAME, a Python environment with tools/requirements/NAME.txt, unless it is
 # up to date. Any modules that follow NAME get their bytecode, with all that they import.
-python_environment() {
+python_environment() (
   local folder=$root/build/python/$1 requirements=$root/tools/requirements/$1.txt
+  cmp -s "$requirements" "$folder/requirements.txt" && return
+  # Two jobs may both be the first to need it.
+  mkdir -p "${folder%/*}" && exec 9>"$folder.lock" && flock 9
   cmp -s "$requirements" "$folder/requirements.txt" && return
   install_packages python3-venv
   python3 -m venv --clear "$folder"
@@ -84,4 +87,4 @@ python_environment() {
   local module
   for module in "${@:2}"; do env -u PYTHONDONTWRITEBYTECODE "$folder/bin/python" -c "import $module"; done
   cp "$requirements" "$folder/requirements.txt"
-}
+)

@@ -30,7 +30,8 @@ Benchmark bench_all_to_all(World& world, const config::Run& run, int64_t largest
           .text = table_of(figures["rows"], {{"bytes", size_name, 0, kKiB},
                                              {"seconds", "microseconds", 1, 1e-6},
                                              {"bytes_per_s", rate_name, 3, 1e9}}),
-          .files = {{"all-to-all.html", plot_page("All-to-all on " + backend.device->description(), size_name, rate_name, {curve})}}};
+          .files = {{"all-to-all.html", plot_page("All-to-all on " + backend.device->description(),
+                                                  size_name, rate_name, {curve})}}};
 }
 
 }  // namespace moiety

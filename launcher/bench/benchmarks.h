@@ -10,7 +10,7 @@
 namespace moiety {
 
 struct Benchmark {
-  Record figures;  // docs/checking.md lists the keys
+  Record figures;
   std::string text;
   std::map<std::string, std::string> files = {};  // plots and timelines, by name
 };

@@ -103,7 +103,10 @@ Benchmark bench_scaling(World& world, const config::Run& run, int repeats) {
   }
   const auto& points = curves.front().points;
   curves.push_back({"ideal", {{points.front().first, 100}, {points.back().first, 100}}, true});
-  return {figures, text + notes, {{"scaling.html", plot_page("Scaling on " + figures["device"].get<std::string>(), "ranks", "Efficiency, %", curves)}}};
+  return {figures,
+          text + notes,
+          {{"scaling.html", plot_page("Scaling on " + figures["device"].get<std::string>(), "ranks",
+                                      "Efficiency, %", curves)}}};
 }
 
 }  // namespace moiety

@@ -54,6 +54,7 @@ config::Model described_model(const StoredModel& stored, const ExportChoice& cho
   model.set_context_length(std::max(model.context_length(), stored.run.data().sequence_length()));
   if (choice.unties) model.set_tie_embeddings(false);
   if (choice.drops_mtp) model.clear_mtp();
+  if (choice.as_llava) model.clear_logit_divisor();
   if (carried.has_mtp()) {
     *model.mutable_mtp() = carried.folder()->architecture().mtp();
     model.mutable_mtp()->set_layers(carried.folder()->mtp_layers());
@@ -152,19 +153,18 @@ class Export {
                     ? std::make_unique<MergedWeights>(stored.run,
                                                       stored.checkpoint / file_name_of(kWeights))
                     : nullptr),
-        weights_(stored.checkpoint / file_name_of(kWeights), text_model_of(stored.run.model()), choice_, carried_,
-                 type_.format,
+        weights_(stored.checkpoint / file_name_of(kWeights), text_model_of(stored.run.model()),
+                 choice_, carried_, type_.format,
                  static_cast<int64_t>(arguments.number("shard-gb", 5, 1e-6, 1e6) * 1e9),
-                 merged_.get(),
-                 {media_.keys(), choice_.as_llava ? "language_model." : "",
-                  choice_.as_llava ? media_.take_llava_tensors(choice_.family->name) : ComputedTensors()}) {}
+                 merged_.get(), beside_decoder()) {}
 
   void check_carried() const { carried_.check(); }
 
   void write_tokenizer() {
     const fs::path source = tokenizer_of(stored_);
     copy_tokenizer_files(source, folder_);
-    if (stored_.manifest.byte_tokens() && !model_.has_tokenizer()) write_byte_tokenizer(folder_, choice_.as_llava);
+    if (stored_.manifest.byte_tokens() && !model_.has_tokenizer())
+      write_byte_tokenizer(folder_, choice_.as_llava);
     if (choice_.wrapper != nullptr) carried_.copy_processor_files(folder_);
     HfFamily family = *choice_.family;
     if (!choice_.as_llava) family.name = model_type();
@@ -173,13 +173,18 @@ class Export {
 
   void write_media() {
     const std::vector<std::string> apart = media_.write_apart(folder_, type_.format);
-    if (!apart.empty()) notes_.push_back("the parts beside the decoder are in these folders of the export: " + absl::StrJoin(apart, ", "));
+    if (!apart.empty())
+      notes_.push_back("the parts beside the decoder are in these folders of the export: " +
+                       absl::StrJoin(apart, ", "));
     if (!choice_.as_llava) return;
-    const auto write = [&](const char* name, const nlohmann::json& settings) { write_atomically(folder_ / name, settings.dump(2) + "\n"); };
+    const auto write = [&](const char* name, const nlohmann::json& settings) {
+      write_atomically(folder_ / name, settings.dump(2) + "\n");
+    };
     write("preprocessor_config.json", write_preprocessor_config({model_, Modality::kImage}));
     if (image_token_.text != "<image>") {
-      notes_.push_back(concat("in transformers, prompts mark an image by ",
-                              image_token_.text.empty() ? concat("the id ", image_token_.id) : image_token_.text));
+      notes_.push_back(concat(
+          "in transformers, prompts mark an image by ",
+          image_token_.text.empty() ? concat("the id ", image_token_.id) : image_token_.text));
     }
     if (image_token_.text.empty()) return;
     write("processor_config.json", write_llava_processor(model_, image_token_.text));
@@ -216,7 +221,8 @@ class Export {
     for (const std::string& note : carried_.notes()) std::cout << "note: " << note << "\n";
     for (const std::string& note : notes_) std::cout << "note: " << note << "\n";
     std::cout << "exported step " << stored_.manifest.step() << " to " << folder_.string() << " as "
-              << model_type() << ": " << with_commas(parameters()) << " parameters in " << type_.name
+              << model_type() << ": " << with_commas(parameters()) << " parameters in "
+              << type_.name
               << absl::StrFormat(", %.1f MB", static_cast<double>(weights_.bytes()) / 1e6)
               << std::endl;
   }
@@ -224,13 +230,25 @@ class Export {
  private:
   ImageToken choose_token_for_llava() {
     if (!choice_.as_llava) return {};
-    ImageToken token = choose_image_token(tokenizer_of(stored_), stored_.manifest.byte_tokens() && !stored_.run.model().has_tokenizer(), stored_.run.model());
+    ImageToken token =
+        choose_image_token(tokenizer_of(stored_),
+                           stored_.manifest.byte_tokens() && !stored_.run.model().has_tokenizer(),
+                           stored_.run.model());
     choice_.as_llava = token.id >= 0;
     if (!choice_.as_llava) {
-      choice_.explanation += concat(choice_.explanation.empty() ? "" : "; ", "the export is no llava, since the vocabulary has no "
-                                    "token to spare for images. Train with a model.vocabulary that is larger by 1");
+      choice_.explanation +=
+          concat(choice_.explanation.empty() ? "" : "; ",
+                 "the export is no llava, since the vocabulary has no "
+                 "token to spare for images. Train with a model.vocabulary that is larger by 1");
     }
     return token;
+  }
+
+  // llava's head does not divide its logits, so the final norm does that.
+  BesideDecoder beside_decoder() {
+    if (!choice_.as_llava) return {.keys = media_.keys()};
+    return {media_.keys(), "language_model.", media_.take_llava_tensors(choice_.family->name),
+            static_cast<float>(stored_.run.model().logit_divisor())};
   }
 
   int64_t parameters() const {
@@ -296,7 +314,7 @@ extern const Command kExportCommand{
         "The export computes what the run's model does in transformers, llama.cpp and vLLM, or\n"
         "is refused. It needs no GPU and little memory; several ranks share the files out.\n"
         "A model with images becomes a llava where that is exact, or else several folders.\n"
-        "docs/models.md lists the families.",
+        "docs/families.md lists the families.",
     .options = {{"adapter", nullptr, "write a LoRA run's adapters alone, for PEFT and vLLM"},
                 {"dtype", "TYPE", "fp32, bf16 or fp16 (fp32: the master weights, exactly)"},
                 {"shard-gb", "GB", "the most that one file of weights holds (5)"},

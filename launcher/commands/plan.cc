@@ -62,7 +62,7 @@ extern const Command kPlanCommand{
     .details =
         "CONFIG may also be a run's folder, or a Hugging Face config.json or its folder. "
         "It reads no\n"
-        "data and needs no GPU. docs/scaling.md gives the method, and the fields of a hardware "
+        "data and needs no GPU. docs/planning.md gives the method, and the fields of a hardware "
         "file.",
     .options =
         {{"ranks", "N", "ranks in the job (1)"},

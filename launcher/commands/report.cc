@@ -70,7 +70,7 @@ extern const Command kReportCommand{
     .details =
         "RUN may also be a folder of runs. The page needs no network. A run may still be "
         "training.\n"
-        "docs/report.md describes the charts.",
+        "docs/monitoring.md describes the charts.",
     .options = {{"output", "FILE", "where to write it (report.html in the first RUN)"},
                 {"from", "STEP", "leave out earlier steps, to see the rest in more detail"},
                 {"to", "STEP", "leave out later steps"}},

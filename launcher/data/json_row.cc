@@ -34,8 +34,8 @@ const char* list_key(const Json& object, const RowFields& fields, size_t kind) {
     return value->is_string() &&
            value->get_ref<const std::string&>().find(names.placeholder) != std::string::npos;
   };
-  const bool expected =
-      fields.takes[kind] || has_placeholder(fields.prompt) || has_placeholder(fields.text) || has_placeholder("input_ids");
+  const bool expected = fields.takes[kind] || has_placeholder(fields.prompt) ||
+                        has_placeholder(fields.text) || has_placeholder("input_ids");
   return expected ? names.other_list : names.list;
 }
 

@@ -28,7 +28,8 @@ bool is_masked(const nlohmann::json* mask, size_t index) {
   return mask != nullptr && ((*mask)[index] == 0 || (*mask)[index] == false);
 }
 
-std::vector<int32_t> labels_of(const nlohmann::json& object, const std::vector<int32_t>& ids, const RowFields& fields) {
+std::vector<int32_t> labels_of(const nlohmann::json& object, const std::vector<int32_t>& ids,
+                               const RowFields& fields) {
   std::vector<int32_t> labels = ids;
   if (const nlohmann::json* given = list_beside_ids(object, kLabels, ids.size())) {
     for (size_t index = 0; index < ids.size(); ++index) {
@@ -63,7 +64,9 @@ JsonRow parse_labelled_row(const nlohmann::json& object, const RowFields& fields
   row.has_prompt = true;
   for (size_t index = 0; index < ids.size(); ++index) {
     if (is_masked(attended, index)) continue;
-    row.labels.push_back(row.tokens.empty() || is_mark(ids[index]) || is_mark(labels[index]) ? kernels::kNone : labels[index]);
+    row.labels.push_back(row.tokens.empty() || is_mark(ids[index]) || is_mark(labels[index])
+                             ? kernels::kNone
+                             : labels[index]);
     row.tokens.push_back(ids[index]);
   }
   if (fields.examples) read_media(object, fields, row);
@@ -72,8 +75,12 @@ JsonRow parse_labelled_row(const nlohmann::json& object, const RowFields& fields
   if (row.prompt_length == std::ssize(row.labels)) refuse("it has no token to predict");
   for (const auto& item : object.items()) {
     const std::string& key = item.key();
-    const bool used = key == kInputIds || key == kLabels || key == kAttentionMask ||
-                      std::ranges::count(kTargetMasks, key) > 0 || (!row.media.empty() && std::ranges::any_of(kMediaNames, [&](const MediaNames& names) { return key == names.list || key == names.other_list; }));
+    const bool used =
+        key == kInputIds || key == kLabels || key == kAttentionMask ||
+        std::ranges::count(kTargetMasks, key) > 0 ||
+        (!row.media.empty() && std::ranges::any_of(kMediaNames, [&](const MediaNames& names) {
+          return key == names.list || key == names.other_list;
+        }));
     if (!used) row.unused.push_back(quoted_key(key));
   }
   return row;

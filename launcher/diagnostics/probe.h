@@ -8,7 +8,7 @@
 
 namespace moiety {
 
-// Looks into forward passes, and sums up what all ranks saw. docs/diagnostics.md has the figures.
+// Looks into forward passes, and sums up what all ranks saw. docs/monitoring.md has the figures.
 class Probe final : public ForwardHooks {
  public:
   using Json = nlohmann::ordered_json;

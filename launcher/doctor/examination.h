@@ -8,7 +8,6 @@
 namespace moiety {
 
 // Tests every rank's device and links. All ranks call this together, and get the same findings.
-// docs/checking.md lists their keys.
 Record examine(Communicator& link, const config::Run& run, DType precision);
 
 // From the rows that `examine` gives under "ranks": a line for each rank that is much slower than

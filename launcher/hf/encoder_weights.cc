@@ -18,11 +18,14 @@ std::string prefix_of(const WeightFiles& files, const std::string& landmark) {
 
 // A square grid is one row longer if it has a class token.
 int64_t side_of_grid(int64_t rows) { return std::lround(std::sqrt(larger(1, rows - 1))); }
-int64_t rows_before_grid(int64_t rows) { return rows > side_of_grid(rows) * side_of_grid(rows) ? 1 : 0; }
+int64_t rows_before_grid(int64_t rows) {
+  return rows > side_of_grid(rows) * side_of_grid(rows) ? 1 : 0;
+}
 
 std::vector<float> channels_last(const std::vector<float>& kernel, const Shape& shape) {
   std::vector<float> values(kernel.size());
-  for (int64_t index = 0; index < std::ssize(kernel); ++index) values[index] = kernel[place_in_kernel(index, shape)];
+  for (int64_t index = 0; index < std::ssize(kernel); ++index)
+    values[index] = kernel[place_in_kernel(index, shape)];
   return values;
 }
 
@@ -92,7 +95,8 @@ void read_converted(const WeightFiles::Source& source, const Slice& run) {
 }
 
 bool is_own_llava_tower(const config::Model& model) {
-  return model.has_pretrained_config() && model.image().encoder().pretrained() == model.pretrained();
+  return model.has_pretrained_config() &&
+         model.image().encoder().pretrained() == model.pretrained();
 }
 
 // With no activation between its layers, the second must change nothing, as in our own exports.
@@ -102,15 +106,24 @@ void match_projector(const MediaShape& shape, WeightFiles& files) {
   const std::string prefix = prefix_of(files, llava_projector_name(0, "weight"));
   const bool has_biases = files.find(prefix + llava_projector_name(0, "bias")) != nullptr;
   for (int layer = 0; layer < 2; ++layer) {
-    for (const auto& [kind, size] : {std::pair("weight", Shape{width, layer == 0 ? shape.width() : width}), {"bias", {width}}}) {
-      const std::string name = size.size() > 1 || has_biases ? prefix + llava_projector_name(layer, kind) : "";
-      const WeightFiles::Source source = files.match({concat("image.connector.projector.", layer, ".", kind), size, -1, {{name, size, {0, element_count(size)}}}});
+    for (const auto& [kind, size] :
+         {std::pair("weight", Shape{width, layer == 0 ? shape.width() : width}),
+          {"bias", {width}}}) {
+      const std::string name =
+          size.size() > 1 || has_biases ? prefix + llava_projector_name(layer, kind) : "";
+      const WeightFiles::Source source =
+          files.match({concat("image.connector.projector.", layer, ".", kind),
+                       size,
+                       -1,
+                       {{name, size, {0, element_count(size)}}}});
       if (source.weight == nullptr) continue;
       check_shape(source);
       if (layer < layers) continue;
       for (int64_t index = 0; const float value : source.weight->read(source.ours)) {
         if (value != (size.size() > 1 && index++ % (width + 1) == 0 ? 1 : 0))
-          refuse(shape.model().pretrained(), " has a projector of two layers, which needs GELU between them and model.image.connector.projector_layers=2");
+          refuse(shape.model().pretrained(),
+                 " has a projector of two layers, which needs GELU between them and "
+                 "model.image.connector.projector_layers=2");
       }
     }
   }

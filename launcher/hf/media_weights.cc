@@ -36,7 +36,8 @@ ComputedTensor as_stored(const ComputedTensor& whole, const HfTensor& tensor) {
 void add_unused(const MediaShape& shape, const std::string& family, ComputedTensors& tensors) {
   const int64_t width = shape.width();
   if (!shape.has_final_norm()) {
-    const std::string norm = family == "clip" || family == "siglip" ? "post_layernorm" : "layernorm";
+    const std::string norm =
+        family == "clip" || family == "siglip" ? "post_layernorm" : "layernorm";
     tensors[norm + ".weight"] = constant_tensor({width}, 1);
     tensors[norm + ".bias"] = constant_tensor({width}, 0);
   }
@@ -52,7 +53,8 @@ MediaWeights::MediaWeights(const fs::path& checkpoint, const config::Model& mode
   if (!has_more_than_text(model)) return;
   for (const ModelOutline whole(model); const Parameter& parameter : whole.parameters.all())
     left_[parameter.name] = parameter.shape;
-  for (const ModelOutline text(text_model_of(model)); const Parameter& parameter : text.parameters.all())
+  for (const ModelOutline text(text_model_of(model));
+       const Parameter& parameter : text.parameters.all())
     left_.erase(parameter.name);
   for (const auto& [key, shape] : left_) keys_.insert(key);
 }
@@ -75,7 +77,8 @@ ComputedTensors MediaWeights::take_encoder(const MediaShape& shape) {
     // It has no bias for its patches, so their positions get ours.
     ComputedTensor& positions = tensors.at("embeddings.position_embedding.weight");
     positions = changed(positions, [bias = ours(prefix + "stem.0.bias").values()](Floats& values) {
-      for (size_t index = bias.size(); index < values.size(); ++index) values[index] += bias[index % bias.size()];
+      for (size_t index = bias.size(); index < values.size(); ++index)
+        values[index] += bias[index % bias.size()];
     });
   }
   add_unused(shape, family, tensors);
@@ -88,23 +91,26 @@ ComputedTensors MediaWeights::take_llava_tensors(const std::string& family) {
   const std::string own = exported_encoder_family(shape);
   ComputedTensors tensors;
   for (auto& [name, tensor] : take_encoder(shape))
-    tensors[concat("vision_tower.", own == "clip" || own == "siglip" ? "vision_model." : "", name)] = tensor;
+    tensors[concat("vision_tower.", own == "clip" || own == "siglip" ? "vision_model." : "",
+                   name)] = tensor;
 
-  const float scale = (shape.connector().has_scale() ? ours("image.connector.scale").values().front() : 1) /
-                      static_cast<float>(llava_feature_scale(model_, family));
+  const float scale =
+      (shape.connector().has_scale() ? ours("image.connector.scale").values().front() : 1) /
+      static_cast<float>(llava_feature_scale(model_, family));
   const int layers = shape.connector().projector_layers();
   for (int layer = 0; layer < layers; ++layer) {
     for (const char* kind : {"weight", "bias"}) {
-      tensors[llava_projector_name(layer, kind)] =
-          changed(ours(concat("image.connector.projector.", layer, ".", kind)), [=](Floats& values) {
+      tensors[llava_projector_name(layer, kind)] = changed(
+          ours(concat("image.connector.projector.", layer, ".", kind)), [=](Floats& values) {
             for (float& value : values) value *= layer + 1 == layers ? scale : 1;
           });
     }
   }
   if (const int64_t width = model_.width(); layers == 1) {
-    tensors[llava_projector_name(1, "weight")] = changed(constant_tensor({width, width}, 0), [=](Floats& values) {
-      for (int64_t row = 0; row < width; ++row) values[row * (width + 1)] = 1;
-    });
+    tensors[llava_projector_name(1, "weight")] =
+        changed(constant_tensor({width, width}, 0), [=](Floats& values) {
+          for (int64_t row = 0; row < width; ++row) values[row * (width + 1)] = 1;
+        });
     tensors[llava_projector_name(1, "bias")] = constant_tensor({width}, 0);
   }
   std::erase_if(left_, [](const auto& each) { return each.first.starts_with("image."); });
@@ -120,10 +126,12 @@ std::vector<std::string> MediaWeights::write_apart(const fs::path& folder, Float
   };
   for (const Modality modality : kMedia) {
     const MediaShape shape(model_, modality);
-    if (exported_encoder_family(shape).empty() || !left_.contains(concat(name_of(modality), ".encoder.positions")))
+    if (exported_encoder_family(shape).empty() ||
+        !left_.contains(concat(name_of(modality), ".encoder.positions")))
       continue;
     const fs::path own = write(concat(name_of(modality), "_encoder"), take_encoder(shape));
-    write_atomically(own / "preprocessor_config.json", write_preprocessor_config(shape).dump(2) + "\n");
+    write_atomically(own / "preprocessor_config.json",
+                     write_preprocessor_config(shape).dump(2) + "\n");
     write_atomically(own / "config.json", write_encoder_config(shape).dump(2) + "\n");
   }
   if (left_.empty()) return written;

@@ -94,7 +94,8 @@ bool PretrainedFolder::is_of_tower(const std::string& name) const {
 
 bool PretrainedFolder::is_carried(const std::string& name) const {
   const int layer = mtp_layer_of(name);
-  return (is_of_tower(name) && !wrapper_->has_our_tower) || (layer >= trained_mtp_layers_ && layer < mtp_layers_);
+  return (is_of_tower(name) && !wrapper_->has_our_tower) ||
+         (layer >= trained_mtp_layers_ && layer < mtp_layers_);
 }
 
 }  // namespace moiety

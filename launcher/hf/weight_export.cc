@@ -88,24 +88,28 @@ void begin_file(OutputFile& file, StoredTensors& tensors) {
 
 }  // namespace
 
-void write_computed_tensors(const std::filesystem::path& path, const ComputedTensors& tensors, FloatFormat format) {
+void write_computed_tensors(const std::filesystem::path& path, const ComputedTensors& tensors,
+                            FloatFormat format) {
   StoredTensors stored;
   for (const auto& [name, tensor] : tensors) stored[name] = {stored_name_of(format), tensor.shape};
   OutputFile file(path, OutputFile::Mode::kCreateNew);
   begin_file(file, stored);
-  for (const auto& [name, tensor] : tensors) NumberWriter{name, format, file, stored[name].bytes.begin}.write(0, tensor.values());
+  for (const auto& [name, tensor] : tensors)
+    NumberWriter{name, format, file, stored[name].bytes.begin}.write(0, tensor.values());
   file.sync();
 }
 
 WeightExport::WeightExport(const std::filesystem::path& checkpoint, config::Model model,
                            const ExportChoice& choice, const CarriedTensors& carried,
-                           FloatFormat format, int64_t shard_bytes, MergedWeights* merged, BesideDecoder beside)
+                           FloatFormat format, int64_t shard_bytes, MergedWeights* merged,
+                           BesideDecoder beside)
     : checkpoint_(checkpoint),
       merged_(merged),
       family_(*choice.family),
       format_(format),
       carried_(carried.weights()),
       computed_(std::move(beside.tensors)),
+      final_norm_divisor_(beside.final_norm_divisor),
       shard_bytes_(shard_bytes) {
   if (choice.unties) model.set_tie_embeddings(false);
   const PretrainedFolder* names = choice.wrapper == nullptr ? nullptr : carried.folder();
@@ -114,7 +118,8 @@ WeightExport::WeightExport(const std::filesystem::path& checkpoint, config::Mode
   if (family_.mtp.copies_embeddings) add_copies(model, family_, names, pieces);
   std::set<std::string>& keys = beside.keys;
   for (HfPiece& piece : pieces) {
-    if (std::string& name = piece.tensors.front().name; !name.empty()) name.insert(0, beside.decoder_prefix);
+    if (std::string& name = piece.tensors.front().name; !name.empty())
+      name.insert(0, beside.decoder_prefix);
     if (choice.unties && piece.key == "head") piece.key = "embedding";
     if (!piece.is_placeholder && !is_merged(piece)) {
       keys.insert(piece.key);
@@ -128,7 +133,8 @@ WeightExport::WeightExport(const std::filesystem::path& checkpoint, config::Mode
       refuse(checkpoint.string(), " has ", key, ", which the model lacks");
   }
   for (const auto& [name, tensor] : computed_)
-    add_tensor(name, {stored_name_of(format_), tensor.shape}, element_count(tensor.shape) * bytes_of_one(format_));
+    add_tensor(name, {stored_name_of(format_), tensor.shape},
+               element_count(tensor.shape) * bytes_of_one(format_));
   for (const auto& [name, weight] : carried_) {
     if (weight.blocks) {
       add_tensor(name, {stored_name_of(format_), weight.shape},
@@ -192,6 +198,11 @@ void WeightExport::write_piece(const HfPiece& piece, OutputFile& file, int64_t o
   NumberWriter writer{tensor.name, format, file, offset};
   StoredWeight ours{{&checkpoint_, piece.key}, piece.key_shape};
   if (is_merged(piece)) ours.in_memory = merged_->values(piece.key);
+  if (piece.key == "final_norm" && final_norm_divisor_ != 1) {
+    std::vector<float> values = ours.read(tensor.ours);
+    for (float& value : values) value /= final_norm_divisor_;
+    return writer.write(0, values);
+  }
   if (tensor.is_rearranged()) return write_rearranged(ours, tensor, writer);
   if (is_merged(piece))
     return writer.write(tensor.first,
@@ -222,7 +233,8 @@ void WeightExport::write_shard(int64_t index, const std::filesystem::path& folde
   for (const auto& [offset, piece] : by_offset) write_piece(*piece, file, offset);
   for (const auto& [name, tensor] : stored) {
     if (carried_.contains(name)) write_carried(carried_.at(name), file, tensor.bytes.begin);
-    if (computed_.contains(name)) NumberWriter{name, format_, file, tensor.bytes.begin}.write(0, computed_.at(name).values());
+    if (computed_.contains(name))
+      NumberWriter{name, format_, file, tensor.bytes.begin}.write(0, computed_.at(name).values());
   }
   file.sync();
 }

@@ -14,13 +14,15 @@ struct ComputedTensor {
 };
 using ComputedTensors = std::map<std::string, ComputedTensor>;
 
-void write_computed_tensors(const std::filesystem::path& path, const ComputedTensors& tensors, FloatFormat format);
+void write_computed_tensors(const std::filesystem::path& path, const ComputedTensors& tensors,
+                            FloatFormat format);
 
 // What an export has beside its decoder.
 struct BesideDecoder {
   std::set<std::string> keys;  // that the checkpoint has for it
-  std::string decoder_prefix;
-  ComputedTensors tensors;  // that go into the decoder's files
+  std::string decoder_prefix = {};
+  ComputedTensors tensors = {};  // that go into the decoder's files
+  float final_norm_divisor = 1;
 };
 
 // A checkpoint's weights as the safetensors files of a Hugging Face folder. They pass from file to
@@ -64,6 +66,7 @@ class WeightExport {
   FloatFormat format_;
   const StoredWeights& carried_;
   ComputedTensors computed_;
+  float final_norm_divisor_;
   int64_t shard_bytes_;
   std::vector<Shard> shards_;
   int64_t room_ = 0;  // in the last shard

@@ -104,12 +104,14 @@ void import_llava_tower(const fs::path& folder, config::Model& model) {
   const fs::path path = folder / "config.json";
   const HfSettings settings{path, parse_settings(read_small_file(path), path)};
   const HfWrapper* wrapper = find_hf_wrapper(settings.values);
-  if (wrapper == nullptr || !wrapper->has_our_tower || (model.image().has_fusion() && model.image().fusion() == config::OFF))
+  if (wrapper == nullptr || !wrapper->has_our_tower ||
+      (model.image().has_fusion() && model.image().fusion() == config::OFF))
     return;
   config::Model imported;
   config::Image& image = *imported.mutable_image() = read_llava_fusion(settings);
   image.mutable_encoder()->set_pretrained(folder);
-  if (const double scale = llava_feature_scale(model, model.family()); scale != 1) image.mutable_connector()->set_scale(scale);
+  if (const double scale = llava_feature_scale(model, model.family()); scale != 1)
+    image.mutable_connector()->set_scale(scale);
   amend(imported, model);
   model = imported;
 }

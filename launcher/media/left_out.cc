@@ -3,9 +3,11 @@
 
 namespace moiety {
 
-LogMel::LogMel(const config::Audio& format) : hop_(format.hop()), max_frames_(format.max_frames()) {}
+LogMel::LogMel(const config::Audio& format)
+    : hop_(format.hop()), max_frames_(format.max_frames()) {}
 
-MediaReader::MediaReader(config::Model model, config::Media /*settings*/, config::Augment /*augment*/)
+MediaReader::MediaReader(config::Model model, config::Media /*settings*/,
+                         config::Augment /*augment*/)
     : model_(std::move(model)), log_mel_(model_.audio()), cache_room_(0) {
   if (takes_media(model_)) check_modality({});
 }
@@ -21,7 +23,8 @@ MediaItem MediaReader::read(const MediaFile& file, std::optional<uint64_t> /*key
 
 void MediaReader::check_present(const MediaFile& file) const { check_modality(file); }
 
-void MediaReader::with_bytes(const MediaFile& file, const std::function<void(std::string_view)>& /*use*/) const {
+void MediaReader::with_bytes(const MediaFile& file,
+                             const std::function<void(std::string_view)>& /*use*/) const {
   check_modality(file);
 }
 

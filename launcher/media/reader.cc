@@ -108,7 +108,9 @@ MediaItem MediaReader::read(const MediaFile& file, std::optional<uint64_t> key) 
   const auto source = decoded(file, key.has_value());
   MediaItem item;
   item.modality = file.modality;
-  item.augmented = key && !(file.modality == Modality::kImage ? has_only_defaults(augment_.image()) : has_only_defaults(augment_.audio()));
+  item.augmented =
+      key && !(file.modality == Modality::kImage ? has_only_defaults(augment_.image())
+                                                 : has_only_defaults(augment_.audio()));
   std::vector<float> values;
   if (const auto* picture = std::get_if<Picture>(source.get())) {
     const config::Image& format = model_.image();

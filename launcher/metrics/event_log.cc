@@ -76,13 +76,15 @@ std::filesystem::path make_way_for_events(const std::filesystem::path& folder, i
 
 }  // namespace
 
-EventLog::EventLog(const std::filesystem::path& folder, int64_t last_step, const std::string& settings)
+EventLog::EventLog(const std::filesystem::path& folder, int64_t last_step,
+                   const std::string& settings)
     : file_(make_way_for_events(folder, last_step), OutputFile::Mode::kCreateNew) {
   tensorboard::Event version, start, text;
   version.set_file_version("brain.Event:2");
   *text.mutable_summary() = summary_of_text("settings", settings);
   start.mutable_session()->set_starts(true);
-  file_.append(event_record(version, 0) + event_record(start, last_step + 1) + event_record(text, last_step + 1));
+  file_.append(event_record(version, 0) + event_record(start, last_step + 1) +
+               event_record(text, last_step + 1));
 }
 
 void EventLog::append(int64_t step, const std::string& json_line) {

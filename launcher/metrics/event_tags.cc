@@ -16,15 +16,18 @@ using Summary = tensorboard::Event::Summary;
 
 std::string tag_of(const std::string& key) {
   constexpr std::array kGroups{
-      std::pair{"speed/", "step_s tokens_per_s tflops peak_share comm_s exposed_comm_s peak_memory_bytes"},
-      std::pair{"experts/", "rank_load dropped experts_moved resident_rows experts_per_token balance_loss "
-                            "importance_loss diversity_loss router_diversity_loss z_loss"}};
+      std::pair{"speed/",
+                "step_s tokens_per_s tflops peak_share comm_s exposed_comm_s peak_memory_bytes"},
+      std::pair{"experts/",
+                "rank_load dropped experts_moved resident_rows experts_per_token balance_loss "
+                "importance_loss diversity_loss router_diversity_loss z_loss"}};
   for (const auto& [group, keys] : kGroups) {
     for (const auto known : absl::StrSplit(keys, ' ')) {
       if (key == known) return group + key;
     }
   }
-  if (absl::StrContains(key, "validation_")) return "validation/" + absl::StrReplaceAll(key, {{"validation_", ""}});
+  if (absl::StrContains(key, "validation_"))
+    return "validation/" + absl::StrReplaceAll(key, {{"validation_", ""}});
   return "train/" + key;
 }
 
@@ -37,7 +40,8 @@ void add_scalar(Summary& summary, const std::string& tag, double value) {
 void add_expert_load(Summary& summary, const std::vector<std::vector<double>>& layers) {
   double idle = 0;
   for (int layer = 0; const std::vector<double>& rows : layers) {
-    const double mean = std::max(1.0, std::reduce(rows.begin(), rows.end())) / static_cast<double>(rows.size());
+    const double mean =
+        std::max(1.0, std::reduce(rows.begin(), rows.end())) / static_cast<double>(rows.size());
     const auto [least, most] = std::ranges::minmax(rows);
     add_scalar(summary, absl::StrFormat("least_load/layer_%02d", layer), least / mean);
     add_scalar(summary, absl::StrFormat("most_load/layer_%02d", layer++), most / mean);

@@ -62,8 +62,8 @@ void Progress::show(const StepReport& report) {
 
   const double per_step = since_start_.seconds() / static_cast<double>(steps_seen_);
   const double left = std::ceil(per_step * static_cast<double>(last_step_ - report.step));
-  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %s tokens/s", report.step,
-                                     last_step_, report.loss, with_commas(std::llround(report.tokens_per_s())));
+  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %s tokens/s", report.step, last_step_,
+                                     report.loss, with_commas(std::llround(report.tokens_per_s())));
   if (report.validation_loss)
     absl::StrAppendFormat(&line, "  validation %.4f", *report.validation_loss);
   if (left > 0) line += "  " + readable_time(left) + " left";

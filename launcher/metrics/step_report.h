@@ -11,7 +11,7 @@ namespace moiety {
 
 using Figures = std::vector<std::pair<std::string, double>>;  // by their keys in metrics.jsonl
 
-// One step, over all ranks. docs/training.md describes each figure.
+// One step, over all ranks. docs/monitoring.md describes each figure.
 struct StepReport {
   int64_t step = 0;
   int64_t tokens = 0;

@@ -8,8 +8,8 @@
 #include "launcher/memory/paths.h"
 #include "launcher/plan/kernel_table.h"
 #include "launcher/plan/layouts.h"
-#include "runtime/ops/cross_entropy.h"
 #include "runtime/base/readable.h"
+#include "runtime/ops/cross_entropy.h"
 
 namespace moiety {
 namespace {
@@ -145,7 +145,9 @@ struct PlanReport : PlanRequest {
   void print_configured() const {
     const Prediction& it = configured;
     const MemoryUse& memory = it.memory;
-    absl::PrintF("%s parameters, %s active; %.4g GFLOP for each token\n", with_commas(outline.total_size()), with_commas(outline.active_size()), flops_per_token(run, items) / 1e9);
+    absl::PrintF("%s parameters, %s active; %.4g GFLOP for each token\n",
+                 with_commas(outline.total_size()), with_commas(outline.active_size()),
+                 flops_per_token(run, items) / 1e9);
     absl::PrintF("A step has %d %s of %d tokens\n", run.train().global_batch(),
                  items.sides == 2 ? "pairs of sequences" : "sequences",
                  run.data().sequence_length());
@@ -187,8 +189,12 @@ struct PlanReport : PlanRequest {
     if (it.bubble_s > 0) absl::PrintF("  Pipeline bubble   %.3g s of that\n", it.bubble_s);
     if (ranks > 1) absl::PrintF("  Messages          %.0f calls in a step\n", it.messages);
     if (hardware.gpu())
-      absl::PrintF("  The whole run     %s for %s steps, or %s GPU-hours\n", readable_time(it.step_s() * run.train().steps()), with_commas(run.train().steps()), with_commas(std::llround(std::ceil(rank_hours(it)))));
-    absl::PrintF("  Speed             %s tokens/s, %.3g TFLOP/s on each rank\n", with_commas(std::llround(tokens_per_s(it))),
+      absl::PrintF("  The whole run     %s for %s steps, or %s GPU-hours\n",
+                   readable_time(it.step_s() * run.train().steps()),
+                   with_commas(run.train().steps()),
+                   with_commas(std::llround(std::ceil(rank_hours(it)))));
+    absl::PrintF("  Speed             %s tokens/s, %.3g TFLOP/s on each rank\n",
+                 with_commas(std::llround(tokens_per_s(it))),
                  tokens_per_s(it) * flops_per_token(run, items) / ranks / 1e12);
     if (by_kernel) absl::PrintF("\n%s", kernel_table(it.kernels));
   }
@@ -198,13 +204,14 @@ struct PlanReport : PlanRequest {
                  "context", "sharded", "micro-batch", "recompute", "resident", "memory", "step",
                  "tokens/s");
     for (const Prediction& each : layouts) {
-      absl::PrintF(
-          "%15d %8d %7d %7s %11d %9s %7.0f%% %11s %s\n", group_size(each),
-          each.layout.axes().pipeline, each.layout.axes().context,
-          each.layout.axes().shards_weights ? "yes" : "no", each.micro_batch, recompute_name(each),
-          100 * each.options.resident_share, in_gib(each.memory.reserved()),
-          each.fits() ? absl::StrFormat("%7.3g s %10s", each.step_s(), with_commas(std::llround(tokens_per_s(each))))
-                      : "        does not fit");
+      absl::PrintF("%15d %8d %7d %7s %11d %9s %7.0f%% %11s %s\n", group_size(each),
+                   each.layout.axes().pipeline, each.layout.axes().context,
+                   each.layout.axes().shards_weights ? "yes" : "no", each.micro_batch,
+                   recompute_name(each), 100 * each.options.resident_share,
+                   in_gib(each.memory.reserved()),
+                   each.fits() ? absl::StrFormat("%7.3g s %10s", each.step_s(),
+                                                 with_commas(std::llround(tokens_per_s(each))))
+                               : "        does not fit");
     }
     if (!configured.fits()) {
       absl::PrintF("\nAs configured, %s. %s.\n", configured.shortage, advice());

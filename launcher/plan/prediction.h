@@ -17,7 +17,7 @@ struct Traffic {
   }
 };
 
-// One step on a rank of the busiest stage, with the load even. docs/scaling.md gives the method.
+// One step on a rank of the busiest stage, with the load even. docs/planning.md gives the method.
 struct Prediction : MemoryPlan {
   Traffic tokens,
       gradients;  // the first includes all activations, and the second the gathering of weights

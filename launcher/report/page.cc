@@ -21,7 +21,8 @@ std::string page_with(const PageData& runs, const PageData& plot) {
 
 std::string report_page(const PageData& runs) { return page_with(runs, nullptr); }
 
-std::string plot_page(const std::string& title, const std::string& across, const std::string& up, const std::vector<Curve>& curves) {
+std::string plot_page(const std::string& title, const std::string& across, const std::string& up,
+                      const std::vector<Curve>& curves) {
   PageData plot{{"title", title}, {"across", across}, {"up", up}};
   for (const auto& [name, points, dashed] : curves)
     plot["curves"].push_back({{"name", name}, {"points", points}, {"dashed", dashed}});

@@ -14,6 +14,7 @@ struct Curve {
 };
 
 // The same page with one chart. `across` and `up` name its axes.
-std::string plot_page(const std::string& title, const std::string& across, const std::string& up, const std::vector<Curve>& curves);
+std::string plot_page(const std::string& title, const std::string& across, const std::string& up,
+                      const std::vector<Curve>& curves);
 
 }  // namespace moiety

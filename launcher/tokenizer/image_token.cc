@@ -34,13 +34,15 @@ constexpr const char* kJoinParts = R"({%- set joined = namespace(messages=[], te
 // Empty if there is none, or several.
 std::string chat_template_in(const fs::path& folder) {
   if (fs::exists(folder / kChatTemplateFile)) return read_small_file(folder / kChatTemplateFile);
-  const nlohmann::json declared = optional_settings(folder / "tokenizer_config.json")["chat_template"];
+  const nlohmann::json declared =
+      optional_settings(folder / "tokenizer_config.json")["chat_template"];
   return declared.is_string() ? declared.get<std::string>() : "";
 }
 
 }  // namespace
 
-ImageToken choose_image_token(const fs::path& tokenizer, bool reads_bytes, const config::Model& model) {
+ImageToken choose_image_token(const fs::path& tokenizer, bool reads_bytes,
+                              const config::Model& model) {
   if (reads_bytes) return {kImageByte, kUsualImageToken};
   if (!fs::exists(tokenizer / "tokenizer.json")) return {model.vocabulary() - 1, ""};
   const Vocabulary vocabulary(tokenizer);
@@ -57,8 +59,8 @@ ImageToken choose_image_token(const fs::path& tokenizer, bool reads_bytes, const
   }
   ImageToken last{-1, ""};
   for (const auto& [text, token] : vocabulary.added) {
-    if (token.special && token.id > last.id && token.id < model.vocabulary() && !absl::StrContains(in_use, text) &&
-        !absl::c_linear_search(model.stop_tokens(), token.id)) {
+    if (token.special && token.id > last.id && token.id < model.vocabulary() &&
+        !absl::StrContains(in_use, text) && !absl::c_linear_search(model.stop_tokens(), token.id)) {
       last = {token.id, text};
     }
   }
@@ -68,9 +70,11 @@ ImageToken choose_image_token(const fs::path& tokenizer, bool reads_bytes, const
 void declare_image_token(const fs::path& folder, const ImageToken& token) {
   nlohmann::json settings = optional_settings(folder / "tokenizer_config.json");
   settings["image_token"] = token.text;
-  if (const std::string source = chat_template_in(folder); !source.empty() && !absl::StrContains(source, "image")) {
-    write_atomically(folder / kChatTemplateFile,
-                     absl::StrReplaceAll(kJoinParts, {{"TOKEN", nlohmann::json(token.text).dump()}}) + source);
+  if (const std::string source = chat_template_in(folder);
+      !source.empty() && !absl::StrContains(source, "image")) {
+    write_atomically(
+        folder / kChatTemplateFile,
+        absl::StrReplaceAll(kJoinParts, {{"TOKEN", nlohmann::json(token.text).dump()}}) + source);
     settings.erase("chat_template");
   }
   write_atomically(folder / "tokenizer_config.json", settings.dump(2) + "\n");

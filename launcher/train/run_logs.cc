@@ -9,14 +9,16 @@ namespace {
 std::string listed_settings(config::Run run) {
   run.mutable_model()->clear_pretrained_config();
   std::string lines;
-  for (const Setting& setting : settings_in(run)) lines += concat(setting.path, "=", setting.text, "\n");
+  for (const Setting& setting : settings_in(run))
+    lines += concat(setting.path, "=", setting.text, "\n");
   return lines;
 }
 
 }  // namespace
 
 RunLogs::RunLogs(const RunFolder& folder, const config::Run& run, int64_t last_step)
-    : metrics_(folder.metrics(), last_step), events_(folder.path() / "tensorboard", last_step, listed_settings(run)) {
+    : metrics_(folder.metrics(), last_step),
+      events_(folder.path() / "tensorboard", last_step, listed_settings(run)) {
   if (run.diagnostics().every() > 0 || std::filesystem::exists(folder.diagnostics())) {
     diagnostics_ = open_diagnostics(folder.diagnostics(), last_step);
   }

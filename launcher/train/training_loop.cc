@@ -10,14 +10,14 @@
 #include "launcher/hf/carried.h"
 #include "launcher/metrics/profile.h"
 #include "launcher/metrics/progress.h"
+#include "launcher/plan/prediction.h"
 #include "launcher/stop/stop_signals.h"
 #include "launcher/stop/urgent_stop.h"
 #include "launcher/tokenizer/tokenizer_files.h"
 #include "launcher/train/checkpointer.h"
 #include "launcher/train/early_stopping.h"
-#include "launcher/train/reference_pass.h"
-#include "launcher/plan/prediction.h"
 #include "launcher/train/peak_rate.h"
+#include "launcher/train/reference_pass.h"
 #include "launcher/train/run_logs.h"
 
 namespace moiety {

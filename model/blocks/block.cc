@@ -14,7 +14,8 @@ Sublayer::Sublayer(const SublayerSpec& spec, int layer, const Scope& scope)
         module_ = std::make_unique<typename Spec::Built>(own, scope.within(spec.scope).hidden());
       },
       spec.module);
-  if (spec.layer_scale) layer_scale_ = &scope.ones(spec.norm_prefix + "layer_scale", spec.norm.width);
+  if (spec.layer_scale)
+    layer_scale_ = &scope.ones(spec.norm_prefix + "layer_scale", spec.norm.width);
   if (!spec.scales_stream) return;
   scale_ = &scope.ones("scale", 1);
   scale_->trained = false;
@@ -29,7 +30,7 @@ void Sublayer::forward(Tape& tape, const Pass& pass, ResidualStream& hidden) con
                                                   ops::Residual& residual, Var y) {
     if (output_norm_) y = output_norm_->forward(tape, pass, y);
     if (layer_scale_ != nullptr) y = ops::scale_columns(tape, y, *layer_scale_);
-        if (spec_.dropout > 0 && pass.dropout_keys.defined())
+    if (spec_.dropout > 0 && pass.dropout_keys.defined())
       y = ops::dropout(tape, y, spec_.dropout, pass.dropout_keys, dropout_site_);
     residual.branch = ops::scale(tape, y, spec_.output_scale);
     if (post_norm) residual = {norm_->forward(tape, pass, residual)};
@@ -42,8 +43,8 @@ void Sublayer::forward(Tape& tape, const Pass& pass, ResidualStream& hidden) con
 Cost Sublayer::cost(const Workload& work) const {
   Cost cost = module_->cost(work);
   // The first norm's input and output, and the second's input.
-  cost.saved +=
-      work.if_backward(work.tokens() * (output_norm_ || layer_scale_ != nullptr ? 3 : 2) * work.bytes(spec_.norm.width));
+  cost.saved += work.if_backward(work.tokens() * (output_norm_ || layer_scale_ != nullptr ? 3 : 2) *
+                                 work.bytes(spec_.norm.width));
   // The norm reads or writes four rows in each pass, and the module's outer GEMMs five in both.
   cost.traffic += work.tokens() * 13 * real(spec_.norm.width);
   return cost;

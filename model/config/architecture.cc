@@ -119,7 +119,7 @@ void clear_origin_and_training(config::Model& model) {
   model.clear_context_length();
   model.mutable_router()->clear_bias_rate();
   model.mutable_router()->clear_budget();
-  
+
   model.mutable_heads()->clear_contrastive_temperature();
 }
 

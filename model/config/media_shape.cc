@@ -52,8 +52,8 @@ void check_tower(const MediaShape& shape, const std::string& field) {
   const std::string& family = shape.encoder().family();
   if (!family.empty() &&
       (shape.is_image() ? std::ranges::count(kVisionFamilies, family) == 0 : family != "whisper")) {
-    refuse(field, ".encoder must be of the family ", shape.is_image() ? "vit, clip, siglip or dinov2" : "whisper",
-           ", not ", family);
+    refuse(field, ".encoder must be of the family ",
+           shape.is_image() ? "vit, clip, siglip or dinov2" : "whisper", ", not ", family);
   }
   if (!family.empty() && shape.encoder().stem() == shape.is_image()) {
     refuse(field, ".encoder.stem cannot be changed in an encoder of the family ", family);
@@ -86,7 +86,8 @@ void resolve_per_channel(google::protobuf::RepeatedField<double>& values, int ch
 void resolve_image(config::Image& image) {
   if (image.channels() == 2) refuse("model.image.channels must be 1 or 3, not 2");
   // A published SigLIP ignores the last 6 of its 384 pixels.
-  if (image.size() % image.patch() != 0 && (image.encoder().family() != "siglip" || image.size() < image.patch())) {
+  if (image.size() % image.patch() != 0 &&
+      (image.encoder().family() != "siglip" || image.size() < image.patch())) {
     refuse("model.image.patch (", image.patch(), ") must divide model.image.size (", image.size(),
            ")");
   }

@@ -37,7 +37,9 @@ class MediaShape {
   int64_t width() const { return fusion() == config::NATIVE ? patch_width() : encoder().width(); }
   Heads heads() const { return {encoder().heads(), encoder().heads(), encoder().head_size()}; }
   // Published vision transformers, but for SigLIP, put one before an image's patches.
-  int64_t class_tokens() const { return is_image() && !encoder().family().empty() && encoder().family() != "siglip" ? 1 : 0; }
+  int64_t class_tokens() const {
+    return is_image() && !encoder().family().empty() && encoder().family() != "siglip" ? 1 : 0;
+  }
   // CLIP norms its input, and of its output only what it pools.
   bool has_final_norm() const { return encoder().final_norm() && encoder().family() != "clip"; }
 

@@ -38,8 +38,8 @@ inline int64_t place_in_kernel(int64_t ours, const Shape& shape) {
   return ours - column + column % shape[1] * (row / shape[1]) + column / shape[1];
 }
 
-// All parameters of an encoder, as that family has them. Both our keys and their names lack the prefix of the model that the
-// encoder is a part of.
+// All parameters of an encoder, as that family has them. Both our keys and their names lack the
+// prefix of the model that the encoder is a part of.
 std::vector<HfPiece> hf_encoder_pieces(const MediaShape& shape, const std::string& family);
 
 }  // namespace moiety

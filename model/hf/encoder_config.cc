@@ -12,7 +12,8 @@ constexpr const char* kVitDefaults = R"({"hidden_act": "gelu", "layer_norm_eps":
   "patch_size": 16})";
 constexpr const char* kClipDefaults = R"({"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5,
   "patch_size": 32})";
-constexpr const char* kSiglipDefaults = R"({"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
+constexpr const char* kSiglipDefaults =
+    R"({"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
   "patch_size": 16})";
 constexpr const char* kDinoDefaults = R"({"hidden_act": "gelu", "layer_norm_eps": 1e-6,
   "patch_size": 14, "mlp_ratio": 4})";
@@ -39,9 +40,13 @@ constexpr const char* kWhisperDefaults = R"({"d_model": 384, "encoder_layers": 4
 constexpr const char* kShortestEdge = "shortest_edge";
 
 // The first name of each is the one that export writes.
-constexpr std::array kActivationNames{std::pair{config::GELU, "gelu"}, std::pair{config::QUICK_GELU, "quick_gelu"},
-    std::pair{config::TANH_GELU, "gelu_pytorch_tanh"}, std::pair{config::TANH_GELU, "gelu_new"}, std::pair{config::SILU, "silu"},
-    std::pair{config::SILU, "swish"}, std::pair{config::MISH, "mish"}};
+constexpr std::array kActivationNames{std::pair{config::GELU, "gelu"},
+                                      std::pair{config::QUICK_GELU, "quick_gelu"},
+                                      std::pair{config::TANH_GELU, "gelu_pytorch_tanh"},
+                                      std::pair{config::TANH_GELU, "gelu_new"},
+                                      std::pair{config::SILU, "silu"},
+                                      std::pair{config::SILU, "swish"},
+                                      std::pair{config::MISH, "mish"}};
 
 json tower_of_llava(const json& config) {
   json tower = config.value("vision_config", json());
@@ -137,14 +142,16 @@ class EncoderSettings : public HfSettings {
   // A folder may name the processor of another family.
   void add_vision_defaults(const json& given) {
     const std::array defaults{kVitDefaults, kClipDefaults, kSiglipDefaults, kDinoDefaults};
-    add(json::parse(defaults.at(std::ranges::find(kVisionFamilies, family_) - kVisionFamilies.begin())));
+    add(json::parse(
+        defaults.at(std::ranges::find(kVisionFamilies, family_) - kVisionFamilies.begin())));
     const json type =
         given.value("image_processor_type", given.value("feature_extractor_type", json()));
     const auto is = [&](const char* maker) {
       return type.is_string() && type.get<std::string>().starts_with(maker);
     };
     const bool as_clip =
-        is("CLIP") || is("Bit") || is("Llava") || ((family_ == "clip" || family_ == "dinov2") && !is("ViT") && !is("DeiT") && !is("Siglip"));
+        is("CLIP") || is("Bit") || is("Llava") ||
+        ((family_ == "clip" || family_ == "dinov2") && !is("ViT") && !is("DeiT") && !is("Siglip"));
     add(json::parse(as_clip ? kClipProcessorDefaults : kVitProcessorDefaults));
     if (is("Siglip") || (family_ == "siglip" && type.is_null())) values["resample"] = 3;
     if (is("DeiT")) add(json::parse(kDeitProcessorChanges));
@@ -215,7 +222,10 @@ void read_vision(const EncoderSettings& settings, ImageChoices chosen, config::I
   encoder.set_width(settings.get<int>("hidden_size"));
   encoder.set_layers(settings.get<int>("num_hidden_layers"));
   encoder.set_heads(settings.get<int>("num_attention_heads"));
-  encoder.set_inner_width(is_dino ? static_cast<int>(std::clamp(settings.get<double>("mlp_ratio") * encoder.width(), 0.0, 1e9)) : settings.get<int>("intermediate_size"));
+  encoder.set_inner_width(is_dino
+                              ? static_cast<int>(std::clamp(
+                                    settings.get<double>("mlp_ratio") * encoder.width(), 0.0, 1e9))
+                              : settings.get<int>("intermediate_size"));
   encoder.set_activation(settings.activation("hidden_act"));
   encoder.set_norm_epsilon(settings.get<double>("layer_norm_eps"));
 }
@@ -254,9 +264,11 @@ config::Image read_llava_fusion(const HfSettings& settings) {
   const int64_t taken = settings.get_or("vision_feature_layer", -2);
   if (taken > layers || taken < -1 - layers) settings.refuse_value("vision_feature_layer");
   // The class token must be dropped, and no patch.
-  const char* strategy = tower.get<std::string>("model_type").starts_with("siglip") ? "full" : "default";
+  const char* strategy =
+      tower.get<std::string>("model_type").starts_with("siglip") ? "full" : "default";
   if (settings.get_or<std::string>("vision_feature_select_strategy", "default") != strategy)
-    refuse(settings.name, ": with this vision tower, moiety needs a vision_feature_select_strategy of ", strategy);
+    refuse(settings.name,
+           ": with this vision tower, moiety needs a vision_feature_select_strategy of ", strategy);
   const auto activation = settings.get_or<std::string>("projector_hidden_act", "gelu");
   if (activation != "gelu" && activation != "linear") settings.refuse_value("projector_hidden_act");
   config::Image image;

@@ -318,10 +318,13 @@ ExportChoice choose_export_family(const config::Model& whole, TokenizerKind toke
   check_mtp(model, choice);
   if (whole.image().fusion() == config::OFF) return choice;
   Obstacles obstacles = obstacles_to_llava(whole);
-  if (choice.wrapper != nullptr) obstacles.push_back(concat("a decoder inside ", choice.wrapper->name));
+  if (choice.wrapper != nullptr)
+    obstacles.push_back(concat("a decoder inside ", choice.wrapper->name));
   choice.as_llava = obstacles.empty();
   if (!choice.as_llava)
-    add_note(choice, "the export has the decoder and the other parts apart, since llava cannot hold " + either_of(obstacles));
+    add_note(choice,
+             "the export has the decoder and the other parts apart, since llava cannot hold " +
+                 either_of(obstacles));
   return choice;
 }
 

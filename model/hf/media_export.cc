@@ -30,13 +30,16 @@ json vision_config(const MediaShape& shape, const std::string& family) {
   }
   if (family == "dinov2") {
     call_it("dinov2", "Dinov2Model");
-    file.update({{"mlp_ratio", encoder.inner_width() / encoder.width()}, {"use_mask_token", false}});
+    file.update(
+        {{"mlp_ratio", encoder.inner_width() / encoder.width()}, {"use_mask_token", false}});
     file.erase("intermediate_size");
   }
   return file;
 }
 
-const char* feature_strategy(const MediaShape& shape) { return shape.class_tokens() > 0 ? "default" : "full"; }
+const char* feature_strategy(const MediaShape& shape) {
+  return shape.class_tokens() > 0 ? "default" : "full";
+}
 
 }  // namespace
 
@@ -58,13 +61,16 @@ bool has_more_than_text(const config::Model& model) {
 std::string exported_encoder_family(const MediaShape& shape) {
   const config::Encoder& encoder = shape.encoder();
   if (!shape.enabled() || shape.fusion() == config::NATIVE || encoder.layers() == 0 ||
-      encoder.heads() * encoder.head_size() != encoder.width() || hf_activation_name(encoder.activation()).empty() ||
+      encoder.heads() * encoder.head_size() != encoder.width() ||
+      hf_activation_name(encoder.activation()).empty() ||
       (encoder.family() == "dinov2" && encoder.inner_width() % encoder.width() != 0)) {
     return "";
   }
-  if (shape.is_image()) return encoder.stem() ? "" : encoder.family().empty() ? "siglip" : encoder.family();
-  const bool is_whisper = encoder.stem() && shape.model().audio().patch() == 2 && shape.most_frames() % 2 == 0 &&
-                          encoder.norm_epsilon() == 1e-5 && encoder.final_norm();
+  if (shape.is_image())
+    return encoder.stem() ? "" : encoder.family().empty() ? "siglip" : encoder.family();
+  const bool is_whisper = encoder.stem() && shape.model().audio().patch() == 2 &&
+                          shape.most_frames() % 2 == 0 && encoder.norm_epsilon() == 1e-5 &&
+                          encoder.final_norm();
   return is_whisper ? "whisper" : "";
 }
 
@@ -95,7 +101,9 @@ json write_preprocessor_config(const MediaShape& shape) {
   const auto square = [](int64_t side) { return json{{"height", side}, {"width", side}}; };
   const int64_t resized = std::lround(image.size() / image.central_share());
   const bool crops = image.resize() == config::Image::CROP;
-  const auto filter = image.has_filter() ? image.filter() : crops ? config::Image::BICUBIC : config::Image::BILINEAR;
+  const auto filter = image.has_filter() ? image.filter()
+                      : crops            ? config::Image::BICUBIC
+                                         : config::Image::BILINEAR;
   return {{"image_processor_type", "CLIPImageProcessor"},
           {"do_convert_rgb", image.channels() == 3},
           {"size", crops ? json{{"shortest_edge", resized}} : square(resized)},
@@ -108,13 +116,15 @@ json write_preprocessor_config(const MediaShape& shape) {
 
 std::vector<std::string> obstacles_to_llava(const config::Model& model) {
   const MediaShape shape(model, Modality::kImage);
-  if (shape.fusion() != config::EARLY) return {"model.image.fusion=" + config::Fusion_Name(shape.fusion())};
+  if (shape.fusion() != config::EARLY)
+    return {"model.image.fusion=" + config::Fusion_Name(shape.fusion())};
   std::vector<std::string> obstacles;
   for (const auto& [holds, setting] :
        {std::pair(exported_encoder_family(shape).empty(), "an encoder that transformers lacks"),
         {shape.has_final_norm(), "model.image.encoder.final_norm=true"},
         {shape.connector().norm(), "model.image.connector.norm=true"},
         {shape.pooled_patches(0) < shape.patches(0), "model.image.connector.pool_to"},
+        {model.logit_cap() > 0, "model.logit_cap"},
         {model.audio().fusion() != config::OFF, "audio"}}) {
     if (holds) obstacles.emplace_back(setting);
   }
@@ -126,20 +136,22 @@ double llava_feature_scale(const config::Model& model, const std::string& family
   return family.starts_with("granite") ? model.embedding_scale() : 1;
 }
 
-std::string write_llava_config(const config::Model& model, std::string_view text, int32_t image_token) {
+std::string write_llava_config(const config::Model& model, std::string_view text,
+                               int32_t image_token) {
   const MediaShape shape(model, Modality::kImage);
   const json decoder = json::parse(text);
-  const json file{{"model_type", "llava"},
-                  {"architectures", json::array({"LlavaForConditionalGeneration"})},
-                  {"dtype", decoder["dtype"]},
-                  {"tie_word_embeddings", decoder.value("tie_word_embeddings", json(false))},
-                  {"image_token_index", image_token},
-                  {"image_seq_length", shape.patches(0)},
-                  {"projector_hidden_act", shape.connector().projector_layers() == 2 ? "gelu" : "linear"},
-                  {"vision_feature_layer", -1},
-                  {"vision_feature_select_strategy", feature_strategy(shape)},
-                  {"vision_config", write_encoder_config(shape)},
-                  {"text_config", decoder}};
+  const json file{
+      {"model_type", "llava"},
+      {"architectures", json::array({"LlavaForConditionalGeneration"})},
+      {"dtype", decoder["dtype"]},
+      {"tie_word_embeddings", decoder.value("tie_word_embeddings", json(false))},
+      {"image_token_index", image_token},
+      {"image_seq_length", shape.patches(0)},
+      {"projector_hidden_act", shape.connector().projector_layers() == 2 ? "gelu" : "linear"},
+      {"vision_feature_layer", -1},
+      {"vision_feature_select_strategy", feature_strategy(shape)},
+      {"vision_config", write_encoder_config(shape)},
+      {"text_config", decoder}};
   return file.dump(2) + "\n";
 }
 

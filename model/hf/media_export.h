@@ -24,7 +24,8 @@ std::vector<std::string> obstacles_to_llava(const config::Model& model);
 // What llava multiplies image features by, around a text model of that family.
 double llava_feature_scale(const config::Model& model, const std::string& family);
 // Around the text of its decoder's config.json.
-std::string write_llava_config(const config::Model& model, std::string_view text, int32_t image_token);
+std::string write_llava_config(const config::Model& model, std::string_view text,
+                               int32_t image_token);
 nlohmann::json write_llava_processor(const config::Model& model, const std::string& image_token);
 
 }  // namespace moiety

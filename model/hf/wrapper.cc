@@ -55,10 +55,12 @@ HfWrapper kimi_k25() {
 HfWrapper llava() {
   return {.name = "llava",
           .family = "llama",
-          .prefixes = {{"model.", {"language_model.model.", "model.language_model.", "language_model."}},
+          .prefixes = {{"model.",
+                        {"language_model.model.", "model.language_model.", "language_model."}},
                        {"backbone.", {"language_model.backbone."}},
                        {"lm_head.", {"language_model.lm_head.", "lm_head."}}},
-          .towers = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."},
+          .towers = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",
+                     "model.multi_modal_projector."},
           .has_our_tower = true};
 }
 
@@ -77,7 +79,8 @@ void keep_mrope(const json& before, json& after) {
 }  // namespace
 
 std::span<const HfWrapper> hf_wrappers() {
-  static const std::vector<HfWrapper> wrappers{qwen3_vl_moe(), kimi_k25(), qwen3_5_moe(), gemma4(), llava()};
+  static const std::vector<HfWrapper> wrappers{qwen3_vl_moe(), kimi_k25(), qwen3_5_moe(), gemma4(),
+                                               llava()};
   return wrappers;
 }
 
@@ -104,8 +107,13 @@ json unwrap_config(const json& config, const std::string& name) {
     if (config.contains(key)) text.emplace(key, config[key]);
   }
   // The head belongs to the outer model.
+  if (wrapper->has_our_tower) {
+    text.erase("logits_scaling");
+    text.erase("final_logit_softcapping");
+  }
   if (!wrapper->has_our_tower || text.value("tie_word_embeddings", json()) != true)
-    text["tie_word_embeddings"] = config.value("tie_word_embeddings", json(wrapper->ties_by_default));
+    text["tie_word_embeddings"] =
+        config.value("tie_word_embeddings", json(wrapper->ties_by_default));
   text["model_type"] = wrapper->has_our_tower ? type : wrapper->family;
   return text;
 }

@@ -21,7 +21,8 @@ struct HfWrapper {
   std::vector<Prefix> prefixes;      // a name takes the first that fits
   std::vector<std::string> towers;   // prefixes of the tensors that are not the text model's
   std::vector<HfName> tensors = {};  // tried before the family's
-  // Whether its tower is one of our encoders, and so is trained. Its text model is then of any family.
+  // Whether its tower is one of our encoders, and so is trained. Its text model is then of any
+  // family.
   bool has_our_tower = false;
 };
 

@@ -37,9 +37,11 @@ Encoder::Encoder(const MediaShape& shape, const Scope& scope)
 
 // Only a trainer gives weights room for their gradients.
 bool Encoder::learns() const {
-  return std::ranges::any_of(positions_->store->all(), [prefix = site_ + "."](const Parameter& each) {
-    return each.unit == 0 && each.requires_grad() && each.working.grad.defined() && each.name.starts_with(prefix);
-  });
+  return std::ranges::any_of(positions_->store->all(),
+                             [prefix = site_ + "."](const Parameter& each) {
+                               return each.unit == 0 && each.requires_grad() &&
+                                      each.working.grad.defined() && each.name.starts_with(prefix);
+                             });
 }
 
 Features Encoder::embedded(Tape& tape, const Pass& pass, const MediaItems& items) const {

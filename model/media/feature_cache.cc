@@ -15,18 +15,20 @@ std::array<uint64_t, 2> hash_of(const MediaItem& item) {
 }  // namespace
 
 void FeatureCache::forget(Kept& kept) {
-  for (const auto& [key, bytes] : std::exchange(kept, {})) room_ += std::ssize(bytes) + kKeptEntryBytes;
+  for (const auto& [key, bytes] : std::exchange(kept, {}))
+    room_ += std::ssize(bytes) + kKeptEntryBytes;
 }
 
-// A GEMM's rounding depends on its number of rows. So groups always have one size, and are filled up
-// with repeats.
+// A GEMM's rounding depends on its number of rows. So groups always have one size, and are filled
+// up with repeats.
 int64_t FeatureCache::group_size(const Pass& pass, const MediaShape& shape) const {
   if (pass.cache != nullptr || !(shape.is_image() || shape.model().audio().pad())) return 1;
   const int64_t enough_rows = pass.device().tiling().small_tasks ? 384 : 8192;
   return std::clamp<int64_t>(divide_up(enough_rows, shape.patches(0)), 1, most_at_once_);
 }
 
-Features FeatureCache::encode(Tape& tape, const Pass& pass, const Encoder& encoder, const MediaItems& items) {
+Features FeatureCache::encode(Tape& tape, const Pass& pass, const Encoder& encoder,
+                              const MediaItems& items) {
   const MediaShape& shape = encoder.shape();
   Kept& kept = kept_[&encoder];
   if (encoder.learns()) forget(kept);
@@ -35,7 +37,8 @@ Features FeatureCache::encode(Tape& tape, const Pass& pass, const Encoder& encod
     return encoder.forward(tape, pass, items);
   }
   std::vector<int64_t> sizes;
-  for (const MediaItem* item : items) sizes.push_back(shape.class_tokens() + shape.patches(item->sounding_frames));
+  for (const MediaItem* item : items)
+    sizes.push_back(shape.class_tokens() + shape.patches(item->sounding_frames));
   const std::vector<Range> rows = laid_out(sizes);
   const Tensor all(pass.device(), pass.store->precision(), {rows.back().end, shape.width()});
   Stream& stream = pass.device().compute();
@@ -47,16 +50,17 @@ Features FeatureCache::encode(Tape& tape, const Pass& pass, const Encoder& encod
     const Key& key = keys.emplace_back(hash_of(*items[index]));
     if (first_with.emplace(key, index).second && !kept.contains(key)) missing.push_back(index);
   }
-  reused_ += std::ssize(items) - std::ssize(missing);
   const Pass quiet{.store = pass.store, .experts = pass.experts};
   for (size_t first = 0, size = group_size(pass, shape); first < missing.size(); first += size) {
     MediaItems group;
-    for (size_t place = first; place < first + size; ++place) group.push_back(items[missing[std::min(place, missing.size() - 1)]]);
+    for (size_t place = first; place < first + size; ++place)
+      group.push_back(items[missing[std::min(place, missing.size() - 1)]]);
     Tape no_grad(false);
     const Features fresh = encoder.forward(no_grad, quiet, group);
     for (size_t place = first; place < std::min(first + size, missing.size()); ++place) {
       const Tensor own = all.slice(rows[missing[place]]);
-      stream.copy(own.raw(), fresh.values.value.slice(fresh.items[place - first]).raw(), own.bytes());
+      stream.copy(own.raw(), fresh.values.value.slice(fresh.items[place - first]).raw(),
+                  own.bytes());
     }
   }
   for (size_t index = 0; index < items.size(); ++index) {
@@ -67,7 +71,8 @@ Features FeatureCache::encode(Tape& tape, const Pass& pass, const Encoder& encod
       stream.copy(own.raw(), all.slice(rows[first]).raw(), own.bytes());
     } else if (own.bytes() + kKeptEntryBytes <= room_) {
       room_ -= own.bytes() + kKeptEntryBytes;
-      stream.download((kept[keys[index]] = std::vector<std::byte>(own.bytes())).data(), own.raw(), own.bytes());
+      stream.download((kept[keys[index]] = std::vector<std::byte>(own.bytes())).data(), own.raw(),
+                      own.bytes());
     }
   }
   pass.hooks->on_encoded(encoder.site(), all, shape.modality());

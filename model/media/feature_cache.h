@@ -6,8 +6,8 @@
 
 namespace moiety {
 
-// Keeps in the host's memory what encoders gave for items, while their weights cannot change. Nothing
-// is evicted: passes come in random order, so no item is likelier than another.
+// Keeps in the host's memory what encoders gave for items, while their weights cannot change.
+// Nothing is evicted: passes come in random order, so no item is likelier than another.
 class FeatureCache {
  public:
   // At most `most_at_once` items are encoded together.
@@ -15,8 +15,6 @@ class FeatureCache {
 
   // What `encoder.forward` gives. The bits do not depend on what has been kept.
   Features encode(Tape& tape, const Pass& pass, const Encoder& encoder, const MediaItems& items);
-
-  int64_t reused_items() const { return reused_; }
 
  private:
   using Key = std::array<uint64_t, 2>;  // a hash of the item's values
@@ -26,7 +24,6 @@ class FeatureCache {
   int64_t group_size(const Pass& pass, const MediaShape& shape) const;
 
   int64_t room_, most_at_once_;
-  int64_t reused_ = 0;
   std::map<const Encoder*, Kept> kept_;
 };
 

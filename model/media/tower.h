@@ -19,7 +19,8 @@ class Tower {
 
   // Without an encoder, the patches themselves.
   Features encode(Tape& tape, const Pass& pass, const MediaItems& items) const {
-    if (encoder_ && pass.features != nullptr) return pass.features->encode(tape, pass, *encoder_, items);
+    if (encoder_ && pass.features != nullptr)
+      return pass.features->encode(tape, pass, *encoder_, items);
     if (encoder_) return encoder_->forward(tape, pass, items);
     std::vector<int64_t> sizes;
     for (const MediaItem* item : items) sizes.push_back(shape_.patches(item->sounding_frames));

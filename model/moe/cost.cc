@@ -53,11 +53,15 @@ struct RoutedExperts {
     return work.bytes(work.tiling.small_tasks ? padded_width(width) : width);
   }
 
-  // The rows that arrived, with their gates and permutations, and their up-projection.
+  // All bytes of the rows that arrived, with their gates and permutations, and their up-projection.
+  // The smaller half of an odd micro-batch has the larger one's buffers, and its limit on rows.
   double saved() const {
-    return rows.relayed * 2 * kWord * k + rows.arrived * (row + 3 * kWord * choices_in_row) +
-           (reprojects ? 0 : rows.computed * projection) +
-           (work.keeps_expert_outputs ? k * (row + kWord * k) : 0);
+    const double tokens = work.tokens();
+    const double room = travels ? real(work.halves()) * work.half_tokens() : tokens;
+    return room *
+               (rows.relayed * 2 * kWord * k + rows.arrived * (row + 3 * kWord * choices_in_row)) +
+           (work.worst_routing ? room : tokens) * (reprojects ? 0 : rows.computed * projection) +
+           tokens * (work.keeps_expert_outputs ? k * (row + kWord * k) : 0);
   }
 
   // The buffers at both ends of the all-to-all and at a relay, at the fullest moment of either
@@ -129,7 +133,7 @@ Cost Moe::cost(const Workload& work) const {
   cost.traffic +=
       routed.k * expert.traffic +
       choices * real(spec_.expert.width) * (work.keeps_expert_outputs ? 12 + routed.k / 2 : 8);
-  cost.saved += work.if_backward(tokens * routed.saved());
+  cost.saved += work.if_backward(routed.saved());
   cost.scratch += routed.scratch();
   if (to_latent_ && from_latent_) {
     cost.flops += to_latent_->flops(tokens) + from_latent_->flops(tokens);

@@ -45,7 +45,7 @@ struct Pass {
   std::shared_ptr<const Batch> batch = {};  // null in an encoder
   const ExpertGroup* experts = nullptr;
   ForwardHooks* hooks = &ForwardHooks::none();
-  KvCache* cache = nullptr;                   // only in generation
+  KvCache* cache = nullptr;  // only in generation
   FeatureCache* features = nullptr;
   std::optional<uint64_t> dropout_seed = {};  // only in training
   bool is_half = false, is_last_half = true;

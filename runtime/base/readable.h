@@ -11,7 +11,8 @@ namespace moiety {
 // Such as 12,554.
 inline std::string with_commas(int64_t count) {
   std::string digits = std::to_string(count);
-  for (auto place = std::ssize(digits) - 3; place > (count < 0 ? 1 : 0); place -= 3) digits.insert(place, ",");
+  for (auto place = std::ssize(digits) - 3; place > (count < 0 ? 1 : 0); place -= 3)
+    digits.insert(place, ",");
   return digits;
 }
 

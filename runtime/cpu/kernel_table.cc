@@ -11,7 +11,9 @@ namespace moiety::cpu {
 
 std::vector<const KernelTable*> supported_kernel_tables() { return {&kNeonKernels}; }
 
-std::vector<Bf16Method> supported_bf16_methods(const KernelTable& /*table*/) { return {Bf16Method::kWidened}; }
+std::vector<Bf16Method> supported_bf16_methods(const KernelTable& /*table*/) {
+  return {Bf16Method::kWidened};
+}
 
 #else
 

@@ -157,10 +157,12 @@ class Multiplication {
 
   HWY_NOINLINE void pack_strip(Range rows) const {
     const hn::CappedTag<float, kPackedStep> packed;
-    const auto copy_step = [&](const Across<T>& values, int64_t first, float* to) __attribute__((always_inline)) {
-      hn::Store(values.load(first, packed), packed, to);
-      if constexpr (kLanes == 4) hn::Store(values.load(first + 4, packed), packed, to + 4);
-    };
+    const auto copy_step = [&](const Across<T>& values, int64_t first, float* to)
+                               __attribute__((always_inline)) {
+                                 hn::Store(values.load(first, packed), packed, to);
+                                 if constexpr (kLanes == 4)
+                                   hn::Store(values.load(first + 4, packed), packed, to + 4);
+                               };
     const Operand source = product_.a;
     const StoredRows<T> a{source};
     const int64_t width = product_.m;

@@ -32,7 +32,9 @@ void run_rows(const Launch& launch, Range rows, float* workspace) {
 
 template <class... Kernels>
 consteval KernelTable make_table(kernels::TypeList<Kernels...> /*list*/) {
-  return {HWY_ARCH_ARM ? "NEON" : HWY_TARGET == HWY_AVX2 ? "AVX2" : "AVX-512",
+  return {HWY_ARCH_ARM             ? "NEON"
+          : HWY_TARGET == HWY_AVX2 ? "AVX2"
+                                   : "AVX-512",
           {&run_rows<Kernels>...},
           HWY_NAMESPACE::multiply};
 }

@@ -24,7 +24,8 @@ struct ScaleRows {
   }
 };
 
-// out = in · scales, which are fp32 and one for each column. With `other`, also products = in · other.
+// out = in · scales, which are fp32 and one for each column. With `other`, also products = in ·
+// other.
 struct ScaleColumns {
   Matrix in, out;
   const float* scales;
@@ -34,7 +35,8 @@ struct ScaleColumns {
   MOIETY_SHARED void operator()(const auto& team, int64_t row) const {
     team.each(width, [&](auto at) {
       const auto values = at.load(team.row(in, row));
-      if (products.present()) at.store(products.fp32_row(row), values * at.load(team.row(other, row)));
+      if (products.present())
+        at.store(products.fp32_row(row), values * at.load(team.row(other, row)));
       at.store(team.row(out, row), values * at.load(scales));
     });
   }

@@ -126,13 +126,16 @@ Var dropout(Tape& tape, const Var& x, double rate, const Tensor& keys, uint64_t 
 Var scale_columns(Tape& tape, const Var& x, const Parameter& scales) {
   const auto apply = [&scales, x](const Tensor& in, const Tensor& products) {
     Tensor out = in.like();
-    in.device().compute().launch(in.grid(), kernels::ScaleColumns{in.matrix(), out.matrix(), fp32_values(&scales), in.width(), x.value.matrix(), products.matrix()});
+    in.device().compute().launch(
+        in.grid(), kernels::ScaleColumns{in.matrix(), out.matrix(), fp32_values(&scales),
+                                         in.width(), x.value.matrix(), products.matrix()});
     return out;
   };
   Var out(apply(x.value, {}));
   tape.record({x, scales}, {out}, [apply, &scales, dx = x.grad, dout = out.grad] {
     const Tensor dy = dout->take();
-    const Tensor products = scales.requires_grad() ? Tensor(dy.device(), DType::kF32, dy.shape()) : Tensor();
+    const Tensor products =
+        scales.requires_grad() ? Tensor(dy.device(), DType::kF32, dy.shape()) : Tensor();
     dx->add(apply(dy, products));
     if (products.defined()) add_column_sums(scales.grad(), products);
   });

@@ -73,7 +73,18 @@ def saved_vision_tower(family, folder, size=12):
     return tower(pixels[None], **options).last_hidden_state[0]
 
 
-@pytest.mark.parametrize(("family", "size"), [("vit", 12), ("clip", 12), ("vit", 20), ("clip", 8), ("siglip", 13), ("siglip", 8), ("dinov2", 20)])
+@pytest.mark.parametrize(
+    ("family", "size"),
+    [
+        ("vit", 12),
+        ("clip", 12),
+        ("vit", 20),
+        ("clip", 8),
+        ("siglip", 13),
+        ("siglip", 8),
+        ("dinov2", 20),
+    ],
+)
 def test_vision_features_match(tmp_path, family, size):
     expected = saved_vision_tower(family, tmp_path / "encoder", size)
     ours = features(Workspace(tmp_path), "encoder", "--image", "picture.ppm", "model.image.size=12")
@@ -220,7 +231,9 @@ def test_a_frozen_encoder_is_unchanged_by_training_and_outlives_its_folder(tmp_p
     space.run("train", "run.txtpb", "train.steps=4")
     assert torch.equal(features(space, "run", "--image", "picture.ppm"), published)
     assert "model.image.fusion=GATED" in space.run("export", "run", "exported")
-    assert torch.equal(features(space, "exported/image_encoder", "--image", "picture.ppm"), published)
+    assert torch.equal(
+        features(space, "exported/image_encoder", "--image", "picture.ppm"), published
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 ADVISED_PLANS = [
     line.split()
     for path in sorted(ROOT.glob("examples/*.txtpb"))
@@ -42,7 +42,11 @@ def test_known_faults_name_real_tests():
     sources = "".join(path.read_text() for path in files)
     tests = {".".join(each) for each in re.findall(r"^TEST\w*\((\w+),\s+(\w+)\)", sources, re.M)}
     tests |= set(re.findall(r"^def (test_\w+)", sources, re.M))
-    named = {each for each in quoted_in("known-faults.md") if re.match(r"[A-Z]\w+\.|test_\w", each)}
+    named = {
+        each
+        for each in quoted_in("internals/known-faults.md")
+        if re.match(r"[A-Z]\w+\.|test_\w", each)
+    }
     assert len(named) >= 37 and named - tests == set()
 
 
@@ -91,7 +95,7 @@ def test_every_setting_is_listed():
 
 def test_the_listed_hardware_is_an_h100(tmp_path):
     listed = tmp_path / "hardware.txtpb"
-    listed.write_text("".join(f"{row[0]}: {row[1]}\n" for row in table_of_settings("scaling.md")))
+    listed.write_text("".join(f"{row[0]}: {row[1]}\n" for row in table_of_settings("planning.md")))
     plan = [ROOT / "build" / "moiety", "plan", "/dev/null", "--ranks=16", "--json", "--hardware"]
     plans = [json.loads(subprocess.check_output([*plan, each])) for each in (listed, "h100")]
     assert plans[0]["layouts"] == plans[1]["layouts"]

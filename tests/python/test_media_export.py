@@ -34,7 +34,12 @@ def workspace(path, model, row=None):
 
 
 def load_whole(kind, folder):
-    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **({"experts_implementation": "eager"} if "Llava" in kind.__name__ else {}))
+    model, report = kind.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        output_loading_info=True,
+        **({"experts_implementation": "eager"} if "Llava" in kind.__name__ else {}),
+    )
     assert not any(report.values()), report
     return model
 
@@ -55,7 +60,10 @@ def llava_loss(model, pixels):
     [
         ("clip", ["model.image.connector.projector_layers=2"]),
         ("siglip", ["model.image.connector.scale=0.5", "model.tie_embeddings=true"]),
-        ("dinov2", ["model.router.bias_rate=0", "model.embedding_scale=3"]),
+        (
+            "dinov2",
+            ["model.router.bias_rate=0", "model.embedding_scale=3", "model.logit_divisor=6"],
+        ),
         ("vit", ["model.image.encoder.layers=1"]),
         ("", ["model.image.size=12"]),
     ],
@@ -64,7 +72,10 @@ def test_an_export_as_llava_has_our_loss_and_loads_back(tmp_path, family, settin
     if family:
         saved_vision_tower(family, tmp_path / "encoder")
     encoder = f'pretrained: "{"encoder" if family else ""}" final_norm: false'
-    work = workspace(tmp_path, f"{OWN} vocabulary: {VOCABULARY} image {{ fusion: EARLY encoder {{ {encoder} }} }}")
+    work = workspace(
+        tmp_path,
+        f"{OWN} vocabulary: {VOCABULARY} image {{ fusion: EARLY encoder {{ {encoder} }} }}",
+    )
     loss = work.train(*settings)[-1]["validation_loss"]
     assert "as llava" in work.run("export", "run", "llava", "--shard-gb=1e-5", ranks=2)
     model = load_whole(transformers.LlavaForConditionalGeneration, tmp_path / "llava")
@@ -72,7 +83,9 @@ def test_an_export_as_llava_has_our_loss_and_loads_back(tmp_path, family, settin
     assert work.loss("llava", "data.validation.path=rows.jsonl") == pytest.approx(loss, abs=1e-5)
 
 
-@pytest.mark.parametrize(("tower", "text"), [("clip_vision_model", "qwen3_moe"), ("siglip_vision_model", "granitemoe")])
+@pytest.mark.parametrize(
+    ("tower", "text"), [("clip_vision_model", "qwen3_moe"), ("siglip_vision_model", "granitemoe")]
+)
 def test_a_llava_from_transformers_trains_and_goes_back(tmp_path, tower, text):
     config = transformers.LlavaConfig(
         vision_config=VISION | {"model_type": tower},
@@ -96,7 +109,9 @@ def test_a_llava_from_transformers_trains_and_goes_back(tmp_path, tower, text):
 
 def test_the_processor_of_a_model_of_bytes_gives_our_log_probabilities(tmp_path):
     row = {"prompt": "É <image>?", "text": "noise"}
-    work = workspace(tmp_path, f"{OWN} image {{ fusion: EARLY size: 12 encoder {{ final_norm: false }} }}", row)
+    work = workspace(
+        tmp_path, f"{OWN} image {{ fusion: EARLY size: 12 encoder {{ final_norm: false }} }}", row
+    )
     loss = work.train()[-1]["validation_loss"]
     work.run("export", "run", "llava")
     assert work.loss("llava", "data.validation.path=rows.jsonl") == pytest.approx(loss, abs=1e-5)
@@ -104,7 +119,9 @@ def test_the_processor_of_a_model_of_bytes_gives_our_log_probabilities(tmp_path)
     text = "É <image>?noise<|endoftext|>"
     inputs = processor(images=Image.fromarray(PIXELS), text=text, return_tensors="pt")
     model = load_whole(transformers.LlavaForConditionalGeneration, tmp_path / "llava")
-    theirs = torch.nn.functional.cross_entropy(model(**inputs).logits[0, -7:-1], inputs["input_ids"][0, -6:])
+    theirs = torch.nn.functional.cross_entropy(
+        model(**inputs).logits[0, -7:-1], inputs["input_ids"][0, -6:]
+    )
     assert theirs.item() == pytest.approx(loss, abs=1e-5)
 
 
@@ -121,13 +138,20 @@ TEMPLATE = """{% for m in messages %}<|open|>{{ m.role }}<|says|>{{ m.content }}
 
 
 def test_conversations_with_images_train_as_the_exported_processor_reads_them(tmp_path):
-    work = workspace(tmp_path, 'pretrained: "model" image { fusion: EARLY size: 12 encoder { final_norm: false } }')
+    work = workspace(
+        tmp_path,
+        'pretrained: "model" image { fusion: EARLY size: 12 encoder { final_norm: false } }',
+    )
     _, tokenizer = save_model(work, TEMPLATE)
     turns = [{"from": speaker, "value": text} for speaker, text in TURNS]
-    (tmp_path / "llava.json").write_text(json.dumps([{"image": "picture.png", "conversations": turns}]))
+    (tmp_path / "llava.json").write_text(
+        json.dumps([{"image": "picture.png", "conversations": turns}])
+    )
     without = {"messages": MESSAGES[2:]}
     (tmp_path / "one.jsonl").write_text(json.dumps({"messages": MESSAGES}))
-    (tmp_path / "rows.jsonl").write_text(f"{json.dumps(without)}\n{json.dumps({'messages': MESSAGES})}\n")
+    (tmp_path / "rows.jsonl").write_text(
+        f"{json.dumps(without)}\n{json.dumps({'messages': MESSAGES})}\n"
+    )
     work.train("data.sequence_length=128", f"model.vocabulary={len(tokenizer) + 8}")
     loss = work.loss("run", "data.validation.path=one.jsonl")
     assert work.loss("run", "data.validation.path=llava.json") == loss
@@ -167,12 +191,16 @@ def test_other_models_leave_in_parts(tmp_path):
 
     tower = load_whole(transformers.AutoModel, parts / "image_encoder")
     theirs = tower(**pixels_for(parts / "image_encoder")).last_hidden_state[0]
-    torch.testing.assert_close(theirs, features(work, "run", "--image", "picture.png"), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        theirs, features(work, "run", "--image", "picture.png"), atol=1e-4, rtol=0
+    )
     load_whole(transformers.models.whisper.modeling_whisper.WhisperEncoder, parts / "audio_encoder")
 
     stored = load_file(next((tmp_path / "run/checkpoints").glob("step-*/model.safetensors")))
     remaining = load_file(parts / "remaining" / "model.safetensors")
-    wanted = [key for key in stored if any(part in key for part in ("connector", "cross_", "heads."))]
+    wanted = [
+        key for key in stored if any(part in key for part in ("connector", "cross_", "heads."))
+    ]
     assert sorted(remaining) == sorted(wanted)
     assert all(torch.equal(remaining[key], stored[key]) for key in wanted)
 
@@ -184,7 +212,11 @@ def test_reused_features_change_no_bit_and_are_forgotten_when_the_encoder_learns
         Image.fromarray(np.roll(PIXELS, index, 0)).save(tmp_path / f"{index}.png")
         rows.append({"prompt": "<image><image>", "text": "ab", "images": [f"{index}.png", "0.png"]})
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    stages = ["optimizer.groups.name=eyes", "optimizer.groups.match=image.encoder", "train.steps=12"]
+    stages = [
+        "optimizer.groups.name=eyes",
+        "optimizer.groups.match=image.encoder",
+        "train.steps=12",
+    ]
     stages += [f"train.stages.{index}.steps=4" for index in range(3)]
     stages += ["train.stages.0.frozen=eyes", "train.stages.2.frozen=eyes", "train.eval_every=1"]
 

@@ -27,7 +27,11 @@ def test_only_an_installed_tokenizer_tool_is_brought_up_to_date(tmp_path):
 def test_a_system_with_old_packages_is_told_so_before_anything_is_installed(tmp_path):
     for name in ("setup", "common.sh"):
         shutil.copy(TOOLS / name, tmp_path)
-    stubs = {"dpkg-query": "", "apt-cache": "echo '  Candidate: 3.22.1-1'", "apt-get": "echo called"}
+    stubs = {
+        "dpkg-query": "",
+        "apt-cache": "echo '  Candidate: 3.22.1-1'",
+        "apt-get": "echo called",
+    }
     for name, line in stubs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
         (tmp_path / name).chmod(0o755)

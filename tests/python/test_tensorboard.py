@@ -25,7 +25,13 @@ def logged(run):
     scalars = {}
     for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         load = np.array(line["expert_tokens"])
-        values = [line["loss"], line["tflops"], line["rank_load"], (load == 0).sum(), load[0].min() / load[0].mean()]
+        values = [
+            line["loss"],
+            line["tflops"],
+            line["rank_load"],
+            (load == 0).sum(),
+            load[0].min() / load[0].mean(),
+        ]
         for tag, value in zip(TAGS, values, strict=True):
             scalars.setdefault(tag, []).append((line["step"], np.float32(value)))
     return scalars
@@ -70,7 +76,10 @@ def test_each_step_shows_once_after_a_resume_from_an_earlier_checkpoint(tmp_path
     assert [event.step for event in events if len(event.summary.value) > 1] == [1, 2, 3, 4, 5]
     reader = readers(tmp_path)[1].Reload()
     assert reader.SummaryMetadata("settings").plugin_data.plugin_name == "text"
-    assert b"    optimizer.learning_rate=0.5\n" in reader.Tensors("settings")[-1].tensor_proto.string_val[0]
+    assert (
+        b"    optimizer.learning_rate=0.5\n"
+        in reader.Tensors("settings")[-1].tensor_proto.string_val[0]
+    )
 
 
 def test_a_loss_that_is_not_finite_is_nan(tmp_path):

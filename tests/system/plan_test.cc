@@ -125,12 +125,14 @@ TEST_F(CommandPlan, SaysWhenOnlySeveralChangesHelpOrNone) {
 
 TEST_F(CommandPlan, TakesAnotherLayoutOnlyIfThePlainOneDoesNotFitOrIsSlowAcrossHosts) {
   const Words model{"qwen", "--ranks=128", "train.global_batch=128"};
-  const nlohmann::json roomy =
-      plan({"qwen", "--ranks=8", "train.global_batch=128", "data.sequence_length=128", "--hardware=b200"})["configured"];
+  const nlohmann::json roomy = plan({"qwen", "--ranks=8", "train.global_batch=128",
+                                     "data.sequence_length=128", "--hardware=b200"})["configured"];
   EXPECT_EQ(roomy["pipeline"], 1);
   EXPECT_EQ(roomy["shard_weights"], false);
   const Words spread{"olmoe", "--ranks=128"};
-  EXPECT_GT(plan(spread + Words{"parallel.expert=128", "parallel.pipeline=1", "parallel.context=1", "parallel.shard_weights=false"})["configured"]["step_s"].get<double>(),
+  EXPECT_GT(plan(spread + Words{"parallel.expert=128", "parallel.pipeline=1", "parallel.context=1",
+                                "parallel.shard_weights=false"})["configured"]["step_s"]
+                .get<double>(),
             1.2 * plan(spread)["configured"]["step_s"].get<double>());
   const nlohmann::json tight = plan(model + Words{"data.sequence_length=65536"})["configured"];
   EXPECT_EQ(tight["fits"], true);

@@ -75,9 +75,12 @@ def recall(lab: Lab, arguments: argparse.Namespace) -> str:
         run = train(*job)
         return [lab.evaluate(run, *test)["validation_accuracy"] for test in tests]
 
-    found = iter(lab.each(accuracies, [(each, seed) for each in MODELS.values() for seed in lab.seeds]))
+    found = iter(
+        lab.each(accuracies, [(each, seed) for each in MODELS.values() for seed in lab.seeds])
+    )
     lines = [
-        [name, *map(percent, zip(*(next(found) for _ in lab.seeds), strict=True))] for name in MODELS
+        [name, *map(percent, zip(*(next(found) for _ in lab.seeds), strict=True))]
+        for name in MODELS
     ]
     return table(["Layers", f"Right at {LENGTH} tokens", f"At {4 * LENGTH}"], lines)
 

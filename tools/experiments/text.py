@@ -182,4 +182,6 @@ def on_text(experiment: Callable[[TextLab], str]) -> Callable[[Lab, argparse.Nam
     return lambda lab, arguments: experiment(TextLab(lab, arguments))
 
 
-EXPERIMENTS = {each.__name__: on_text(each) for each in (capacity, adaptive, balancing, dense, norms, length)}
+EXPERIMENTS = {
+    each.__name__: on_text(each) for each in (capacity, adaptive, balancing, dense, norms, length)
+}

@@ -35,6 +35,14 @@ def figures_of(line: dict[str, Any]) -> dict[str, float]:
     return {key: value for key, value in line.items() if any(kind in key for kind in kinds)}
 
 
+def differing(ours: dict[str, float], theirs: dict[str, float]) -> list[str]:
+    return [
+        key
+        for key, value in ours.items()
+        if abs(value - theirs[key]) > TOLERANCE * max(abs(theirs[key]), 0.01)
+    ]
+
+
 def moved_choices(line: dict[str, Any], expected: dict[str, Any]) -> float:
     layers = zip(line["expert_tokens"], expected["expert_tokens"], strict=True)
     return float(sum(abs(a - b) for pair in layers for a, b in zip(*pair, strict=True)) / 2)
@@ -45,6 +53,7 @@ class Trial:
         self.program, self.folder = program, folder
         self.chance = random.Random(seed)
         self.recipe = {"device": "CPU", "precision": precision, "parallel.threads": 1}
+        self.recipe |= {"checkpoint.every": 1, "checkpoint.keep": 0}
         self.recipe |= draw_recipe(self.chance)
         self.recipe |= draw_optimizer(self.chance, self.recipe)
         self.strict = precision == "FP32"
@@ -55,19 +64,24 @@ class Trial:
     def train(self, name: str, layout: tuple[int, Settings], steps: int = STEPS) -> Log:
         ranks, tactics = layout
         settings = self.recipe | tactics | {"output": f"runs/{name}", "train.steps": steps}
+        self.moiety(
+            ranks, "train", "/dev/null", *(f"{key}={value}" for key, value in settings.items())
+        )
+        lines = (self.folder / "runs" / name / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    def moiety(self, ranks: int, *words: str) -> str:
         launch = ["mpirun", "--oversubscribe", "--mca", "pml", "ob1", "-np", str(ranks)]
-        command = [*(launch if ranks > 1 else []), str(self.program), "train", "/dev/null"]
-        command += [f"{key}={value}" for key, value in settings.items()]
+        command = [*(launch if ranks > 1 else []), str(self.program), *words]
         self.commands.append(shlex.join(command))
         done = subprocess.run(
             command, cwd=self.folder, env=ENVIRONMENT, capture_output=True, text=True
         )
         if done.returncode != 0:
             raise Fault(f"status {done.returncode}: {done.stderr}")
-        lines = (self.folder / "runs" / name / "metrics.jsonl").read_text().splitlines()
-        return [json.loads(line) for line in lines]
+        return done.stdout
 
-    def compare(self, log: Log, expected: Log) -> None:
+    def compare(self, name: str, log: Log, expected: Log) -> None:
         for line, reference in zip(log, expected, strict=True):
             self.loss_gap = max(self.loss_gap, abs(line["loss"] - reference["loss"]))
             moved = moved_choices(line, reference)
@@ -81,9 +95,12 @@ class Trial:
             ours, theirs = figures_of(line), figures_of(reference)
             if moved or ours.keys() != theirs.keys():
                 raise Fault(f"step {line['step']} logs {line}, but on one rank {reference}")
-            for key, value in theirs.items():
-                if abs(ours[key] - value) > TOLERANCE * max(abs(value), 0.01):
-                    raise Fault(f"{key} of step {line['step']} is {ours[key]}, not {value}")
+            # Validation logs no choices, so to rule out a tie, one rank scores the very same weights.
+            if any(key.startswith("validation") for key in differing(ours, theirs)):
+                checkpoint = f"runs/{name}/checkpoints/step-{line['step']:08}"
+                theirs |= figures_of(json.loads(self.moiety(1, "eval", checkpoint)))
+            for key in differing(ours, theirs):
+                raise Fault(f"{key} of step {line['step']} is {ours[key]}, not {theirs[key]}")
 
     def last_state(self, name: str) -> list[bytes]:
         checkpoint = max((self.folder / "runs" / name).glob("checkpoints/step-*"))
@@ -97,7 +114,7 @@ class Trial:
             tactics |= draw_axes(self.chance, ranks, int(str(self.recipe["model.layers"])))
         expected = self.train("one", (1, {}))
         unbroken = self.train("unbroken", first)
-        self.compare(unbroken, expected)
+        self.compare("unbroken", unbroken, expected)
         self.train("resumed", first, steps=self.chance.randint(1, STEPS - 1))
         shutil.copytree(runs / "resumed", runs / "moved")
         resumed = self.train("resumed", first)
@@ -105,7 +122,7 @@ class Trial:
             raise Fault("the resumed run logs other figures than the unbroken one")
         if self.last_state("resumed") != self.last_state("unbroken"):
             raise Fault("the resumed run ends with other bits than the unbroken one")
-        self.compare(self.train("moved", second), expected)
+        self.compare("moved", self.train("moved", second), expected)
 
 
 def main() -> int:

@@ -8,8 +8,8 @@ function card(title, explanation, draw, controls = []) {
   const caption = html(
       'figcaption', {}, html('div', {}, html('h3', {}, title), html('p', {}, explanation)),
       html('div', {class: 'controls'}, ...controls));
-  const redraw = (width) =>
-      plot.replaceChildren(...(DATA.plot || shownRuns().length > 0 ? draw(width) : nothingToShow()));
+  const redraw = (width) => plot.replaceChildren(
+      ...(DATA.plot || shownRuns().length > 0 ? draw(width) : nothingToShow()));
   caption.addEventListener('input', () => redraw(plot.clientWidth));
   CARDS.push({plot, redraw});
   return html('figure', {class: 'panel'}, caption, plot);

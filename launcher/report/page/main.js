@@ -26,7 +26,8 @@ function addControls() {
 }
 
 function showRuns() {
-  const heading = RUNS.length > 3 ? `${RUNS.length} runs` : RUNS.map((run) => run.name).join('  ·  ');
+  const heading =
+      RUNS.length > 3 ? `${RUNS.length} runs` : RUNS.map((run) => run.name).join('  ·  ');
   document.title = heading + ' – moiety';
   document.querySelector('h1').append(heading);
   document.getElementById('summary').append(summaryTable());

@@ -17,7 +17,6 @@ namespace moiety::cuda {
 namespace hopper {
 namespace {
 
-int knobs = 8 << 8;
 constexpr int kThreads = 3 * kWarpgroup;
 
 template <Form kForm>
@@ -40,7 +39,6 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
   constexpr int kToMultiply = Traits<kForm>::kStoresItself ? 216
                               : Traits<kForm>::kSumsRows   ? 208
                                                            : 184;
-  if (problem.knobs & 16) __nanosleep((blockIdx.x / 2 % 4) * 4500);
   if (warp() < kMmaWarps) {
     cutlass::arch::warpgroup_reg_alloc<kToMultiply>();
     Multiplier<kForm>(problem, shared).run();
@@ -128,8 +126,7 @@ void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8O
       .accumulate = whole.accumulate,
       .thin = whole.n <= kBox && swiglu.pass == SwiGluEpilogue::Pass::kNone,
       .swiglu = swiglu,
-      .fp8 = fp8,
-      .knobs = knobs};
+      .fp8 = fp8};
   if (whole.a.order == nullptr)
     problem.a = map_of_rows(whole.a.matrix, kSumsRows ? whole.m : whole.k);
 

@@ -32,8 +32,8 @@ class Multiplier {
   static constexpr Major kMajorOfA = T::kSumsRows ? Major::MN : Major::K;
   static constexpr Major kMajorOfB = T::kWeightsAreTransposed ? Major::K : Major::MN;
   static constexpr int kSums = kBox * kTileN / kWarpgroup;
-// So many steps before its end, a tile has L2 fetch what it needs to store itself.
-#define kStepsAhead (problem_.knobs >> 8)
+  // So many steps before its end, a tile has L2 fetch what it needs to store itself.
+  static constexpr int kStepsAhead = 8;
 
   // 0 after the last tile.
   __device__ int steps_of_next_tile() const {

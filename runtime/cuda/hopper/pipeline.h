@@ -76,7 +76,6 @@ struct Problem {
   bool thin;  // if n fits in one box, as an adapter's rank does, the others are left out
   SwiGluEpilogue swiglu;
   Fp8Operands fp8;
-  int knobs;
 };
 
 // A place in the ring of stages.

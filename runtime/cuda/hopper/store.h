@@ -61,26 +61,12 @@ class Storer {
     Tile tile{};
     for (TileWalk walk = own_tiles(); walk.next(problem_.groups, tile);) {
       begin(tile);
-      if constexpr (T::kSumsRows) {
-        if (problem_.knobs & 6) prefetch_gradient(problem_.knobs & 4 ? 2 : 1);
-      }
 #pragma unroll 1
       for (int piece = 0; piece < T::kPieces; ++piece, phase_ ^= 1U) {
         store(piece);
         __syncwarp();
         if (lane() == 0) shared_.piece_free.arrive();
       }
-    }
-  }
-
-  __device__ void prefetch_gradient(int pieces) const {
-    if (lane() == 0) shared_.stage_full[0].test_wait(0);
-    for (int piece = 0; piece < pieces; ++piece) {
-      __nanosleep(2000);
-      const Run run = gradient_run(first_batch_ + lane() / kBatch, lane() % kBatch, piece);
-      if (run.count > 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(run.start),
-                     "r"(4 * run.count));
     }
   }
 
@@ -316,17 +302,7 @@ class Storer {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const Run run = gradient_run(batch, i, piece_);
-        if (4 * lane() < run.count && !(problem_.knobs & 1)) {
-          if (problem_.knobs & 8) {
-            asm volatile("red.global.add.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(
-                             run.start + 4 * lane()),
-                         "f"(sums[i].x), "f"(sums[i].y), "f"(sums[i].z), "f"(sums[i].w),
-                         "l"(0x12F0000000000000ULL));
-          } else if (problem_.knobs & 32) {
-            __stcs(reinterpret_cast<float4*>(run.start + 4 * lane()), sums[i]);
-          } else
-            add_in_l2(run.start + 4 * lane(), sums[i]);
-        }
+        if (4 * lane() < run.count) add_in_l2(run.start + 4 * lane(), sums[i]);
       }
     }
   }

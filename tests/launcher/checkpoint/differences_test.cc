@@ -21,10 +21,11 @@ std::set<std::string> free_on_resume() {
   };
   add("", {"output", "device", "precision", "train", "optimizer", "loss", "parallel", "checkpoint",
            "memory", "diagnostics", "profile", "gpu"});
-  add("model.", {"hf_config", "family", "pretrained", "pretrained_config", "tokenizer",
-                 "init_deviation", "upcycle_noise", "dropout", "stop_tokens", "start_token",
-                 "padding_token", "context_length", "router.bias_rate", "router.budget", "router.capacity_factor",
-                 "heads.contrastive_temperature", "cross_attention.initial_gate"});
+  add("model.",
+      {"hf_config", "family", "pretrained", "pretrained_config", "tokenizer", "init_deviation",
+       "upcycle_noise", "dropout", "stop_tokens", "start_token", "padding_token", "context_length",
+       "router.bias_rate", "router.budget", "router.capacity_factor",
+       "heads.contrastive_temperature", "cross_attention.initial_gate"});
   for (const char* encoder : {"model.image.encoder.", "model.audio.encoder."}) {
     add(encoder, {"pretrained", "dropout", "zero_last_layer"});
   }

@@ -178,14 +178,15 @@ OpCase gate_elements_case() {
 }
 
 OpCase scale_columns_case() {
-  return {"scale_columns",
-          {{kActivation, {5, 27}}, {kFp32Weight, {27}}},
-          [](OpInputs& in) { return Vars{ops::scale_columns(in.tape, in.vars[0], *in.weights[1])}; },
-          [](const ReferenceInputs& in) {
-            Row out = in.flat(0);
-            for (size_t i = 0; i < out.size(); ++i) out[i] *= in.flat(1)[i % 27];
-            return Expected{{reference::to_rows(out, 27)}};
-          }};
+  return {
+      "scale_columns",
+      {{kActivation, {5, 27}}, {kFp32Weight, {27}}},
+      [](OpInputs& in) { return Vars{ops::scale_columns(in.tape, in.vars[0], *in.weights[1])}; },
+      [](const ReferenceInputs& in) {
+        Row out = in.flat(0);
+        for (size_t i = 0; i < out.size(); ++i) out[i] *= in.flat(1)[i % 27];
+        return Expected{{reference::to_rows(out, 27)}};
+      }};
 }
 
 }  // namespace

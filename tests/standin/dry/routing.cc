@@ -158,7 +158,8 @@ void note_dry_launch(const std::string& kernel, void** arguments) {
   DryRouting& routing = dry_routing();
   if (kernel == "Route") routing.router = Launched<kernels::Route>(arguments).kernel.top_k;
   // The most that a rank can need is when no token takes an identity expert.
-  if (kernel == "KeepRealChoices") routing.router.experts = Launched<kernels::KeepRealChoices>(arguments).kernel.experts;
+  if (kernel == "KeepRealChoices")
+    routing.router.experts = Launched<kernels::KeepRealChoices>(arguments).kernel.experts;
   if (kernel == "ChooseDestinations")
     routing.replicas = Launched<kernels::ChooseDestinations>(arguments).kernel;
   if (kernel == "IndexGroups") routing.grouping.emplace(arguments);

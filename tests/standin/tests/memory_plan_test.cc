@@ -71,15 +71,6 @@ std::vector<LargeJob> large_jobs() {
   return jobs;
 }
 
-TEST(Temp, Probe) {
-  const DryCluster cluster{.ranks = 8, .rank = 0};
-  const config::Run run = laid_out_for(run_from("olmoe-1b-7b", getenv("S")), cluster);
-  const MemoryPlan plan = plan_for(run, cluster);
-  const DryFigures figures = run_dry(run, cluster);
-  const MemoryUse memory = planned_for_rank(run, cluster, plan);
-  absl::PrintF("RESULT mb %d logits %d: %.2f %.2f | %.2f %.2f\n", plan.micro_batch, plan.options.logit_rows, memory.total() / kGiB, gib(figures.even_peak), memory.peak() / kGiB, gib(figures.worst_peak));
-}
-
 using LargeExamples = testing::TestWithParam<LargeJob>;
 
 // Its lines are the table in docs/performance.md.
@@ -188,6 +179,12 @@ TEST(MemoryPlanOfDenseBlocks, CountsDeferredWeightGradients) {
       model.dense.layers=0 model.dense.width=4096 data.sequence_length=4096 train.global_batch=8
       train.micro_batch=4 memory.recompute=BLOCKS)");
   const DryCluster cluster{.ranks = 2};
+  expect_promise_kept(plan_for(run, cluster), run_dry(run, cluster));
+}
+
+TEST(MemoryPlanOfHalves, CountsTheSmallerOneAsTheLarger) {
+  const config::Run run = run_from("olmoe-1b-7b", "model.experts.width=512 train.micro_batch=3");
+  const DryCluster cluster{.ranks = 8};
   expect_promise_kept(plan_for(run, cluster), run_dry(run, cluster));
 }
 
