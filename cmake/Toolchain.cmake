@@ -18,7 +18,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 # On Arm the compiler would fuse products and sums, and a seed would give other weights than on x86.
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+# Its char would also be unsigned.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fsigned-char>")
+endif()
 
 if(MOIETY_SANITIZE)
   # This builds as quickly as -O0, since there is less code to instrument, and runs much faster.

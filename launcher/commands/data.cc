@@ -15,17 +15,28 @@ namespace {
 struct ShownRow {
   static constexpr int32_t kIgnored = -100;
 
-  ShownRow(const Batch& batch, Range rows)
-      : ids(batch.tokens.begin() + rows.begin, batch.tokens.begin() + rows.end), labels{kIgnored} {
+  ShownRow(const Batch& batch, Range rows) {
+    const auto label_after = [&](int64_t row) {
+      return row < rows.begin || batch.targets[row] == kernels::kNone ? kIgnored : batch.targets[row];
+    };
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      labels.push_back(batch.targets[row] == kernels::kNone ? kIgnored : batch.targets[row]);
+      labels.push_back(label_after(row - 1));
+      const auto item = std::ranges::find(batch.media, row, [](const MediaItem& each) { return each.rows.begin; });
+      if (item == batch.media.end()) {
+        ids.push_back(batch.tokens[row]);
+      } else {
+        ids.push_back(concat("<", name_of(item->modality), ">"));
+        row = item->rows.end - 1;
+      }
     }
     // A sample holds its last token only as a target.
-    if (labels.back() != kIgnored) ids.push_back(labels.back());
-    labels.resize(ids.size());
+    if (const int32_t last = label_after(rows.end - 1); last != kIgnored) {
+      ids.push_back(last);
+      labels.push_back(last);
+    }
   }
 
-  Tokens ids;
+  nlohmann::ordered_json ids = nlohmann::ordered_json::array();
   Tokens labels;
 };
 
@@ -50,15 +61,17 @@ std::vector<std::string> texts_of(const std::vector<Tokens>& pieces, const Train
 
 void print_marked(const std::vector<ShownRow>& rows, const TrainingInputs& inputs) {
   std::vector<Tokens> pieces;
-  std::vector<std::array<const char*, 2>> marks;  // before and after each
+  std::vector<std::array<std::string, 2>> marks;  // before and after each
   for (const ShownRow& row : rows) {
     for (size_t index = 0; index < row.ids.size(); ++index) {
       const bool is_target = row.labels[index] != ShownRow::kIgnored;
-      if (index == 0 || is_target != (row.labels[index - 1] != ShownRow::kIgnored)) {
+      const bool is_item = row.ids[index].is_string();
+      if (index == 0 || is_item || is_target != (row.labels[index - 1] != ShownRow::kIgnored)) {
         pieces.emplace_back();
         marks.push_back({index == 0 ? "\n---\n" : is_target ? "⟦" : "", is_target ? "⟧" : ""});
       }
-      pieces.back().push_back(row.ids[index]);
+      if (is_item) marks.back()[0] += row.ids[index].get<std::string>();
+      if (!is_item) pieces.back().push_back(row.ids[index]);
     }
   }
   const std::vector<std::string> texts = texts_of(pieces, inputs);

@@ -1,7 +1,9 @@
 #include "runtime/cpu/stream.h"
 
 #include <omp.h>
+#ifdef __x86_64__
 #include <pmmintrin.h>
+#endif
 
 #include <algorithm>
 #include <chrono>
@@ -75,8 +77,12 @@ void CpuStream::enqueue(std::function<void()> job) {
 void CpuStream::work() {
   omp_set_num_threads(1);  // for oneDNN, which then leaves the threading to us
   // Arithmetic on denormals is up to 100 times slower. OpenMP's threads inherit this setting.
+#ifdef __x86_64__
   _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
   _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);
+#else
+  asm volatile("msr fpcr, %0" ::"r"(uint64_t{1} << 24U));  // the same, with default rounding
+#endif
   while (true) {
     std::unique_lock lock(mutex_);
     busy_ = !jobs_.empty();

@@ -61,6 +61,9 @@ GROUPED = dict(n_group=4, topk_group=2)
 INDEXER = dict(index_topk=16, index_n_heads=3, index_head_dim=12)
 DELTA_NET = dict(
     layer_types=["linear_attention", "linear_attention", "full_attention"],
+    # A first token's output is normed from nearly nothing. With the usual epsilon, that puts
+    # transformers' own fp32 3e-4 from its fp64.
+    rms_norm_eps=1e-2,
     linear_num_key_heads=2,
     linear_num_value_heads=6,
     linear_key_head_dim=7,
@@ -219,7 +222,7 @@ def random_model(family, **settings):
             if family in ("gpt_oss", "deepseek_v2") and name.endswith("experts.down_proj"):
                 weight /= 8
             if name.endswith("linear_attn.out_proj.weight"):
-                weight /= 16  # likewise: a first token's output is normed from nearly nothing
+                weight /= 4
         for name, bias in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 bias.normal_(0, 0.1)

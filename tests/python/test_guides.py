@@ -16,7 +16,11 @@ ROOT = Path(__file__).resolve().parents[2]
 # The hub has a small model under every name, training is short, and a job has one CPU rank.
 STAND_INS = f"""
     hf() {{ cp -r "hub/$([[ $2 == *dinov2* ]] && echo encoder || echo model)" "$4"; }}
-    moiety() {{ {ROOT}/build/moiety "$@" $([[ $1 != train ]] || echo train.steps=3); }}
+    moiety() {{
+      [[ $1 != train ]] || set -- "$@" train.steps=3
+      [[ $1$2 != train*llava* ]] || set -- "$@" model.image.size=24
+      {ROOT}/build/moiety "$@"
+    }}
     srun() {{ while [[ $1 == --* ]]; do shift; done; "$@"; }}
     sbatch() {{ while [[ $1 == --* ]]; do shift; done; [[ -f $1 ]]; moiety plan "$2" "${{@:4}}"; }}
     python() {{ {sys.executable} "$@"; }}
@@ -35,7 +39,7 @@ def test_a_guide_runs(tmp_path, guide):
         return "".join(re.findall(rf"^```{language}\n(.*?)^```", guide.read_text(), re.M | re.S))
 
     (tmp_path / "hub").mkdir()
-    save_model(Workspace(tmp_path / "hub"), TEMPLATE)
+    save_model(Workspace(tmp_path / "hub"), TEMPLATE, intermediate_size=32)
     saved_vision_tower("dinov2", tmp_path / "hub" / "encoder")
     for folder in ("examples", "tools"):
         (tmp_path / folder).symlink_to(ROOT / folder)

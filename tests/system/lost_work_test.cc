@@ -162,7 +162,7 @@ TEST_F(CommandKeepsWork, AFailedLogWriteSavesFirst) {
   const Words tiny{"model.width=8", "model.layers=1", "model.experts.width=2"};
   const Outcome outcome =
       start_long_run("run", Words{"prlimit", "--fsize=40000"} + moiety_on(0), tiny).wait();
-  expect_one_error(outcome, 1, "metrics.jsonl: File too large. Step [0-9]+ is saved");
+  expect_one_error(outcome, 1, "(metrics.jsonl|tfevents.*): File too large. Step [0-9]+ is saved");
   expect_resumes("run", std::stoul(checkpoints("run").back().substr(5)), tiny);
 }
 

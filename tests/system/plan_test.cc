@@ -87,7 +87,7 @@ TEST_F(CommandPlan, KernelsAddUpToTheStepAndToTheModelsFlops) {
 
   // 32 ranks cannot share 4 layers' matrices evenly, but they do share the experts'.
   const Words muon = olmoe + Words{"optimizer.kind=MUON"};
-  const Words one_group{"--ranks=32", "parallel.expert=32"};
+  const Words one_group{"--ranks=32", "parallel.pipeline=1", "parallel.context=1", "parallel.expert=32", "parallel.shard_weights=false"};
   const json spread = plan(muon + one_group);
   EXPECT_NEAR(sum(plan(muon), "flops", "Muon") / sum(spread, "flops", "Muon"), 28, 4);
   EXPECT_GT(spread["configured"]["sent_bytes"]["between_hosts"],
@@ -129,7 +129,7 @@ TEST_F(CommandPlan, TakesAnotherLayoutOnlyIfThePlainOneDoesNotFitOrIsSlowAcrossH
                                      "data.sequence_length=128", "--hardware=b200"})["configured"];
   EXPECT_EQ(roomy["pipeline"], 1);
   EXPECT_EQ(roomy["shard_weights"], false);
-  const Words spread{"olmoe", "--ranks=128"};
+  const Words spread{MOIETY_SOURCE_DIR "/examples/olmoe-1b-7b.txtpb", "--ranks=128"};
   EXPECT_GT(plan(spread + Words{"parallel.expert=128", "parallel.pipeline=1", "parallel.context=1",
                                 "parallel.shard_weights=false"})["configured"]["step_s"]
                 .get<double>(),

@@ -162,19 +162,21 @@ TEST(HfExport, EverySettingIsWrittenOrRefusedOrKnownToChangeNoOutput) {
   const std::string plain = exported();
   std::set<std::string> ignored;
   each_disturbed(model, "", [&](const std::string& path) {
-    const bool needs_fusion = path.starts_with("image.") || path.starts_with("audio.") ||
-                              path.starts_with("cross_attention.");
-    if ((!needs_fusion || path.ends_with(".fusion")) && exported() == plain) ignored.insert(path);
+    // These are exported beside the decoder.
+    for (const char* part : {"image.", "audio.", "cross_attention.", "heads."}) {
+      if (path.starts_with(part) && path != "heads.language") return;
+    }
+    if (path.starts_with("recurrence.") && path != "recurrence.layers") return;
+    if (exported() == plain) ignored.insert(path);
   });
-  // The model has no window, dense layer, latent, indexer or limit on groups.
+  // The model has no window, dense layer, latent, indexer, identity experts or limit on groups.
   EXPECT_THAT(ignored, testing::UnorderedElementsAre(
                            "hf_config", "family", "pretrained", "pretrained_config", "tokenizer",
-                           "upcycle_noise", "dropout", "router.bias_rate", "heads.pooling",
-                           "heads.contrastive_temperature", "attention.full_layers", "dense.width",
+                           "upcycle_noise", "dropout", "router.bias_rate", "attention.indexer.learns", "attention.full_layers", "dense.width",
                            "attention.indexer.head_size", "attention.indexer.heads",
                            "attention.indexer.shared_layers", "attention.latent.query_rank",
                            "attention.latent.value_size", "router.groups", "router.group_score",
-                           "mtp.dense", "mtp.layers", "mtp.shares_norm"));
+                           "router.budget", "mtp.dense", "mtp.layers", "mtp.shares_norm"));
 }
 
 }  // namespace
