@@ -17,11 +17,13 @@ struct ShownRow {
 
   ShownRow(const Batch& batch, Range rows) {
     const auto label_after = [&](int64_t row) {
-      return row < rows.begin || batch.targets[row] == kernels::kNone ? kIgnored : batch.targets[row];
+      return row < rows.begin || batch.targets[row] == kernels::kNone ? kIgnored
+                                                                      : batch.targets[row];
     };
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       labels.push_back(label_after(row - 1));
-      const auto item = std::ranges::find(batch.media, row, [](const MediaItem& each) { return each.rows.begin; });
+      const auto item = std::ranges::find(batch.media, row,
+                                          [](const MediaItem& each) { return each.rows.begin; });
       if (item == batch.media.end()) {
         ids.push_back(batch.tokens[row]);
       } else {

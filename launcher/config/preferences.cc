@@ -14,8 +14,6 @@ void resolve_dpo(config::Run& run) {
   if (!uses_dpo(run)) return;
   config::Loss& loss = *run.mutable_loss();
   if (!loss.dpo().has_beta()) loss.mutable_dpo()->set_beta(kUsualBeta);
-  if (run.gpu().fp8())
-    refuse("loss.dpo compares with a reference in bf16, so it cannot take gpu.fp8. Turn one off");
   if (!run.model().heads().language()) refuse("loss.dpo needs model.heads.language=true");
   for (const auto& [is_set, name] :
        {std::pair(!loss.distill().teacher().empty(), "loss.distill.teacher"),

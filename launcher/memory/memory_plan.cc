@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_format.h"
 #include "launcher/memory/axes.h"
-#include "launcher/memory/fp8.h"
 #include "launcher/memory/nccl_buffers.h"
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/optim/offloaded_update.h"
@@ -253,7 +252,6 @@ class MemoryPlanner {
 
 MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Purpose purpose) {
   if (!purpose.trains()) return MemoryPlanner(run, ranks, purpose, {}).plan_memory();
-  check_fp8(run, ranks);
   const auto count = static_cast<int>(ranks.hosts.size());
   if (std::string objection = objection_to_axes(run, count); !objection.empty()) {
     MemoryPlan none = MemoryPlanner(run, ranks, purpose, {}).plan_memory();

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "launcher/config/preferences.h"
-#include "launcher/memory/fp8.h"
 #include "launcher/memory/pass_memory.h"
 #include "launcher/memory/teacher_memory.h"
 #include "model/config/media_shape.h"
@@ -266,7 +265,6 @@ MemoryUse MemoryModel::use_in_stage(const Choices& choices, const TrainableCount
                   (gradient + master) * beyond + at_start.on_device;
   use.buffers = buffers(choices);
   use.uneven_load = at_worst.on_device - at_start.on_device;
-  if (trains() && run_.gpu().fp8()) use.weights += fp8_copies(outline_.parameters, choices);
   if (axes_.shards_weights) shard_weights(use, choices, learning, at_start, at_worst);
 
   use.on_host = (kWord - stored) * always_fp32_in_slots_ * (slots - resident) +

@@ -9,7 +9,6 @@
 #include "absl/strings/match.h"
 #include "launcher/config/gpu_settings.h"
 #include "launcher/config/preferences.h"
-#include "launcher/memory/fp8.h"
 #include "launcher/memory/paths.h"
 #include "model/config/media_shape.h"
 #include "parallel/pipeline/order.h"
@@ -198,11 +197,7 @@ double PassMemory::fullest_pass(const Choices& choices, double load, bool worst_
     whole.load *= real(divide_up(choices.micro_batch, 2)) / real(choices.micro_batch);
   }
   double bytes = alone(layout.axes(), whole);
-  if (purpose_.trains()) {
-    const double rounded =
-        run_.gpu().fp8() ? fp8_scratch(outline_.parameters, model_, training, choices) : 0;
-    bytes = std::max(bytes, in_pipeline(choices, training) + rounded);
-  }
+  if (purpose_.trains()) bytes = std::max(bytes, in_pipeline(choices, training));
   if (purpose_.trains() && run_.diagnostics().every() > 0) {
     Workload probing = whole;
     probing.keeps_expert_outputs = model_.router().top_k() > 1;

@@ -2,7 +2,6 @@
 
 #include "absl/strings/str_join.h"
 #include "launcher/config/gpu_settings.h"
-#include "launcher/memory/fp8.h"
 #include "model/config/architecture.h"
 #include "model/decoder/decoder.h"
 #include "runtime/ops/attention/fused.h"
@@ -110,7 +109,6 @@ std::vector<Path> gpu_paths(const config::Run& run, DType precision, const GpuKi
     if (why.empty() && library != nullptr) why = objection_to(site, *library, micro_batch);
     add_path(paths, {site.part, why.empty() ? fused : kBlockedAttention, why});
   }
-  if (run.gpu().fp8()) paths.push_back(fp8_path(run));
   return paths;
 }
 

@@ -28,8 +28,7 @@ class DryStream final : public Stream, private IntervalListener {
   void run_kernel(const Launch& /*launch*/) override {}
   void run_gemm(const Gemm& /*product*/) override {}
   void run_group_table(const Gemm& /*whole*/, const GroupTable& /*table*/) override {}
-  void run_fused_gemm(const GroupedGemm& /*product*/, const SwiGluEpilogue& /*swiglu*/,
-                      const Fp8Operands& /*fp8*/) override {}
+  void run_fused_gemm(const GroupedGemm& /*product*/, const SwiGluEpilogue& /*swiglu*/) override {}
 
   void open(const char* /*name*/) override {}
   void close() override {}

@@ -91,7 +91,7 @@ std::string hardware_like(const Device& device, int gpu_capability) {
 double seconds_for(const DeclaredWork& work, const config::Hardware& hardware) {
   const double bf16 = hardware.bf16_tflops();
   const std::array tflops{hardware.fp32_tflops(), bf16, bf16 * hardware.grouped_share(),
-                          bf16 * hardware.attention_share(), bf16 * hardware.fp8_share()};
+                          bf16 * hardware.attention_share()};
   return real(work.launches) * hardware.launch_us() / 1e6 +
          std::hypot(work.flops / (tflops.at(static_cast<size_t>(work.arithmetic)) * 1e12),
                     work.bytes / (hardware.memory_gb_per_s() * 1e9));

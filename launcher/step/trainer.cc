@@ -18,15 +18,12 @@ Trainer::Trainer(const config::Run& run, LocalModel& model)
       optimizer_(model.group, *rule_),
       rebalancer_(run.parallel().rebalance_every(), model, optimizer_) {
   if (run.optimizer().qk_clip() > 0) clip_.emplace(run.optimizer().qk_clip(), model.store);
-  if (run.gpu().fp8()) fp8_.emplace(model.store);
 }
 
 StepReport Trainer::compute_gradients(Losses losses, const std::vector<Batch>& micro_batches,
                                       const std::function<void()>& before_each) {
   timer_.emplace(model_.communicator);
   if (clip_) clip_->begin_step();
-  std::optional<ops::Fp8Weights::InUse> in_fp8;
-  if (fp8_) in_fp8.emplace(*fp8_);
   Objective objective(std::move(losses), model_, micro_batches, groups_.norms(),
                       clip_ ? &*clip_ : nullptr);
   const int64_t count = std::ssize(micro_batches);

@@ -7,7 +7,6 @@
 #include "launcher/step/qk_clip.h"
 #include "launcher/step/rebalancer.h"
 #include "launcher/step/term_weights.h"
-#include "runtime/ops/fp8.h"
 
 namespace moiety {
 
@@ -56,7 +55,6 @@ class Trainer {
   ShardedOptimizer optimizer_;
   Rebalancer rebalancer_;
   std::optional<QkClip> clip_;
-  std::optional<ops::Fp8Weights> fp8_;
   int64_t skipped_steps_ = 0;
   std::optional<CommunicationTimer> timer_;  // of the step under way
 };

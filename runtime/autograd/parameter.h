@@ -49,9 +49,6 @@ struct Storage {
 
 class ParameterStore;
 struct Parameter;
-namespace ops {
-struct Fp8Copy;
-}
 
 // LoRA: adds scale · bᵀ · a to the rows of a matrix from `first_row` on. b is the transpose of
 // PEFT's B, so that its rows are aligned whatever the rank.
@@ -96,7 +93,6 @@ struct Parameter : ParameterSpec {
   Quantization quantization = Quantization::kNone;
   Tensor levels = {};
   std::vector<Adapter> adapters = {};
-  ops::Fp8Copy* fp8 = nullptr;  // while ops multiply by it in FP8
 
   bool quantized() const { return quantization != Quantization::kNone; }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "runtime/base/fp8.h"
 #include "runtime/base/matrix.h"
 
 namespace moiety {
@@ -53,9 +52,6 @@ struct SwiGluEpilogue {
   const int32_t* order = nullptr;  // row r has the gate gates[order[r]]
   const float* gates = nullptr;    // may be null
   Matrix dgate_parts;  // fp32: each row's gate's gradient, in parts of the columns. May be absent
-  // If present, it gets the next product's rows: forward in place of the activation, and backward
-  // beside the gradient of `projected`. Only for a product in FP8.
-  Fp8Rows fp8 = {};
 };
 
 // The parts of a GroupedGemm in device memory, as the arrays that a grouped kernel reads.

@@ -43,12 +43,6 @@ int64_t bytes_of(const ScaleRows& it, Extent all) {
 int64_t bytes_of(const Dequantize& it, Extent all) {
   return all.grid + all.rows * it.in.layout.words() * kFp32;
 }
-int64_t bytes_of(const RowsToFp8& /*kernel*/, Extent all) {
-  return all.rows * (kFp8Block * (all.value + 1) + kFp32);
-}
-int64_t bytes_of(const WeightsToFp8& it, Extent all) {
-  return all.rows * kFp8Block * kFp8Block * (all.value + count_present(it.out, it.transposed));
-}
 
 // With `starts`, only the device knows the rows. Callers take about as many for a part as parts.
 int64_t bytes_of(const SumSegments& it, Extent all) {

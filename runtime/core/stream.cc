@@ -104,18 +104,15 @@ void Executor::grouped_gemm_on_device(const GroupedGemm& product, void* table) {
   run_group_table(whole, described);
 }
 
-void Executor::fused_grouped_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
-                                  const Fp8Operands& fp8) {
+void Executor::fused_grouped_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu) {
   if (!check_grouped_gemm(product)) return;
   const bool activates = swiglu.pass != SwiGluEpilogue::Pass::kNone;
-  const char* name = activates ? "grouped GEMM with SwiGLU" : "grouped GEMM";
-  if (fp8.present()) name = activates ? "FP8 GEMM with SwiGLU" : "FP8 GEMM";
-  const Interval named = launching(name, work_of(product, swiglu, fp8.present()));
-  run_fused_gemm(product, swiglu, fp8);
+  const Interval named =
+      launching(activates ? "grouped GEMM with SwiGLU" : "grouped GEMM", work_of(product, swiglu));
+  run_fused_gemm(product, swiglu);
 }
 
-void Executor::run_fused_gemm(const GroupedGemm& /*product*/, const SwiGluEpilogue& /*swiglu*/,
-                              const Fp8Operands& /*fp8*/) {
+void Executor::run_fused_gemm(const GroupedGemm& /*product*/, const SwiGluEpilogue& /*swiglu*/) {
   require(false, "this back end has no fused grouped GEMM");
 }
 

@@ -82,10 +82,8 @@ class Executor {
   // With `starts` on the device, as one launch. See Tiling::grouped_gemm. `table` is scratch space
   // of GroupTable::kBytesPerGroup for each group.
   void grouped_gemm_on_device(const GroupedGemm& product, void* table);
-  // The same with no table, where there is Tiling::fused_gemm. Without `starts`, all rows are one
-  // group. `fp8` takes the place of the operands' values, with the weights as [n, k].
-  void fused_grouped_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu = {},
-                          const Fp8Operands& fp8 = {});
+  // The same with no table, where there is Tiling::fused_gemm.
+  void fused_grouped_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu = {});
 
   virtual void fill_bytes(void* target, uint8_t value, int64_t bytes) = 0;
 
@@ -114,8 +112,7 @@ class Executor {
   virtual void run_gemms(const std::vector<Gemm>& products);
   // `whole` gives the types and transposes. By default, the table is read at once by the host.
   virtual void run_group_table(const Gemm& whole, const GroupTable& table);
-  virtual void run_fused_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
-                              const Fp8Operands& fp8);
+  virtual void run_fused_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu);
 
   std::vector<IntervalListener*> listeners_;
   int64_t launches_ = 0;

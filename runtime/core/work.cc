@@ -39,23 +39,13 @@ DeclaredWork work_of(const GroupedGemm& product) {
   return work;
 }
 
-DeclaredWork work_of(const GroupedGemm& product, const SwiGluEpilogue& swiglu, bool in_fp8) {
+DeclaredWork work_of(const GroupedGemm& product, const SwiGluEpilogue& swiglu) {
   DeclaredWork work = work_of(product);
   // `work` has counted one write of the product's size.
   const double result = product_of(product.whole.m * product.whole.n, size_of(DType::kBF16));
   if (swiglu.pass == SwiGluEpilogue::Pass::kForward)
     work.bytes += swiglu.projected.present() ? result / 2 : -result / 2;
   if (swiglu.pass == SwiGluEpilogue::Pass::kBackward) work.bytes += 4 * result;
-  if (!in_fp8) return work;
-  const Gemm& whole = product.whole;
-  constexpr double kCodeBytes = 1 + static_cast<double>(size_of(DType::kF32)) / kFp8Block;
-  work.arithmetic = Arithmetic::kFp8;
-  work.bytes -= product_of(whole.m, whole.k) / whole.a.top_k * (2 - kCodeBytes) +
-                product_of(whole.n * whole.k, product.groups.size());
-  if (swiglu.fp8.present()) {
-    work.bytes += swiglu.pass == SwiGluEpilogue::Pass::kForward ? result / 4 * (kCodeBytes - 2)
-                                                                : result * kCodeBytes;
-  }
   return work;
 }
 

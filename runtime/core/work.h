@@ -21,7 +21,7 @@ struct KernelWork {
 };
 
 // Each has a rate of its own.
-enum class Arithmetic : uint8_t { kFp32, kBf16, kGrouped, kAttention, kFp8 };
+enum class Arithmetic : uint8_t { kFp32, kBf16, kGrouped, kAttention };
 
 struct DeclaredWork : KernelWork {
   Arithmetic arithmetic = Arithmetic::kFp32;
@@ -36,7 +36,7 @@ DeclaredWork work_in(const Launch& launch);
 DeclaredWork work_of(const Gemm& product);
 // As if every group had rows.
 DeclaredWork work_of(const GroupedGemm& product);
-DeclaredWork work_of(const GroupedGemm& product, const SwiGluEpilogue& swiglu, bool in_fp8);
+DeclaredWork work_of(const GroupedGemm& product, const SwiGluEpilogue& swiglu);
 
 // Of a copy or a fill, which count in the interval around them.
 inline DeclaredWork moving(int64_t bytes) { return {{.bytes = static_cast<double>(bytes)}}; }

@@ -12,6 +12,6 @@ namespace moiety::cuda {
 // operand with a row for each of the block's may have an `order`. `product.starts` is on the
 // device.
 void launch_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
-                        const Fp8Operands& fp8, int multiprocessors, cudaStream_t stream);
+                        int multiprocessors, cudaStream_t stream);
 
 }  // namespace moiety::cuda

@@ -140,11 +140,10 @@ void CudaStream::run_group_table(const Gemm& whole, const GroupTable& table) {
 }
 
 void CudaStream::run_fused_gemm([[maybe_unused]] const GroupedGemm& product,
-                                [[maybe_unused]] const SwiGluEpilogue& swiglu,
-                                [[maybe_unused]] const Fp8Operands& fp8) {
+                                [[maybe_unused]] const SwiGluEpilogue& swiglu) {
   require(kernels_.grouped == GroupedKernel::kHopper, "this stream has no fused grouped GEMM");
 #ifdef MOIETY_WITH_HOPPER_GEMM
-  launch_hopper_gemm(product, swiglu, fp8, multiprocessors_less(spared_in_grouped_gemm_), handle());
+  launch_hopper_gemm(product, swiglu, multiprocessors_less(spared_in_grouped_gemm_), handle());
 #endif
 }
 

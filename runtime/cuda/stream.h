@@ -58,8 +58,7 @@ class CudaStream final : public Stream, private IntervalListener {
   void run_gemm(const Gemm& product) override;
   void run_gemms(const std::vector<Gemm>& products) override;
   void run_group_table(const Gemm& whole, const GroupTable& table) override;
-  void run_fused_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
-                      const Fp8Operands& fp8) override;
+  void run_fused_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu) override;
 
   GemmKernels kernels_;
   int spared_in_cublas_ = 0, spared_in_grouped_gemm_ = 0;

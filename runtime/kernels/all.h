@@ -8,7 +8,6 @@
 #include "runtime/kernels/diversity.h"
 #include "runtime/kernels/elementwise.h"
 #include "runtime/kernels/expert_block.h"
-#include "runtime/kernels/fp8.h"
 #include "runtime/kernels/gated_norm.h"
 #include "runtime/kernels/gather.h"
 #include "runtime/kernels/gating.h"

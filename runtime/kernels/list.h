@@ -24,7 +24,7 @@ using List = TypeList<
     struct NormAndRotate, struct NormAndRotateBackward,
     struct MaskedSoftmax, struct MaskedSoftmaxBackward, struct AddSinks, struct AddSinksBackward,
     struct AddExpertBias, struct AddExpertBiasBackward, struct SumBySlot, struct ScaleAndAdd,
-    struct SumGateParts, struct Quantize, struct Dequantize, struct RowsToFp8, struct WeightsToFp8,
+    struct SumGateParts, struct Quantize, struct Dequantize,
     struct SwiGlu, struct SwiGluBackward, struct GateRows, struct GateRowsBackward,
     struct LayerNorm, struct LayerNormBackward, struct GroupNorm, struct GroupNormBackward,
     struct UnitLength, struct AddScoreBias, struct ScoreBiasBackward, struct MixRows,

@@ -9,7 +9,6 @@
 #include "runtime/kernels/sums.h"
 #include "runtime/ops/expert_matrix.h"
 #include "runtime/ops/experts.h"
-#include "runtime/ops/fp8.h"
 
 namespace moiety::ops::blockwise {
 
@@ -27,12 +26,6 @@ inline bool has_grouped_gemm(const ExpertWeights& weights) {
          grouped_gemm_obstacle(dtype, down.shape[0], down.shape[1]).empty() &&
          aligned(*weights.up) && aligned(down);
 }
-
-// The operands of each product, where it is in FP8. Those of `down` and `dx` are rounded block by
-// block.
-struct Fp8Products {
-  Fp8Operands up = {}, down = {}, dactivation = {}, dx = {};
-};
 
 // What forward and backward share.
 struct Layer {
@@ -56,7 +49,6 @@ struct Layer {
   const float* gates;
   std::optional<kernels::Activate> general;  // unless it is SwiGLU with no bias
   const float* down_biases;
-  Fp8Products fp8;
 
   Layer(const Tensor& input, const Tensor& gate_values, const ExpertRows& rows,
         const ExpertWeights& weights, bool in_backward)
@@ -156,10 +148,10 @@ struct Layer {
 
   // Runs a product that is written for the whole block and slot 0, expert by expert.
   void grouped(Executor& executor, Range block, const Gemm& whole,
-               const SwiGluEpilogue& swiglu = {}, const Fp8Operands& in_fp8 = {}) const {
+               const SwiGluEpilogue& swiglu = {}) const {
     const GroupedGemm on_device{whole, device_starts, {0, slots}, block.begin};
     if (fused) {
-      executor.fused_grouped_gemm(on_device, swiglu, in_fp8);
+      executor.fused_grouped_gemm(on_device, swiglu);
     } else if (one_launch) {
       executor.grouped_gemm_on_device(on_device, group_table);
     } else {
@@ -195,7 +187,7 @@ struct Layer {
                const SwiGluEpilogue& swiglu = {}) const {
     Gemm product = up.apply(block.size(), {}, projected);
     product.a = gathered(executor, block, x, scratch);
-    grouped(executor, block, product, swiglu, fp8.up);
+    grouped(executor, block, product, swiglu);
     if (up.adapter) products_of(up, executor, block, worker).add_output(product.a, projected);
   }
 
@@ -204,15 +196,7 @@ struct Layer {
   }
   SwiGluEpilogue epilogue(SwiGluEpilogue::Pass pass, Range block, Matrix projected, Matrix out,
                           Matrix dgate_parts = {}) const {
-    Fp8Operands next = fp8.dx;
-    // A down-projection's adapter needs the activation as it is.
-    if (pass == SwiGluEpilogue::Pass::kForward) next = down.adapter ? Fp8Operands{} : fp8.down;
-    return {pass, projected, out, order + block.begin, gates, dgate_parts, next.rows};
-  }
-
-  // Rounds the rows of a product in FP8, where no epilogue has.
-  void round(Executor& executor, Range block, Matrix rows, const Fp8Operands& next) const {
-    if (next.present()) round_rows(executor, described(block), block.size(), rows, next.rows);
+    return {pass, projected, out, order + block.begin, gates, dgate_parts};
   }
 
   kernels::Activate on_block(kernels::Activate kernel, Range block, Matrix projected,

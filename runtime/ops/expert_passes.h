@@ -44,7 +44,6 @@ struct ForwardBlock {
       const Matrix kept = projections.lasting ? projected : Matrix{};
       layer.project(executor, block, worker, scratch, projected,
                     layer.epilogue(SwiGluEpilogue::Pass::kForward, block, kept, activation));
-      if (layer.down.adapter) layer.round(executor, block, activation, layer.fp8.down);
       return;
     }
     layer.project(executor, block, worker, scratch, projected);
@@ -54,15 +53,13 @@ struct ForwardBlock {
     } else {
       executor.launch(grid, layer.swiglu(block, projected, activation));
     }
-    layer.round(executor, block, activation, layer.fp8.down);
   }
 
   void operator()(const Layer& layer, Executor& executor, Range block, int worker) const {
     activate(layer, executor, block, worker);
     const Matrix activation = activations.of(block, worker);
     const Matrix out = outputs.from(block.begin);
-    layer.grouped(executor, block, layer.down.apply(block.size(), activation, out), {},
-                  layer.fp8.down);
+    layer.grouped(executor, block, layer.down.apply(block.size(), activation, out));
     if (layer.down.adapter)
       layer.products_of(layer.down, executor, block, worker).add_output(plain(activation), out);
     if (layer.down_biases == nullptr) return;
@@ -116,24 +113,19 @@ struct BackwardBlock {
                     const Operand& dy, Matrix projected, Matrix activation) const {
     Gemm dactivation = layer.down.input_gradient(block.size(), {}, activation);
     dactivation.a = dy;
-    Fp8Operands fp8 = layer.fp8.dactivation;
-    if (fp8.present() && layer.gates == nullptr)
-      fp8.rows = fp8.rows.after(block.begin * layer.width());
     if (layer.fuses_swiglu(layer.down)) {
       layer.grouped(executor, block, dactivation,
                     layer.epilogue(SwiGluEpilogue::Pass::kBackward, block, projected, activation,
-                                   dgate_parts),
-                    fp8);
+                                   dgate_parts));
       if (dgates == nullptr) return;
       executor.launch({block.size()}, kernels::SumGateParts{layer.described(block), dgate_parts,
                                                             dgate_parts.stride, dgates});
       return;
     }
-    layer.grouped(executor, block, dactivation, {}, fp8);
+    layer.grouped(executor, block, dactivation);
     const auto adapter = [&] { return layer.products_of(layer.down, executor, block, worker); };
     if (layer.down.adapter) adapter().add_input_gradient(dy, activation);
     through_activation(layer, executor, block, worker, projected, activation);
-    layer.round(executor, block, projected, layer.fp8.dx);
     if (layer.down.adapter) adapter().add_weight_gradients(plain(activation), dy);
   }
 
@@ -159,8 +151,7 @@ struct BackwardBlock {
       through_down(layer, executor, block, worker, dy, projected, activation);
       through_down_bias(layer, executor, block);
       layer.grouped(executor, block,
-                    layer.up.input_gradient(rows, projected, dinputs.from(block.begin)), {},
-                    layer.fp8.dx);
+                    layer.up.input_gradient(rows, projected, dinputs.from(block.begin)));
     }
     if (ddown.present()) {
       Gemm product = layer.down.add_weight_gradient(rows, {}, activation, ddown);

@@ -18,13 +18,6 @@ using blockwise::BlockRows;
 using blockwise::ForwardBlock;
 using blockwise::Layer;
 
-Fp8Operands operands_by_block(Fp8Room& room, const Layer& layer, const Parameter& weight,
-                              bool transposed) {
-  if (weight.fp8 == nullptr || layer.block_rows == 0) return {};
-  return {room.empty(layer.block_rows * weight.shape[transposed ? 0 : 1]),
-          room.weights(weight, transposed)};
-}
-
 // What backward needs.
 struct SavedExperts {
   Var x, gates;
@@ -43,7 +36,8 @@ struct SavedExperts {
     const auto run = [saved = *this, projections, activations, dy](
                          const char* name, const Tensor& dinputs, const Tensor& dgates,
                          bool for_weights) {
-      Layer all(saved.x.value, saved.gates.value, saved.rows, saved.weights, dinputs.defined());
+      const Layer all(saved.x.value, saved.gates.value, saved.rows, saved.weights,
+                      dinputs.defined());
       const BlockRows wide(dy, all, all.gathered_width(), false);
       const ExpertWeights& own = saved.weights;
       const auto gradient_of = [](const Parameter* weight, bool now) {
@@ -51,14 +45,6 @@ struct SavedExperts {
         return Matrix{weight->grad().raw(), weight->shape.back()};
       };
       const bool first_half = dinputs.defined();
-      Fp8Room room(dy.device());
-      if (first_half) {
-        const kernels::ExpertBlock used =
-            all.gates == nullptr ? all.described({}) : kernels::ExpertBlock{};
-        all.fp8.dactivation = room.operands(dy, *own.down, true, used);
-        all.fp8.dx = operands_by_block(room, all, *own.up, true);
-        if (own.recomputed) all.fp8.up = room.operands(saved.x.value, *own.up);
-      }
       const bool learns_curve = own.activation.beta != nullptr || own.activation.logits != nullptr;
       const Scratch parts(dy.device(), DType::kF32, first_half && learns_curve ? all.block_rows : 0,
                           1 + kernels::kActivations);
@@ -108,7 +94,7 @@ struct SavedExperts {
 
 Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& rows,
                 const ExpertWeights& weights) {
-  Layer layer(x.value, gates.value, rows, weights, false);
+  const Layer layer(x.value, gates.value, rows, weights, false);
   Tape::Nodes operands{x, gates};
   for (const Parameter* weight : {weights.up, weights.down}) add_nodes_of(*weight, operands);
   operands.insert(operands.end(), {weights.up_bias, weights.down_bias, weights.activation.beta,
@@ -119,9 +105,6 @@ Var run_experts(Tape& tape, const Var& x, const Var& gates, const ExpertRows& ro
   {
     const BlockRows inputs(x.value, layer, layer.gathered_width(), false);
     const BlockRows activations(x.value, layer, layer.inner_width(), false);
-    Fp8Room room(x.value.device());
-    layer.fp8 = {.up = room.operands(x.value, *weights.up),
-                 .down = operands_by_block(room, layer, *weights.down, false)};
     layer.each_block(
         x.value.device(), "experts",
         ForwardBlock{inputs.view(), projections.view(), activations.view(), outputs.matrix()});

@@ -4,7 +4,6 @@
 #include "runtime/math/arithmetic.h"
 #include "runtime/ops/adapter.h"
 #include "runtime/ops/elementwise.h"
-#include "runtime/ops/fp8.h"
 
 namespace moiety::ops {
 namespace {
@@ -29,24 +28,15 @@ void check_inputs(const Var& x, const Parameter& weight) {
           weight.shape[1], " columns, not ", x.value.width());
 }
 
-void multiply(Stream& stream, const Gemm& product, const Fp8Operands& fp8) {
-  if (fp8.present()) {
-    stream.fused_grouped_gemm({product, nullptr, {0, 1}}, {}, fp8);
-  } else {
-    stream.gemm(product);
-  }
-}
-
 // Writes these of the outputs to the same columns of `y`. `values` is the weight, expanded.
 void write_outputs(const Tensor& x, const Parameter& weight, const Tensor& values,
-                   const Parameter* bias, Range outputs, const Tensor& y, Fp8Operands fp8) {
+                   const Parameter* bias, Range outputs, const Tensor& y) {
   if (outputs.size() == 0) return;
   Stream& stream = x.device().compute();
   const Matrix own = y.matrix().from(0, outputs.begin);
   const LinearMap map{values.matrix().from(outputs.begin), outputs.size(), x.width(),
                       weight.kind.c_str()};
-  if (fp8.present()) fp8.weights = fp8.weights.after(outputs.begin * x.width(), true);
-  multiply(stream, map.apply(x.rows(), x.matrix(), own), fp8);
+  stream.gemm(map.apply(x.rows(), x.matrix(), own));
   for (const Adapter& adapter : weight.adapters) {
     AdapterMap part(adapter, false);
     const int64_t first = larger(outputs.begin, adapter.first_row);
@@ -102,10 +92,8 @@ Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* b
           "linear: the tensor for diverted columns does not fit");
   {
     const Tensor values = expanded_value(weight);
-    Fp8Room room(x.value.device());
-    const Fp8Operands fp8 = room.operands(x.value, weight);
-    write_outputs(x.value, weight, values, bias, {0, split}, out.value, fp8);
-    write_outputs(x.value, weight, values, bias, {split, weight.shape[0]}, diverted.to, fp8);
+    write_outputs(x.value, weight, values, bias, {0, split}, out.value);
+    write_outputs(x.value, weight, values, bias, {split, weight.shape[0]}, diverted.to);
   }
 
   Tape::Nodes operands;
@@ -120,9 +108,7 @@ Var linear(Tape& tape, const Var& x, const Parameter& weight, const Parameter* b
                   const Tensor values = expanded_value(weight);
                   const LinearMap map{values.matrix(), weight.shape[0], weight.shape[1],
                                       weight.kind.c_str()};
-                  Fp8Room room(dy.device());
-                  multiply(stream, map.input_gradient(dy.rows(), dy.matrix(), dx.matrix()),
-                           room.operands(dy, weight, true));
+                  stream.gemm(map.input_gradient(dy.rows(), dy.matrix(), dx.matrix()));
                 }
                 each_adapter(weight, dy, [&](const AdapterProducts& products, Matrix own) {
                   products.add_input_gradient(plain(own), dx.matrix());

@@ -157,14 +157,18 @@ def test_conversations_with_images_train_as_the_exported_processor_reads_them(tm
     assert work.loss("run", "data.validation.path=llava.json") == loss
 
     shown = work.run("data", "run.txtpb", "data.train.path=one.jsonl")
-    assert "<|says|><image>\nWhat is it?<|close|><|open|>assistant<|says|>⟦Noise.<|close|>⟧" in shown
+    assert (
+        "<|says|><image>\nWhat is it?<|close|><|open|>assistant<|says|>⟦Noise.<|close|>⟧" in shown
+    )
 
     work.run("export", "run", "llava")
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "llava")
 
     def encoded(turns, **options):
         text = processor.apply_chat_template(MESSAGES[:turns], **options)
-        return processor(images=Image.fromarray(PIXELS), text=text, add_special_tokens=False, return_tensors="pt")
+        return processor(
+            images=Image.fromarray(PIXELS), text=text, add_special_tokens=False, return_tensors="pt"
+        )
 
     whole = encoded(4)
     ids = whole["input_ids"][0]

@@ -87,7 +87,8 @@ TEST_F(CommandPlan, KernelsAddUpToTheStepAndToTheModelsFlops) {
 
   // 32 ranks cannot share 4 layers' matrices evenly, but they do share the experts'.
   const Words muon = olmoe + Words{"optimizer.kind=MUON"};
-  const Words one_group{"--ranks=32", "parallel.pipeline=1", "parallel.context=1", "parallel.expert=32", "parallel.shard_weights=false"};
+  const Words one_group{"--ranks=32", "parallel.pipeline=1", "parallel.context=1",
+                        "parallel.expert=32", "parallel.shard_weights=false"};
   const json spread = plan(muon + one_group);
   EXPECT_NEAR(sum(plan(muon), "flops", "Muon") / sum(spread, "flops", "Muon"), 28, 4);
   EXPECT_GT(spread["configured"]["sent_bytes"]["between_hosts"],

@@ -144,8 +144,9 @@ TEST_F(CommandFailure, AFullDiskEndsTheJobAndLeavesEarlierCheckpointsWhole) {
   }
   const Words command{"train", "run.txtpb", "output=disk/run", "checkpoint.every=2"};
   // The save goes on in the background, so the log may be the first to find the disk full.
-  expect_one_error(Process(mount + moiety_on(2) + command, folder).wait(), 1,
-                   "(saving step 6 failed: cannot write .*|metrics.jsonl): No space left on device");
+  expect_one_error(
+      Process(mount + moiety_on(2) + command, folder).wait(), 1,
+      "(saving step 6 failed: cannot write .*|metrics.jsonl): No space left on device");
   EXPECT_THAT(checkpoints("run"), ElementsAre("step-00000002", "step-00000004"));
   train("run", {}, 2);
   train("unbroken", {}, 2);

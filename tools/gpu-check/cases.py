@@ -10,7 +10,6 @@ from correctness import (
     against_cpu_with_teacher,
     against_one_rank,
     doctor,
-    in_fp8,
     large_tests,
     repeats_exactly,
     sanitized_tests,
@@ -111,7 +110,7 @@ OPS = [
         "memcheck, fast paths",
         sanitized_tests,
         "memcheck",
-        "KnownAnswers.*_@:FastPaths.*_@:Grouped*_@:Fp8*_@",
+        "KnownAnswers.*_@:FastPaths.*_@:Grouped*_@",
     ),
     # cuBLASLt's bf16 kernels for Hopper fault under racecheck, so bf16 has only ops without a GEMM.
     Case(
@@ -166,8 +165,6 @@ TRAINING = [
         quick=False,
     ),
     Case("Muon, QK-clip", against_cpu, "BF16", MUON),
-    Case("FP8", in_fp8),
-    Case("FP8, LoRA, biases", in_fp8, 1, "", f"{LORA} {GPT_OSS}", quick=False),
     Case("DPO", against_cpu, "FP32", DPO),
     Case("distillation", against_cpu_with_teacher, "BF16"),
     Case("partial RoPE, learned curves", against_cpu, "BF16", PARTIAL, quick=False),
@@ -211,8 +208,6 @@ RANKS = [
         f"{STAGES} parallel.context=2 {SHARDED}",
         quick=False,
     ),
-    Case("2 ranks, FP8", in_fp8, 2, MOVING),
-    Case("3 ranks, FP8, sharded", in_fp8, 3, f"parallel.expert=2 {SHARDED}", quick=False),
     Case("2 ranks, media", against_one_rank, 2, "FP32", "", CONTRASTIVE),
 ]
 
@@ -224,8 +219,6 @@ SPEED = [
     Case("gpu-olmoe, transformers", speed.peer_training, "gpu-olmoe"),
     Case("gpu-qwen3, transformers", speed.peer_training, "gpu-qwen3", quick=False),
     Case("layer, PyTorch", speed.peer_layer),
-    Case("gpu-olmoe, FP8", speed.training_in_fp8, "gpu-olmoe"),
-    Case("gpu-qwen3, FP8", speed.training_in_fp8, "gpu-qwen3", quick=False),
     Case("gpu-olmoe, Ampere's grouped GEMM", speed.training, "gpu-olmoe", AMPERE),
     Case("gpu-olmoe, unrepeatable", speed.training, "gpu-olmoe", "gpu.attention=FASTEST"),
     Case("gpu-qwen3, no grouped GEMM", speed.training, "gpu-qwen3", LOOP, quick=False),

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from cuda_libraries import toolkits
 from inputs import write_inputs
-from node import HOME, Attempt, Failed, Skipped, skipped_off_hopper
+from node import HOME, Attempt, Failed, Skipped
 
 Metrics = list[dict[str, float]]
 
@@ -33,10 +33,7 @@ parallel { threads: 1 timeout_s: 60 }
 TOLERANCES = {
     "FP32": {"loss": (1e-5, 2e-4), "grad_norm": (1e-4, 5e-3)},
     "BF16": {"loss": (5e-4, 1e-2), "grad_norm": (1e-2, 5e-2)},
-    # Its operands have 4 significant bits, where bf16's have 8.
-    "FP8": {"loss": (4e-3, 2e-2), "grad_norm": (5e-2, 1e-1)},
 }
-FP8_SIZES = "model.width=256 model.attention.head_size=128 model.experts.width=128"
 
 
 def doctor(attempt: Attempt) -> str:
@@ -147,17 +144,6 @@ def against_cpu_with_teacher(attempt: Attempt, precision: str) -> str:
     return against_cpu(
         attempt, precision, "loss.distill.teacher=teacher loss.distill.temperature=2"
     )
-
-
-def in_fp8(attempt: Attempt, ranks: int = 1, layout: str = "", settings: str = "") -> str:
-    """One rank is compared with the CPU in fp32, and several with one."""
-    common = [*FP8_SIZES.split(), "optimizer.learning_rate=3e-4", *settings.split()]
-    own = ["precision=BF16", "gpu.fp8=true", *common]
-    with skipped_off_hopper():
-        actual = train(attempt, [*own, *layout.split()], ranks)
-    if ranks > 1:
-        return compare(attempt, actual, baseline(attempt, *own), "BF16")
-    return compare(attempt, actual, baseline(attempt, "device=CPU", *common), "FP8")
 
 
 def repeats_exactly(attempt: Attempt, precision: str, ranks: int = 1, changes: str = "") -> str:

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,16 +32,6 @@ class Failed(Exception):
 
 class Skipped(Exception):
     """The node lacks something that the case needs. It is shown, and is not a failure."""
-
-
-@contextlib.contextmanager
-def skipped_off_hopper() -> Iterator[None]:
-    try:
-        yield
-    except Failed as failure:
-        if "gpu.fp8 needs a GPU" in str(failure):
-            raise Skipped("FP8 needs a Hopper GPU") from failure
-        raise
 
 
 def count_gpus() -> int:

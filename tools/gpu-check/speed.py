@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from node import Attempt, Skipped, skipped_off_hopper
+from node import Attempt, Skipped
 from peers import BENCH, run_peer
 
 TARGET_TFLOPS = 550  # on an H100
@@ -119,12 +119,6 @@ def training(attempt: Attempt, name: str, settings: str = "") -> str:
         met = step["flops_per_rank"] >= TARGET_TFLOPS * 1e12
         found += f" (target {TARGET_TFLOPS} {'met' if met else 'MISSED'})"
     return f"{found}, {describe_counts(step)}\n{against_plan(step)}"
-
-
-def training_in_fp8(attempt: Attempt, name: str) -> str:
-    with skipped_off_hopper():
-        found = training(attempt, name, "gpu.fp8=true")
-    return f"{found}\n{against_plan(attempt.figures)}"
 
 
 def feature(attempt: Attempt, it: Feature) -> str:

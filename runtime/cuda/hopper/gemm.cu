@@ -10,7 +10,6 @@
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/hopper/load.h"
 #include "runtime/cuda/hopper/multiply.h"
-#include "runtime/cuda/hopper/scales.h"
 #include "runtime/cuda/hopper/store.h"
 
 namespace moiety::cuda {
@@ -26,8 +25,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
   auto& shared = *reinterpret_cast<Shared<kForm>*>(memory);
   if (threadIdx.x == 0) {
     const int gatherers = problem.gather.order == nullptr ? 0 : 32 * kLoadWarps;
-    const int scalers = kForm == Form::kFp8 ? kStoreWarps : 0;
-    for (auto& barrier : shared.stage_full) barrier.init(1 + gatherers + scalers);
+    for (auto& barrier : shared.stage_full) barrier.init(1 + gatherers);
     for (auto& barrier : shared.stage_free) barrier.init(kClusterSize * kMmaWarps);
     shared.piece_full.init(kMmaWarps);
     shared.piece_free.init(kStoreWarps);
@@ -36,19 +34,15 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
   cute::cluster_sync();
 
   // A thread of each warpgroup has 168 registers at first.
-  constexpr int kToMultiply = Traits<kForm>::kStoresItself ? 216
-                              : Traits<kForm>::kSumsRows   ? 208
-                                                           : 184;
+  constexpr int kToMultiply = Traits<kForm>::kSumsRows ? 208 : 184;
   if (warp() < kMmaWarps) {
     cutlass::arch::warpgroup_reg_alloc<kToMultiply>();
-    Multiplier<kForm>(problem, shared).run();
+    Multiplier<kForm>(shared).run(problem.thin);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<3 * 168 - 2 * kToMultiply>();
     if (warp() < kMmaWarps + kLoadWarps) {
       Loader<kForm>(problem, shared).run();
-    } else if constexpr (kForm == Form::kFp8) {
-      ScaleLoader(problem, shared).run();
-    } else if constexpr (!Traits<kForm>::kStoresItself) {
+    } else {
       Storer<kForm>(problem, shared).run();
     }
   }
@@ -94,19 +88,14 @@ CUtensorMap map_of_weights(const Gemm& whole, int64_t groups) {
 }
 
 template <Form kForm>
-void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8Operands& fp8,
-            int multiprocessors, cudaStream_t stream) {
+void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, int multiprocessors,
+            cudaStream_t stream) {
   constexpr bool kSumsRows = Traits<kForm>::kSumsRows;
   Gemm whole = product.whole;
   if (kForm == Form::kTransposedGradient) {
     std::swap(whole.a, whole.b);
     std::swap(whole.a.transposed, whole.b.transposed);
     std::swap(whole.m, whole.n);
-  }
-  if (kForm == Form::kFp8) {
-    whole.k /= 2;
-    whole.a.matrix = {fp8.rows.codes, whole.k, DType::kBF16};
-    whole.b = transposed({fp8.weights.codes, whole.k, DType::kBF16});
   }
   require(whole.b.order == nullptr && product.groups.begin == 0,
           "grouped gemm: only one operand can be gathered, and all groups are taken");
@@ -124,9 +113,8 @@ void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8O
       .k = kSumsRows ? 0 : static_cast<int>(whole.k),
       .c = whole.c.matrix,
       .accumulate = whole.accumulate,
-      .thin = whole.n <= kBox && swiglu.pass == SwiGluEpilogue::Pass::kNone,
-      .swiglu = swiglu,
-      .fp8 = fp8};
+      .thin = whole.n <= kBox && swiglu.pass != SwiGluEpilogue::Pass::kForward,
+      .swiglu = swiglu};
   if (whole.a.order == nullptr)
     problem.a = map_of_rows(whole.a.matrix, kSumsRows ? whole.m : whole.k);
 
@@ -143,15 +131,13 @@ void launch(const GroupedGemm& product, const SwiGluEpilogue& swiglu, const Fp8O
 }  // namespace hopper
 
 void launch_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu,
-                        const Fp8Operands& fp8, int multiprocessors, cudaStream_t stream) {
+                        int multiprocessors, cudaStream_t stream) {
   using hopper::Form;
   using hopper::launch;
   const Gemm& whole = product.whole;
   if (!whole.a.transposed) {
-    auto run = whole.b.transposed ? launch<Form::kForward> : launch<Form::kInputGradient>;
-    if (swiglu.pass == SwiGluEpilogue::Pass::kBackward) run = launch<Form::kThroughSwiGlu>;
-    if (fp8.present()) run = launch<Form::kFp8>;
-    run(product, swiglu, fp8, multiprocessors, stream);
+    const auto run = whole.b.transposed ? launch<Form::kForward> : launch<Form::kInputGradient>;
+    run(product, swiglu, multiprocessors, stream);
     return;
   }
   require(whole.accumulate && !whole.b.transposed && whole.c.matrix.dtype == DType::kF32,
@@ -159,7 +145,7 @@ void launch_hopper_gemm(const GroupedGemm& product, const SwiGluEpilogue& swiglu
   const bool swaps =
       whole.a.order == nullptr && (whole.b.order != nullptr || whole.m <= hopper::kBox);
   const auto run = swaps ? launch<Form::kTransposedGradient> : launch<Form::kWeightGradient>;
-  run(product, swiglu, fp8, multiprocessors, stream);
+  run(product, swiglu, multiprocessors, stream);
 }
 
 }  // namespace moiety::cuda

@@ -28,14 +28,14 @@ class Loader {
     if (!gathers() && warp_ > 0) return;
     Tile tile{};
     for (TileWalk walk = own_tiles(); walk.next(problem_.groups, tile);) {
-      const int steps = steps_of(problem_, tile);
+      const int steps = ((kSumsRows ? tile.rows : problem_.k) + kTileK - 1) / kTileK;
       if (gathers()) look_up(tile, 0);
       for (int step = 0; step < steps; ++step, at_.advance()) {
         if (gathers() && (kSumsRows || step == 0)) share_sources();
         if (gathers() && kSumsRows) look_up(tile, step + 1);
         shared_.stage_free[at_.slot].wait(at_.phase ^ 1U);
         if (leads()) {
-          if (step == 0) shared_.work[at_.slot] = {steps, tile};
+          shared_.work[at_.slot] = {steps, tile.height};
           load_boxes(tile, step);
         }
         __syncwarp();
@@ -44,7 +44,7 @@ class Loader {
     }
     shared_.stage_free[at_.slot].wait(at_.phase ^ 1U);
     if (leads()) {
-      shared_.work[at_.slot].steps = 0;
+      shared_.work[at_.slot] = {0, 0};
       shared_.stage_full[at_.slot].arrive();
     }
     if (gathers()) shared_.stage_full[at_.slot].arrive();
@@ -74,7 +74,7 @@ class Loader {
     const int k = step * kTileK;
     const int n = tile.n * kTileN + box * kBox;
     if (kSumsRows) return rows_corner(tile, n, k);
-    if (!Traits<kForm>::kWeightsAreTransposed) return {n, k, tile.group};
+    if (kForm == Form::kInputGradient) return {n, k, tile.group};
     if (problem_.swiglu.pass != SwiGluEpilogue::Pass::kForward) return {k, n, tile.group};
     // The tile's left half is gate inputs, and its right half their values.
     return {k, box / 2 * problem_.n + tile.n * (kTileN / 2) + box % 2 * kBox, tile.group};

@@ -5,7 +5,8 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
-#include "runtime/cuda/hopper/store.h"
+#include "runtime/cuda/hopper/pipeline.h"
+#include "runtime/cuda/lane_team.h"
 
 namespace moiety::cuda::hopper {
 
@@ -14,68 +15,16 @@ namespace moiety::cuda::hopper {
 template <Form kForm>
 class Multiplier {
  public:
-  __device__ Multiplier(const Problem& problem, Shared<kForm>& shared)
-      : problem_(problem), shared_(shared), storer_(problem, shared), warp_(warp()) {}
+  __device__ explicit Multiplier(Shared<kForm>& shared) : shared_(shared), warp_(warp()) {}
 
-  __device__ void run() {
-    if constexpr (T::kStoresItself) {
-      multiply_and_store();
-    } else {
-      multiply_and_pass_on();
-    }
-  }
-
- private:
-  using T = Traits<kForm>;
-  using Major = cute::SM90::GMMA::Major;
-  using Piece = uint32_t[kPieceWords];
-  static constexpr Major kMajorOfA = T::kSumsRows ? Major::MN : Major::K;
-  static constexpr Major kMajorOfB = T::kWeightsAreTransposed ? Major::K : Major::MN;
-  static constexpr int kSums = kBox * kTileN / kWarpgroup;
-  // So many steps before its end, a tile has L2 fetch what it needs to store itself.
-  static constexpr int kStepsAhead = 8;
-
-  // 0 after the last tile.
-  __device__ int steps_of_next_tile() const {
-    shared_.stage_full[stage_.slot].wait(stage_.phase);
-    return uniform(shared_.work[stage_.slot].steps);
-  }
-  __device__ bool has_rows() const {
-    return uniform(shared_.work[stage_.slot].tile.height) > warp_ / 4 * kBox;
-  }
-
-  __device__ void multiply_and_store() {
-    while (const int steps = steps_of_next_tile()) {
-      if (!has_rows()) {
+  __device__ void run(bool thin) {
+    while (true) {
+      shared_.stage_full[stage_.slot].wait(stage_.phase);
+      const int steps = uniform(shared_.work[stage_.slot].steps);
+      if (steps == 0) break;
+      if (uniform(shared_.work[stage_.slot].height) <= warp_ / 4 * kBox) {
         keep_step(steps);
-        continue;
-      }
-      storer_.begin(shared_.work[stage_.slot].tile);
-      if constexpr (kForm == Form::kFp8) {
-        multiply_in_fp8(steps);
-      } else {
-        multiply<kTileN>(steps);
-      }
-      Piece words;
-      take(0, words);
-      take(1, held_[0]);
-#pragma unroll 1
-      for (int piece = 0; piece < T::kPieces; ++piece) {
-        write(words, shared_.piece);
-        __syncwarp();
-        storer_.store(piece);
-        __syncwarp();
-#pragma unroll
-        for (int word = 0; word < kPieceWords; ++word) words[word] = held_[0][word];
-      }
-    }
-  }
-
-  __device__ void multiply_and_pass_on() {
-    while (const int steps = steps_of_next_tile()) {
-      if (!has_rows()) {
-        keep_step(steps);
-      } else if (problem_.thin) {
+      } else if (thin) {
         multiply<kBox>(steps);
       } else {
         multiply<kTileN>(steps);
@@ -93,6 +42,14 @@ class Multiplier {
     }
     pass_on_all_held();
   }
+
+ private:
+  using T = Traits<kForm>;
+  using Major = cute::SM90::GMMA::Major;
+  using Piece = uint32_t[kPieceWords];
+  static constexpr Major kMajorOfA = T::kSumsRows ? Major::MN : Major::K;
+  static constexpr Major kMajorOfB = kForm == Form::kForward ? Major::K : Major::MN;
+  static constexpr int kSums = kBox * kTileN / kWarpgroup;
 
   // Describes the 16 values of k from 16 · `slice`, in boxes that follow each other.
   static __device__ uint64_t describe(const void* boxes, Major major, int slice) {
@@ -123,10 +80,6 @@ class Multiplier {
   template <int kColumns>
   __device__ void multiply(int steps) {
     int previous = 0;
-    if constexpr (T::kStoresItself) {  // or they would keep their registers during the store
-#pragma unroll
-      for (float& sum : sums_) sum = 0;
-    }
     pin_sums();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stage_.advance()) {
@@ -139,63 +92,11 @@ class Multiplier {
       cute::warpgroup_wait<1>();
       if (step > 0) release(previous);
       previous = stage_.slot;
-      between_steps(step, steps);
+      pass_on_held_if_free();
     }
     cute::warpgroup_wait<0>();
     release(previous);
     pin_sums();
-  }
-
-  __device__ void between_steps(int step, int steps) {
-    if constexpr (!T::kStoresItself) {
-      pass_on_held_if_free();
-    } else if (step == max(0, steps - kStepsAhead)) {
-      storer_.prefetch();
-    }
-  }
-
-  // The sums of one stage and one half of the tile's columns, before scaling.
-  template <size_t... kIndex>
-  __device__ void sum_codes(int half, float (&sums)[kSums / 2], std::index_sequence<kIndex...>) {
-    const auto& stage = shared_.stages[stage_.slot];
-    (cute::warpgroup_fence_operand(sums[kIndex]), ...);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int slice = 0; slice < kTileK / 16; ++slice) {
-      cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>::fma(
-          describe(stage.a[warp_ / 4], Major::K, slice),
-          describe(stage.b[2 * half], Major::K, slice), sums[kIndex]...,
-          static_cast<cute::SM90::GMMA::ScaleOut>(slice > 0));
-    }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    (cute::warpgroup_fence_operand(sums[kIndex]), ...);
-  }
-
-  // Tensor cores keep only about 14 bits of a sum in FP8, so stages are added up outside them. One
-  // warpgroup does so while the other multiplies.
-  __device__ void multiply_in_fp8(int steps) {
-#pragma unroll
-    for (float& sum : sums_) sum = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, stage_.advance()) {
-      shared_.stage_full[stage_.slot].wait(stage_.phase);
-      const Scales& scales = shared_.scales[stage_.slot];
-      const BFloat16* own = scales.of_rows + 16 * warp_ + lane() / 4;
-      const float of_rows[] = {to_float(own[0]), to_float(own[8])};
-      const float of_halves[] = {to_float(scales.of_halves[0]), to_float(scales.of_halves[1])};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float partial[kSums / 2];
-        sum_codes(half, partial, std::make_index_sequence<kSums / 2>());
-        if (half == 1) release(stage_.slot);
-        const float factors[] = {of_rows[0] * of_halves[half], of_rows[1] * of_halves[half]};
-#pragma unroll
-        for (int i = 0; i < kSums / 2; ++i)
-          sums_[half * kSums / 2 + i] += partial[i] * factors[i / 2 % 2];
-      }
-      between_steps(step, steps);
-    }
   }
 
   // For a warpgroup whose rows are all past the group's end.
@@ -205,7 +106,7 @@ class Multiplier {
       shared_.stage_full[stage_.slot].wait(stage_.phase);
       __syncwarp();
       release(stage_.slot);
-      if constexpr (!T::kStoresItself) pass_on_held_if_free();
+      pass_on_held_if_free();
     }
   }
 
@@ -290,9 +191,7 @@ class Multiplier {
     }
   }
 
-  const Problem& problem_;
   Shared<kForm>& shared_;
-  Storer<kForm> storer_;
   int warp_;
   Cursor stage_;
   uint32_t piece_phase_ = 0;

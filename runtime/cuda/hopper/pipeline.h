@@ -1,6 +1,5 @@
-// What the warps of Hopper's grouped GEMM share. Some load operands into a ring of stages, and two
-// warpgroups multiply. Their result is stored a piece at a time, by two more warps or by
-// themselves.
+// What the warps of Hopper's grouped GEMM share. Some load operands into a ring of stages, two
+// warpgroups multiply, and the rest store their result, which they get a piece at a time.
 #pragma once
 
 #include <cuda.h>
@@ -37,9 +36,7 @@ inline constexpr int kPieceWords = 32;
 
 enum class Form : uint8_t {
   kForward,             // rows · weightsᵀ
-  kFp8,                 // the same. To the loads, two codes are one bf16 value
   kInputGradient,       // rows · weights
-  kThroughSwiGlu,       // the same, and then SwiGLU's gradient
   kWeightGradient,      // added to the weights' gradient
   kTransposedGradient,  // the same with the operands swapped, since only A can be gathered
 };
@@ -47,10 +44,6 @@ enum class Form : uint8_t {
 template <Form kForm>
 struct Traits {
   static constexpr bool kSumsRows = kForm >= Form::kWeightGradient;
-  // Whether the multiplying warps store their result. In FP8 they have no registers to hold it for
-  // others, and SwiGLU's gradient is too much work for two warps.
-  static constexpr bool kStoresItself = kForm == Form::kFp8 || kForm == Form::kThroughSwiGlu;
-  static constexpr bool kWeightsAreTransposed = kForm <= Form::kFp8;
   static constexpr int kPieces = kSumsRows ? 4 : 2;
   // These wait in registers, and leave while the next tile is multiplied.
   static constexpr int kHeldPieces = kPieces / 2;
@@ -75,7 +68,6 @@ struct Problem {
   bool accumulate;
   bool thin;  // if n fits in one box, as an adapter's rank does, the others are left out
   SwiGluEpilogue swiglu;
-  Fp8Operands fp8;
 };
 
 // A place in the ring of stages.
@@ -93,13 +85,7 @@ struct Cursor {
 // What the multiplying warps know of a tile. It comes with the first stage.
 struct Work {
   int steps;  // 0 after the last tile
-  Tile tile;
-};
-
-// In FP8, those of a stage. They are powers of two, so bf16 holds them.
-struct Scales {
-  BFloat16 of_rows[kTileM];
-  BFloat16 of_halves[2];  // of the tile's columns
+  int height;
 };
 
 template <Form kForm>
@@ -117,7 +103,6 @@ struct Shared : Traits<kForm> {
   cutlass::arch::ClusterBarrier piece_full;
   cutlass::arch::ClusterBarrier piece_free;
   Work work[kStages];
-  Scales scales[kForm == Form::kFp8 ? kStages : 1];
 };
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % 32); }
@@ -125,10 +110,6 @@ __device__ inline int lane() { return static_cast<int>(threadIdx.x % 32); }
 // The shuffle tells the compiler that the lanes agree.
 __device__ inline int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 __device__ inline int warp() { return uniform(static_cast<int>(threadIdx.x / 32)); }
-
-__device__ inline int steps_of(const Problem& problem, const Tile& tile) {
-  return ((problem.k == 0 ? tile.rows : problem.k) + kTileK - 1) / kTileK;
-}
 
 __device__ inline TileWalk own_tiles() {
   return {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x)};

@@ -1,4 +1,4 @@
-// Taking each tile's result from shared memory to global memory.
+// The warps that take each tile's result to global memory, while the next tile is multiplied.
 #pragma once
 
 #include "runtime/cuda/hopper/pipeline.h"
@@ -52,70 +52,34 @@ template <Form kForm>
 class Storer {
  public:
   __device__ Storer(const Problem& problem, Shared<kForm>& shared)
-      : problem_(problem),
-        shared_(shared),
-        first_batch_((T::kStoresItself ? warp() : warp() - kMmaWarps - kLoadWarps) * kOwnBatches) {}
+      : problem_(problem), shared_(shared), warp_(warp() - kMmaWarps - kLoadWarps) {}
 
-  // For warps that only store, while the next tile is multiplied.
   __device__ void run() {
-    Tile tile{};
-    for (TileWalk walk = own_tiles(); walk.next(problem_.groups, tile);) {
-      begin(tile);
+    for (TileWalk walk = own_tiles(); walk.next(problem_.groups, tile_);) {
 #pragma unroll 1
-      for (int piece = 0; piece < T::kPieces; ++piece, phase_ ^= 1U) {
-        store(piece);
+      for (piece_ = 0; piece_ < T::kPieces; ++piece_, phase_ ^= 1U) {
+        if constexpr (T::kSumsRows) {
+          add_to_gradient();
+        } else if (problem_.swiglu.pass == SwiGluEpilogue::Pass::kNone) {
+          store_rows();
+        } else if constexpr (kForm == Form::kForward) {
+          apply_swiglu();
+        } else {
+          go_back_through_swiglu();
+        }
         __syncwarp();
         if (lane() == 0) shared_.piece_free.arrive();
       }
     }
   }
 
-  __device__ void begin(const Tile& tile) {
-    tile_ = tile;
-    if constexpr (!T::kSumsRows) {
-#pragma unroll
-      for (int piece = 0; piece < 2; ++piece) gates_[piece] = gate_of_lane(piece);
-    }
-  }
-
-  // Has L2 fetch the warp's rows of the up-projection, which backward will read.
-  __device__ void prefetch() const {
-    const int row = 2 * kBatch * first_batch_ + lane() / 2;
-    const int column = tile_.n * kTileN;
-    if (problem_.swiglu.pass != SwiGluEpilogue::Pass::kBackward || row >= tile_.height) return;
-    const Strip from(problem_.swiglu.projected, first_row(), lane() % 2 * problem_.n + column);
-#pragma unroll
-    for (int box = 0; box < kBoxesOfB; ++box) {
-      if (column + box * kBox < problem_.n)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(from[row] + box * kBox / kPackWidth));
-    }
-  }
-
-  // Stores the warp's part of a piece.
-  __device__ void store(int piece) {
-    using Pass = SwiGluEpilogue::Pass;
-    piece_ = piece;
-    if constexpr (T::kSumsRows) {
-      add_to_gradient();
-    } else if (T::kWeightsAreTransposed && problem_.swiglu.pass == Pass::kForward) {
-      apply_swiglu();
-    } else if (T::kStoresItself && problem_.swiglu.pass == Pass::kBackward) {
-      go_back_through_swiglu();
-    } else {
-      store_rows();
-    }
-  }
-
  private:
   using T = Traits<kForm>;
-  // A batch's segments are consecutive rows. A multiplying warp's batches are those that it wrote.
+  // The warps take a piece's batches in turn. A batch's segments are consecutive rows.
   static constexpr int kBatch = 4;
-  static constexpr int kOwnBatches =
-      kSegments / kBatch / (T::kStoresItself ? kMmaWarps : kStoreWarps);
+  static constexpr int kBatches = kSegments / kBatch;
 
-  __device__ void wait_for_piece() const {
-    if constexpr (!T::kStoresItself) shared_.piece_full.wait(phase_);
-  }
+  __device__ void wait_for_piece() const { shared_.piece_full.wait(phase_); }
 
   __device__ const uint4* segment(int batch, int i) const {
     return reinterpret_cast<const uint4*>(shared_.piece + (batch * kBatch + i) * T::kPitch);
@@ -125,34 +89,15 @@ class Storer {
   }
   __device__ int first_row() const { return tile_.first_row + tile_.m * kTileM; }
 
-  // Lane i has that of the warp's i-th segment.
-  __device__ float gate_of_lane(int piece) const {
+  // The batch of the warp's i-th segment, for lane i.
+  __device__ int batch_of_lane() const { return lane() / kBatch * kStoreWarps + warp_; }
+
+  __device__ float gate_of_lane() const {
     const SwiGluEpilogue& swiglu = problem_.swiglu;
-    const int row =
-        row_in_tile(first_batch_ + lane() / kBatch % kOwnBatches, piece) + lane() % kBatch;
+    const int row = row_in_tile(batch_of_lane(), piece_) + lane() % kBatch;
     if (swiglu.gates == nullptr || row >= tile_.height) return 1;
     return swiglu.gates[swiglu.order[first_row() + row]];
   }
-  __device__ float gate_of(int batch, int i) const {
-    return __shfl_sync(~0U, piece_ == 0 ? gates_[0] : gates_[1],
-                       (batch - first_batch_) * kBatch + i);
-  }
-
-  // Half a warp has a run of the next product's row, which has `width` columns.
-  __device__ void store_in_fp8(const uint4& quad, int row, int column, int width,
-                               bool wanted) const {
-    const Values values = widened(quad);
-    float largest = 0;
-    for (const float value : values.v) largest = fmaxf(largest, fabsf(value));
-    for (int distance = 8; distance > 0; distance /= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, distance));
-    if (!wanted) return;
-    const float scale = fp8_scale(largest);
-    const int64_t at = int64_t{first_row() + row} * width + column;
-    EightCodes::of(values.v, scale).store(problem_.swiglu.fp8.codes + at);
-    if (lane() % 16 == 0) problem_.swiglu.fp8.scales[static_cast<uint64_t>(at) / kFp8Block] = scale;
-  }
-  __device__ bool gives_fp8() const { return kForm == Form::kFp8 && problem_.swiglu.fp8.present(); }
 
   __device__ void store_rows() const {
     const int column = tile_.n * kTileN + kPackWidth * lane();
@@ -160,7 +105,7 @@ class Storer {
     wait_for_piece();
     if (column >= problem_.n) return;
 #pragma unroll 2
-    for (int batch = first_batch_; batch < first_batch_ + kOwnBatches; ++batch) {
+    for (int batch = warp_; batch < kBatches; batch += kStoreWarps) {
       const int row = row_in_tile(batch, piece_);
       uint4 quads[kBatch];
 #pragma unroll
@@ -183,22 +128,19 @@ class Storer {
     const Strip activation(swiglu.activation, first_row(), column);
     const Strip gate_inputs(swiglu.projected, first_row(), column);
     const Strip values(swiglu.projected, first_row(), problem_.n + column);
+    const float gates = gate_of_lane();
     wait_for_piece();
 #pragma unroll 1
-    for (int batch = first_batch_; batch < first_batch_ + kOwnBatches; ++batch) {
+    for (int batch = warp_, done = 0; batch < kBatches; batch += kStoreWarps, done += kBatch) {
 #pragma unroll
       for (int pair = 0; pair < kBatch; pair += 2) {
         const int i = pair + lane() / 16;
         const int row = row_in_tile(batch, piece_) + i;
         const uint4 gate = segment(batch, i)[unit];
         const uint4 value = segment(batch, i)[16 + unit];
-        const float scale = gate_of(batch, i);
+        const float scale = __shfl_sync(~0U, gates, done + i);
         const uint4 out = narrowed(kernels::swiglu(widened(gate), widened(value), scale));
-        if (gives_fp8()) {
-          store_in_fp8(out, row, column, problem_.n, row < height);
-        } else if (row < height) {
-          __stcs(activation[row], out);
-        }
+        if (row < height) __stcs(activation[row], out);
         if (row < height && swiglu.projected.present()) {
           __stcs(gate_inputs[row], gate);
           __stcs(values[row], value);
@@ -230,22 +172,24 @@ class Storer {
     uint4 ahead[kBatch][2]{};
     const auto load = [&](int batch, int i) {
       const int row = row_in_tile(batch, piece_) + i;
-      if (row >= height || batch == first_batch_ + kOwnBatches) return;
+      if (row >= height) return;
       ahead[i][0] = __ldcg(gate_inputs[row]);
       ahead[i][1] = __ldcg(values[row]);
     };
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) load(first_batch_, i);
+    for (int i = 0; i < kBatch; ++i) load(warp_, i);
+    const float gates = gate_of_lane();
+    wait_for_piece();
 #pragma unroll 1
-    for (int batch = first_batch_; batch < first_batch_ + kOwnBatches; ++batch) {
+    for (int batch = warp_, done = 0; batch < kBatches; batch += kStoreWarps, done += kBatch) {
       const int row = row_in_tile(batch, piece_);
       float dscales[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const Values gate = widened(ahead[i][0]);
         const Values value = widened(ahead[i][1]);
-        load(batch + 1, i);
-        const auto found = kernels::swiglu_gradients(gate, value, gate_of(batch, i),
+        load(batch + kStoreWarps, i);
+        const auto found = kernels::swiglu_gradients(gate, value, __shfl_sync(~0U, gates, done + i),
                                                      widened(segment(batch, i)[lane()]));
         const uint4 results[] = {narrowed(found.dgate), narrowed(found.dvalue),
                                  narrowed(found.out)};
@@ -256,10 +200,6 @@ class Storer {
           __stcs(gate_inputs[row + i], results[0]);
           __stcs(values[row + i], results[1]);
           __stcs(activation[row + i], results[2]);
-        }
-        if (gives_fp8()) {
-          store_in_fp8(results[0], row + i, column, 2 * problem_.n, row + i < height);
-          store_in_fp8(results[1], row + i, problem_.n + column, 2 * problem_.n, row + i < height);
         }
       }
       const float dscale = sums_over_warp(dscales);
@@ -281,7 +221,7 @@ class Storer {
     if constexpr (kForm == Form::kTransposedGradient) {
       const int row = tile_.n * kTileN + piece * kSegments + batch * kBatch + i;
       return {of_group + row * problem_.c.stride + tile_.m * kTileM,
-              row < problem_.n ? tile_.height : 0};
+              batch < kBatches && row < problem_.n ? tile_.height : 0};
     } else {
       const int row = row_in_tile(batch, piece / 2) + i;
       const int column = tile_.n * kTileN + piece % 2 * (kTileN / 2);
@@ -294,7 +234,7 @@ class Storer {
   __device__ void add_to_gradient() const {
     wait_for_piece();
 #pragma unroll 2
-    for (int batch = first_batch_; batch < first_batch_ + kOwnBatches; ++batch) {
+    for (int batch = warp_; batch < kBatches; batch += kStoreWarps) {
       float4 sums[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -309,9 +249,8 @@ class Storer {
 
   const Problem& problem_;
   Shared<kForm>& shared_;
-  int first_batch_;
+  int warp_;
   Tile tile_{};
-  float gates_[2]{};
   int piece_ = 0;
   uint32_t phase_ = 0;
 };

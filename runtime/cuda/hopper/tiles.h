@@ -16,15 +16,11 @@ MOIETY_SHARED int clamped(int value, int most) {
 
 // The groups' rows are the m of the products, or else their k.
 struct Groups {
-  const int32_t* starts;  // null if all rows are one group
+  const int32_t* starts;
   int count;
   int first_row, block_rows;
   int m;  // 0 if the rows are
   int n_tiles;
-
-  MOIETY_SHARED int start_in_block(int group) const {
-    return starts == nullptr ? group * block_rows : clamped(starts[group] - first_row, block_rows);
-  }
 };
 
 inline Groups groups_of(const Gemm& whole, const int32_t* starts, int count, int64_t first_row) {
@@ -66,8 +62,9 @@ class TileWalk {
       index_ -= pairs_;
       if (++group_ >= groups.count) return false;
       tile.group = group_;
-      tile.first_row = groups.start_in_block(group_);
-      tile.rows = groups.start_in_block(group_ + 1) - tile.first_row;
+      tile.first_row = clamped(groups.starts[group_] - groups.first_row, groups.block_rows);
+      tile.rows =
+          clamped(groups.starts[group_ + 1] - groups.first_row, groups.block_rows) - tile.first_row;
       const int m_tiles = (m_of(groups, tile) + kTileM - 1) / kTileM;
       pairs_ = m_tiles / 2 * groups.n_tiles + m_tiles % 2 * ((groups.n_tiles + 1) / 2);
     }

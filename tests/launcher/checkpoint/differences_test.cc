@@ -32,8 +32,8 @@ std::set<std::string> free_on_resume() {
   add("data.", {"validation", "date", "augment.text.synonyms", "augment.image.keep_actions"});
   add("lora.", {"adapter", "quantization", "unquantized", "base_is_bf16"});
   add("data.train.", {"path", "name", "type", "text_field", "prompt_field"});
-  add("data.media.", {"cut_long_clips", "max_file_mib", "max_megapixels", "cache_mib", "feature_cache_mib", "threads",
-                      "max_skipped_share"});
+  add("data.media.", {"cut_long_clips", "max_file_mib", "max_megapixels", "cache_mib",
+                      "feature_cache_mib", "threads", "max_skipped_share"});
   return names;
 }
 

@@ -172,7 +172,8 @@ TEST(HfExport, EverySettingIsWrittenOrRefusedOrKnownToChangeNoOutput) {
   // The model has no window, dense layer, latent, indexer, identity experts or limit on groups.
   EXPECT_THAT(ignored, testing::UnorderedElementsAre(
                            "hf_config", "family", "pretrained", "pretrained_config", "tokenizer",
-                           "upcycle_noise", "dropout", "router.bias_rate", "attention.indexer.learns", "attention.full_layers", "dense.width",
+                           "upcycle_noise", "dropout", "router.bias_rate",
+                           "attention.indexer.learns", "attention.full_layers", "dense.width",
                            "attention.indexer.head_size", "attention.indexer.heads",
                            "attention.indexer.shared_layers", "attention.latent.query_rank",
                            "attention.latent.value_size", "router.groups", "router.group_score",

@@ -179,13 +179,14 @@ TEST(Fusions, AnAnswersEmbeddingDoesNotSeeItsMedia) {
 }
 
 TEST(Fusions, ExportNamesWhatNoFamilyHolds) {
-  for (const std::string setting :
-       {"model.norm.kind=LAYER", "model.norm.placement=POST", "model.attention.modality_bias=true"}) {
+  for (const std::string setting : {"model.norm.kind=LAYER", "model.norm.placement=POST",
+                                    "model.attention.modality_bias=true"}) {
     const ExportChoice choice = choose_export_family(small_run({setting}).model());
     EXPECT_EQ(choice.family, nullptr);
     EXPECT_EQ(choice.explanation, "no Hugging Face family can hold " + setting);
   }
-  for (const char* setting : {"model.dropout=0.1", "model.audio.fusion=NATIVE", "model.heads.classes=3"})
+  for (const char* setting :
+       {"model.dropout=0.1", "model.audio.fusion=NATIVE", "model.heads.classes=3"})
     EXPECT_NE(choose_export_family(small_run({setting}).model()).family, nullptr);
 }
 

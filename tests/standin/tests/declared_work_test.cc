@@ -90,13 +90,8 @@ TEST_F(Declarations, AreWhatKernelsDoWithAdapters) {
   expect_what_kernels_do("lora.rank=8 lora.quantization=NF4");
 }
 
-TEST_F(Declarations, AreWhatKernelsDoInFp8) {
-  expect_what_kernels_do("gpu.fp8=true model.width=128 model.experts.width=128");
-}
-
 TEST_F(Declarations, ArePlannedForEachLaunch) {
   expect_planned_launches("olmoe", "train.global_batch=9");
-  expect_planned_launches("olmoe", "train.global_batch=5 gpu.fp8=true");
   expect_planned_launches("qwen3", "train.global_batch=3 lora.rank=16 memory.recompute=BLOCKS");
   expect_planned_launches("deepseek",
                           "train.global_batch=2 optimizer.kind=MUON optimizer.qk_clip=9");

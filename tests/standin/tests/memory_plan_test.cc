@@ -62,8 +62,6 @@ std::vector<LargeJob> large_jobs() {
   }
   jobs.push_back({"moe-130b", {.ranks = 1024, .rank = 1023}});
   jobs.push_back({"gpt-oss-20b", {.ranks = 8, .rank = 0}});
-  jobs.push_back({"olmoe-1b-7b", {.ranks = 1, .rank = 0}, "gpu.fp8=true"});
-  jobs.push_back({"qwen3-30b-a3b", {.ranks = 16, .rank = 3}, "gpu.fp8=true"});
   jobs.push_back({"deepseek-v3", {.ranks = 256, .rank = 0}, "train.global_batch=512"});
   jobs.push_back({"qwen3-30b-a3b",
                   {.ranks = 32, .rank = 0},
