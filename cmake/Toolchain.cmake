@@ -20,7 +20,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 # On Arm the compiler would fuse products and sums, and a seed would give other weights than on x86.
 # Its char would also be unsigned.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fsigned-char>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fsigned-char;-Wno-psabi>")
 endif()
 
 if(MOIETY_SANITIZE)

@@ -77,9 +77,8 @@ extern const Command kFeaturesCommand{
     .operands = {"MODEL"},
     .summary = "Print what an encoder makes of images or clips, as one line of JSON for each.",
     .details =
-        "MODEL is a run's output folder, or a Hugging Face folder of ViT, CLIP or Whisper. A "
-        "line's\n"
-        "\"features\" has a row for each position, as transformers' last_hidden_state does.",
+        "MODEL is a run's output folder, or a Hugging Face folder of ViT, CLIP, SigLIP, DINOv2 or\n"
+        "Whisper. A line's \"features\" has a row for each position, as last_hidden_state does.",
     .options = {{"image", "FILE", "an image; may be repeated"},
                 {"audio", "FILE", "a clip; may be repeated"}},
     .run = features};

@@ -38,9 +38,12 @@ void introduce(const TrainingInputs& inputs, const LocalModel& model, const Reso
             << precision_name(model.store.precision()) << " on " << counted(layout.ranks(), "rank")
             << (hosts > 1 ? concat(" on ", hosts, " hosts") : "") << " of "
             << model.store.device().description() << ", with "
-            << counted(layout.experts(), "expert") << " in "
-            << counted(layout.ep_groups_in_stage(), "expert-parallel group")
-            << " and micro-batches of " << model.micro_batch << "\n";
+            << (layout.experts() == 0
+                    ? ""
+                    : concat(counted(layout.experts(), "expert"), " in ",
+                             counted(layout.ep_groups_in_stage(), "expert-parallel group"),
+                             " and "))
+            << "micro-batches of " << model.micro_batch << "\n";
   if (const std::string other = other_axes_as_text(layout.axes()); !other.empty())
     std::cout << other << "\n";
   const std::vector<Path> paths =

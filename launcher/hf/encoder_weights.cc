@@ -120,7 +120,7 @@ void match_projector(const MediaShape& shape, WeightFiles& files) {
       check_shape(source);
       if (layer < layers) continue;
       for (int64_t index = 0; const float value : source.weight->read(source.ours)) {
-        if (value != (size.size() > 1 && index++ % (width + 1) == 0 ? 1 : 0))
+        if (value != (size.size() > 1 && index++ % (width + 1) == 0 ? 1.0F : 0.0F))
           refuse(shape.model().pretrained(),
                  " has a projector of two layers, which needs GELU between them and "
                  "model.image.connector.projector_layers=2");

@@ -241,6 +241,8 @@ std::vector<std::string> import_model(config::Run& run) {
   gather_end_tokens(run, has_stop_tokens);
   if (const config::Model& model = run.model();
       !model.router().has_scoring() || !model.attention().has_qk_norm()) {
+    if (run.optimizer().qk_clip() > 0 && !model.attention().has_qk_norm())
+      run.mutable_model()->mutable_attention()->set_qk_norm(config::Attention::NONE);
     choose_exportable_defaults(*run.mutable_model(), earlier_model(run), notices);
   }
   return notices;

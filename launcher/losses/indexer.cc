@@ -6,9 +6,10 @@ namespace moiety {
 namespace {
 
 // What trains the indexers of sparse attention: a mean over tokens and the layers that have one.
-class IndexerLoss final : public Loss {
+class IndexerDivergence final : public Loss {
  public:
-  explicit IndexerLoss(const config::Run& run) : Loss({{"indexer_loss", run.loss().indexer()}}) {
+  explicit IndexerDivergence(const config::Run& run)
+      : Loss({{"indexer_loss", run.loss().indexer()}}) {
     for (int layer = 0; layer < block_count(run.model()); ++layer)
       layers_ += selecting_layer(run.model(), layer) == layer ? 1 : 0;
   }
@@ -25,7 +26,7 @@ class IndexerLoss final : public Loss {
 }  // namespace
 
 std::unique_ptr<Loss> indexer_loss(const config::Run& run) {
-  return run.loss().indexer() > 0 ? std::make_unique<IndexerLoss>(run) : nullptr;
+  return run.loss().indexer() > 0 ? std::make_unique<IndexerDivergence>(run) : nullptr;
 }
 
 }  // namespace moiety

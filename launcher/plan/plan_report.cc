@@ -190,7 +190,7 @@ struct PlanReport : PlanRequest {
     if (ranks > 1) absl::PrintF("  Messages          %.0f calls in a step\n", it.messages);
     if (hardware.gpu())
       absl::PrintF("  The whole run     %s for %s steps, or %s GPU-hours\n",
-                   readable_time(it.step_s() * run.train().steps()),
+                   readable_time(it.step_s() * static_cast<double>(run.train().steps())),
                    with_commas(run.train().steps()),
                    with_commas(std::llround(std::ceil(rank_hours(it)))));
     absl::PrintF("  Speed             %s tokens/s, %.3g TFLOP/s on each rank\n",

@@ -56,7 +56,7 @@ Cost Indexer::cost(const Workload& work, int64_t top_k) const {
   const double length = real(work.length);
   const double queries = real(query_.weight.shape[0]);
   const double size = real(spec_.head_size);
-  const double selected = real(smaller(top_k, work.length));
+  const double selected = real(ops::selection_width(top_k, work.length));
   const bool learns = spec_.learns && work.with_backward;
   // Of the inputs: fp32 copies, or the weights as three terms.
   const double inputs = kWord * real(query_.weight.shape[1] + 2 * key_.weight.shape[1]);

@@ -261,7 +261,7 @@ Cost LatentAttention::cost(const Workload& work) const {
 
 Cost LatentAttention::sparse_cost(const Workload& work) const {
   const Heads& heads = spec_.heads;
-  const int64_t width = smaller(spec_.top_k, work.length);
+  const int64_t width = ops::selection_width(spec_.top_k, work.length);
   const double keys = work.tokens() * real(width) * (1 - real(width) / real(work.length) / 2);
   const double all_rows = work.unshared().half_tokens() * real(cache_width());
   const double up = real(element_count(kv_up_.weight.shape) + spec_.kv_rank * spec_.kv_rank);

@@ -128,10 +128,16 @@ class BlockProduct {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (kExact) {
-          mma(rest_of_a[i / 2], of_b[i % 2], sums[i / 2][i % 2]);
-          mma(of_a[i / 2], rest_of_b[i % 2], sums[i / 2][i % 2]);
+          // Tensor cores truncate their sums, so the running ones are kept outside them.
+          float part[4]{};
+          mma(rest_of_a[i / 2], of_b[i % 2], part);
+          mma(of_a[i / 2], rest_of_b[i % 2], part);
+          mma(of_a[i / 2], of_b[i % 2], part);
+#pragma unroll
+          for (int j = 0; j < 4; ++j) sums[i / 2][i % 2][j] += part[j];
+        } else {
+          mma(of_a[i / 2], of_b[i % 2], sums[i / 2][i % 2]);
         }
-        mma(of_a[i / 2], of_b[i % 2], sums[i / 2][i % 2]);
       }
     }
   }

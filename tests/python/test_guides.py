@@ -1,4 +1,4 @@
-"""Every command of the walk-throughs runs as it is written, on small models and without a cluster."""
+"""Every command of the walk-throughs runs as written, on small models and without a cluster."""
 
 import re
 import subprocess

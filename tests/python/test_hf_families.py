@@ -143,6 +143,37 @@ def test_multi_token_prediction_follows_transformers(tmp_path, family, depths, r
     assert_close(metrics, train(torch.nn.ModuleList([model, ahead.layers]), losses_of))
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe_text"])
+def test_qwens_multi_token_prediction_follows_vllms_formula(tmp_path, family):
+    model = random_model(family)
+    one_layer = dict(num_hidden_layers=1, layer_types=["full_attention"])
+    block = random_model(family, **one_layer)
+    block.save_pretrained(tmp_path / "block")
+    del block.model.embed_tokens
+    join = torch.nn.ModuleDict(dict(fc=torch.nn.Linear(72, 36, bias=False)))
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        join[name] = type(model.model.norm)(36, model.config.rms_norm_eps)
+        join[name].weight.data.normal_(0, 0.2)
+    save(model, tmp_path / "start", mtp_num_hidden_layers=1, num_nextn_predict_layers=1)
+    stored = load_file(tmp_path / "block/model.safetensors")
+    ahead = {name[6:]: each for name, each in stored.items() if "layers" in name or "norm" in name}
+    ahead = {f"mtp.{name}": each for name, each in (ahead | join.state_dict()).items()}
+    path = tmp_path / "start/model.safetensors"
+    save_file(load_file(path) | ahead, path)
+
+    def losses_of(batch):
+        states = model.model(batch[:, :-1], use_cache=False).last_hidden_state
+        lm_loss = torch.nn.functional.cross_entropy(model.lm_head(states).mT, batch[:, 1:])
+        tokens = join.pre_fc_norm_embedding(model.model.embed_tokens(batch[:, 1:-1]))
+        joined = join.fc(torch.cat([tokens, join.pre_fc_norm_hidden(states[:, :-1])], -1))
+        states = block.model(inputs_embeds=joined, use_cache=False).last_hidden_state
+        mtp_loss = torch.nn.functional.cross_entropy(model.lm_head(states).mT, batch[:, 2:])
+        return dict(loss=lm_loss + 0.3 * mtp_loss, lm_loss=lm_loss, mtp_loss=mtp_loss)
+
+    metrics = Workspace(tmp_path).train(*ONLY_LANGUAGE, "loss.mtp=0.3")
+    assert_close(metrics, train(torch.nn.ModuleList([model, block.model, join]), losses_of))
+
+
 def test_a_branch_may_scale_rope_but_a_resume_may_not(tmp_path):
     work = Workspace(tmp_path)
     small = [

@@ -173,6 +173,12 @@ def wrapped_model(name, **outer):
         text = COMMON | FAMILIES["deepseek_v3"] | dict(model_type="deepseek_v3", num_mtp_layers=0)
         vision |= dict(num_hidden_layers=1, num_attention_heads=2, pos_emb_height=2)
         outer |= dict(projection_hidden_size=8)
+    elif name == "qwen3_5_moe":
+        text = COMMON | FAMILIES["qwen3_5_moe_text"]
+        vision |= dict(depth=1, num_heads=2, out_hidden_size=36)
+    elif name == "gemma4":
+        text = COMMON | FAMILIES["gemma4_text"]
+        vision |= dict(num_hidden_layers=1, position_embedding_size=4, head_dim=4)
     else:
         text = COMMON | FAMILIES["qwen3_moe"] | dict(norm_topk_prob=False)
         text |= rope("default", 700.0, mrope_section=[3, 2, 2], mrope_interleaved=True)
@@ -201,7 +207,7 @@ def is_of_tower(name):
     return "language_model" not in name and "lm_head" not in name
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl_moe", "kimi_k25"])
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "kimi_k25", "qwen3_5_moe", "gemma4"])
 def test_a_wrapped_model_trains_and_keeps_its_tower(tmp_path, name):
     model = wrapped_model(name, tie_word_embeddings=False)
     work, tensors = start_from(model, tmp_path)

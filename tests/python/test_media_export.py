@@ -133,8 +133,8 @@ MESSAGES = [
     {"role": "assistant", "content": "Yes."},
 ]
 TURNS = [("human", "<image>\nWhat is it?"), ("gpt", "Noise."), ("human", "Sure?"), ("gpt", "Yes.")]
-TEMPLATE = """{% for m in messages %}<|open|>{{ m.role }}<|says|>{{ m.content }}<|close|>{% endfor %}
-{%- if add_generation_prompt %}<|open|>assistant<|says|>{% endif %}"""
+TEMPLATE = """{% for m in messages %}<|open|>{{ m.role }}<|says|>{{ m.content }}<|close|>
+{%- endfor %}{% if add_generation_prompt %}<|open|>assistant<|says|>{% endif %}"""
 
 
 def test_conversations_with_images_train_as_the_exported_processor_reads_them(tmp_path):
@@ -156,7 +156,7 @@ def test_conversations_with_images_train_as_the_exported_processor_reads_them(tm
     loss = work.loss("run", "data.validation.path=one.jsonl")
     assert work.loss("run", "data.validation.path=llava.json") == loss
 
-    shown = work.run("data", "run.txtpb", "data.train.path=one.jsonl")
+    shown = work.run("data", "run.txtpb", "data.train.path=one.jsonl", "data.sequence_length=128")
     assert (
         "<|says|><image>\nWhat is it?<|close|><|open|>assistant<|says|>⟦Noise.<|close|>⟧" in shown
     )

@@ -170,7 +170,7 @@ def test_a_run_that_has_only_just_started(report, tmp_path, steps):
 
 
 def test_a_benchmark_plots_through_the_same_page(browser, tmp_path):
-    sweep = ["bench", "scaling", "tiny.txtpb", "--repeats=1", f"--out={tmp_path}"]
+    sweep = ["bench", "scaling", "--config=tiny.txtpb", "--repeats=1", f"--out={tmp_path}"]
     subprocess.run([PROGRAM, *sweep], cwd=FIXTURE, check=True, capture_output=True)
     page = browser.new_page(offline=True)
     faults = []

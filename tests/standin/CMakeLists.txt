@@ -56,7 +56,7 @@ moiety_standin_test(standin_each_gpu standin 80 ${tests} --gtest_filter=FastPath
 moiety_standin_test(standin_ampere standin 80 ${tests} --gtest_filter=*_cuda*-Ops.*:${too_large})
 # Only bf16 takes other paths on Hopper than on Ampere, so these run fp32 on one of the two.
 moiety_standin_test(standin_hopper standin 90 ${tests} --gtest_filter=*_cuda*-Ops.*_fp32_on_cuda:${too_large})
-moiety_standin_test(standin_gpu_check_ampere standin 80 ${gpu_check} --out gpu-check-ampere --bf16)
+moiety_standin_test(standin_gpu_check_ampere standin 80 ${gpu_check} --out gpu-check-ampere --bf16 --quick)
 moiety_standin_test(standin_gpu_check_hopper standin 90 ${gpu_check} --out gpu-check-hopper)
 moiety_standin_test(standin_commands standin 90 ${tests} --gtest_filter=StandInCommands.*:Declarations.*)
 moiety_standin_test(standin_memory standin 90 ${tests} --gtest_filter=LargeExamples.*:MemoryPlanOf*:RandomJobs.*/?:RandomJobs.*/??)

@@ -15,11 +15,16 @@ CLIP_SAMPLES = 48000
 
 
 def write_image(folder: Path, size: int, path: Path) -> torch.Tensor:
-    """Noise at the model's own size, so that nothing is resized."""
+    """Noise at the processor's own size, so that it is at most cropped."""
+    settings = json.loads((folder / "preprocessor_config.json").read_text())
+    margin = 0
+    if isinstance(crop := settings.get("crop_size"), dict):
+        size = settings["size"]["shortest_edge"]
+        margin = (size - crop["height"]) // 2
     pixels = np.random.default_rng(1).integers(256, size=(size, size, 3), dtype=np.uint8)
     path.write_bytes(f"P6 {size} {size} 255\n".encode() + pixels.tobytes())
-    settings = json.loads((folder / "preprocessor_config.json").read_text())
-    normalised = (pixels / 255 - settings["image_mean"]) / settings["image_std"]
+    kept = pixels[margin : size - margin, margin : size - margin]
+    normalised = (kept / 255 - settings["image_mean"]) / settings["image_std"]
     return torch.tensor(normalised).float().permute(2, 0, 1)[None]
 
 
@@ -37,7 +42,7 @@ def write_clip(folder: Path, path: Path) -> torch.Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark encoder", description=__doc__)
-    parser.add_argument("folder", type=Path, help="of ViT, CLIP or Whisper")
+    parser.add_argument("folder", type=Path, help="of ViT, CLIP, SigLIP, DINOv2 or Whisper")
     folder = parser.parse_args().folder
     model = AutoModel.from_pretrained(folder, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as scratch:

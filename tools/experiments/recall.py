@@ -9,7 +9,7 @@ import random
 
 from lab import Lab, Run, percent, table
 
-SYMBOLS, PAIRS, LENGTH, STEPS, BATCH = 32, 6, 48, 1000, 32
+SYMBOLS, PAIRS, LENGTH, STEPS, BATCH = 32, 10, 48, 2000, 32
 CONFIG = f"""
     model {{
       vocabulary: {3 * SYMBOLS} width: 64 layers: 2
@@ -17,7 +17,7 @@ CONFIG = f"""
     }}
     data {{ sequence_length: {LENGTH} held_out: 0 }}
     train {{ global_batch: {BATCH} }}
-    optimizer {{ kind: MUON learning_rate: 0.008 warmup_steps: 20 }}
+    optimizer {{ kind: MUON learning_rate: 0.004 warmup_steps: 20 }}
 """
 HYBRID = ["model.recurrence.layers=0", "model.attention.rope=false"]
 LATENT = [

@@ -87,6 +87,7 @@ GEMMA = f"""{WINDOW} model.attention.full_layers=1 model.attention.full.head_siz
     model.attention.full.values_from_keys=true model.attention.value_norm=true model.logit_cap=3
     model.experts.shared_width=64 model.experts.own_norms=true model.experts.activation=TANH_GELU
     model.router.expert_scales=true"""
+FEW = "train.global_batch=2"  # where the stand-in interprets the products too
 IDENTITY = "model.experts.identity=4 model.router.budget=1.2"
 PARTIAL = "model.attention.rope_size=32 model.experts.activation=MIXED"
 LORA = "lora.rank=16"
@@ -135,13 +136,13 @@ TRAINING = [
     Case("unaligned sizes", against_cpu, "BF16", UNALIGNED),
     Case("packed documents", against_cpu, "BF16", PACKED),
     Case("Gated DeltaNet", against_cpu, "BF16", f"{QWEN35} {PACKED}"),
-    Case("Gated DeltaNet, fp32", against_cpu, "FP32", QWEN35, quick=False),
+    Case("Gated DeltaNet, fp32", against_cpu, "FP32", f"{QWEN35} {FEW}", quick=False),
     Case("Mamba-2, ungated experts", against_cpu, "BF16", NEMOTRON),
-    Case("recurrence repeats", repeats_exactly, "BF16", 1, QWEN35, quick=False),
+    Case("recurrence repeats", repeats_exactly, "BF16", 1, f"{QWEN35} {FEW}", quick=False),
     Case("Gemma 4", against_cpu, "BF16", GEMMA),
     Case("sparse attention", against_cpu, "BF16", SPARSE),
-    Case("sparse attention, fp32", against_cpu, "FP32", SPARSE, quick=False),
-    Case("sparse attention repeats", repeats_exactly, "BF16", 1, SPARSE, quick=False),
+    Case("sparse attention, fp32", against_cpu, "FP32", f"{SPARSE} {FEW}", quick=False),
+    Case("sparse attention repeats", repeats_exactly, "BF16", 1, f"{SPARSE} {FEW}", quick=False),
     Case("identity experts", against_cpu, "BF16", IDENTITY),
     Case("micro-batches", against_cpu, "BF16", "train.micro_batch=2"),
     Case("recomputed experts", against_cpu, "BF16", "memory.recompute=EXPERTS", quick=False),

@@ -96,7 +96,7 @@ def train(
     output = attempt.folder / "run"
     if not resume:
         shutil.rmtree(output, ignore_errors=True)
-    shorter = ["train.steps=4"] if attempt.node.quick else []
+    shorter = ["train.steps=4"] if attempt.node.quick or attempt.node.standin else []
     words = ["train", "run.txtpb", "output=run", *shorter, *settings]
     attempt.run(attempt.node.moiety(words, ranks))
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]

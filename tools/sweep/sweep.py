@@ -95,7 +95,7 @@ class Trial:
             ours, theirs = figures_of(line), figures_of(reference)
             if moved or ours.keys() != theirs.keys():
                 raise Fault(f"step {line['step']} logs {line}, but on one rank {reference}")
-            # Validation logs no choices, so to rule out a tie, one rank scores the very same weights.
+            # Validation logs no choices, so to rule out a tie, one rank scores the same weights.
             if any(key.startswith("validation") for key in differing(ours, theirs)):
                 checkpoint = f"runs/{name}/checkpoints/step-{line['step']:08}"
                 theirs |= figures_of(json.loads(self.moiety(1, "eval", checkpoint)))

@@ -3,7 +3,6 @@
 function showPlot({title, across, up, curves}) {
   document.title = title + ' – moiety';
   document.querySelector('h1').append(title);
-  for (const unused of document.querySelectorAll('nav, #summary')) unused.remove();
   const lines =
       curves.map(({name, points, dashed}, index) => ({
                    label: name,
@@ -22,5 +21,6 @@ function showPlot({title, across, up, curves}) {
   const draw = (width) =>
       [...lineChart(width, lines, {x, zero: true, exact: true, spikes: true}), legend(lines)];
   addSection('Results', [card(up, 'Against ' + across, draw)]);
+  for (const unused of document.querySelectorAll('nav, #summary')) unused.remove();
   addEventListener('resize', drawCards);
 }

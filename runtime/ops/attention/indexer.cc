@@ -48,7 +48,7 @@ Selection select_keys(const IndexInputs& inputs, const std::vector<Span>& spans,
   Stream& stream = device.compute();
   int64_t longest = 1;
   for (const Span& span : spans) longest = larger(longest, span.keys.size());
-  Selection selection = first_keys(device, weights.rows(), spans, smaller(top_k, longest));
+  Selection selection = first_keys(device, weights.rows(), spans, selection_width(top_k, longest));
   if (longest <= top_k) return selection;
 
   const int64_t heads = weights.width();

@@ -6,6 +6,11 @@
 
 namespace moiety::ops {
 
+// The keys listed for each query. A multiple of 8 keeps cuBLASLt on its fast kernels.
+inline int64_t selection_width(int64_t top_k, int64_t longest) {
+  return smaller(top_k, round_up(longest, 8));
+}
+
 struct IndexInputs {
   Var queries;  // [rows, heads · size]
   Var weights;  // fp32 [rows, heads]

@@ -179,7 +179,7 @@ TEST_P(LargeLogits, OneReadGivesNoFiniteLossForANanOrAnInfinity) {
 // Integer products share a scale along a sum, which exponentials of rows with very different sums
 // would spoil.
 TEST(IntegerProducts, KeepTheHeadsGradientOfALikelyTargetBesideAnUnlikelyOne) {
-  for (const cpu::Bf16Method method : {cpu::Bf16Method::kWidened, cpu::Bf16Method::kInt16}) {
+  for (const cpu::Bf16Method method : cpu::supported_bf16_methods(plain_kernels())) {
     cpu::CpuDevice device({.kernels = &plain_kernels(), .bf16 = method});
     constexpr int64_t kRows = 32;
     ParameterStore store(device, DType::kBF16);

@@ -43,8 +43,8 @@ void unpack(const Instruction& instruction, const WarpState& warp, Mask lanes) {
   });
 }
 
-// mma's m16n8k8 in TF32, which reads 11 bits of each operand. The lanes' shares are those of the
-// PTX manual's "Matrix Fragments for mma.m16n8k8".
+// mma's m16n8k8 in TF32, which reads 11 bits of each operand and truncates its sum. The lanes'
+// shares are those of the PTX manual's "Matrix Fragments for mma.m16n8k8".
 void multiply_fragments(const Instruction& instruction, const WarpState& warp, Mask lanes) {
   if (lanes != ~Mask{0}) report("some lanes miss an mma in ", Execution::describe(execution.now()));
   const auto bits = [&](int operand, int lane) -> uint64_t& {
@@ -61,7 +61,8 @@ void multiply_fragments(const Instruction& instruction, const WarpState& warp, M
       for (int k = 0; k < 8; ++k)
         sum += double{tf32(4 + i / 2 + k / 4 * 2, lane / 4 * 4 + k % 4)} *
                tf32(8 + k / 4, column * 4 + k % 4);
-      sums[lane][i] = static_cast<float>(sum);
+      const auto nearest = static_cast<float>(sum);
+      sums[lane][i] = std::abs(nearest) > std::abs(sum) ? std::nextafter(nearest, 0.0F) : nearest;
     }
   }
   for (int lane = 0; lane < kWarpSize; ++lane) {

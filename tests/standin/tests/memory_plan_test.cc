@@ -71,7 +71,7 @@ std::vector<LargeJob> large_jobs() {
 
 using LargeExamples = testing::TestWithParam<LargeJob>;
 
-// Its lines are the table in docs/performance.md.
+// The table in docs/performance.md is from its lines.
 TEST_P(LargeExamples, TakeWhatThePlanSays) {
   const auto& [example, cluster, settings] = GetParam();
   const config::Run run = laid_out_for(run_from(example, settings), cluster);
