@@ -26,6 +26,7 @@ void QkClip::measure(const Parameter& queries, const ops::Qkv& qkv, const std::v
 }
 
 void QkClip::apply(const World& world, ShardedOptimizer& optimizer, StepReport& report) const {
+  if (heads_.empty()) return;  // all layers are recurrent
   std::vector<float> largest = largest_.to_host<float>();
   world.maximum(largest, "the largest attention logits");
   report.extras.emplace_back("largest_logit", std::ranges::max(largest));

@@ -32,6 +32,12 @@ TEST_F(Ranks, MuonAndQkClipTakeTheSameStepsInAnyLayout) {
   }
 }
 
+TEST(QkClip, DoesNothingWithoutAttention) {
+  Rig rig(small_run(kMuonAndClip + "model.layers=1" + "model.recurrence.layers=0"));
+  EXPECT_THAT(rig.step(random_samples(rig.run, {7, 5}, 1)).extras,
+              testing::Not(testing::Contains(testing::Key("largest_logit"))));
+}
+
 TEST_F(Ranks, MuonAndQkClipKeepAllBf16CopiesWithTheirMasters) {
   on_ranks(3, [&](MPI_Comm ranks) {
     Rig rig(small_run(kMuonAndClip + "precision=BF16" + "model.attention.qkv_bias=true"), ranks);
