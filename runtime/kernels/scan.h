@@ -119,6 +119,11 @@ struct Scan {
   }
 };
 
+// Of fp32 matrices. `first ? a : b` chooses an address, which puts both in a GPU's local memory.
+MOIETY_SHARED Matrix either(bool first, const Matrix& a, const Matrix& b) {
+  return {first ? +a.data : +b.data, first ? +a.stride : +b.stride};
+}
+
 // value_of_row(row) gives a function of `at`, whose packs fill that row.
 MOIETY_SHARED void fill_rows(const auto& team, const Matrix& to, int64_t rows, int64_t width,
                              const auto& value_of_row) {
@@ -211,7 +216,7 @@ struct CarryStates {
         };
       });
     } else {
-      scale_rows(team, scan.delta_rule ? spare : writes, values, own.rows, width,
+      scale_rows(team, either(scan.delta_rule, spare, writes), values, own.rows, width,
                  [&](int64_t row) { return own.betas[row]; });
     }
     if (scan.delta_rule)

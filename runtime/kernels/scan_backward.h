@@ -53,8 +53,8 @@ struct CarryStatesBackward {
         const bool has_next = own.next_state != kNone;
         if (has_next)
           team.multiply({rows, width, scan.key_size, plain(own.k), plain(dnext), plain(spare)});
-        fill_rows(team, scan.delta_rule ? spare : dwrites, rows, width, [&](int64_t row) {
-          const float* later = (has_next ? spare : dwrites).fp32_row(row);
+        fill_rows(team, either(scan.delta_rule, spare, dwrites), rows, width, [&](int64_t row) {
+          const float* later = either(has_next, spare, dwrites).fp32_row(row);
           return [&, row, later, decay = has_next ? own.to_end(row) : 0](auto at) {
             return at.load(dwrites.fp32_row(row)) + at.load(later) * decay;
           };
@@ -70,10 +70,10 @@ struct CarryStatesBackward {
         for (int term = 0; term < (scan.delta_rule ? 2 : 1); ++term) {
           scale_rows(
               team, spare,
-              term == 0 ? gradients.dout_of(scan, own, head).from(0, columns.begin) : dwrites, rows,
+              either(term == 0, gradients.dout_of(scan, own, head).from(0, columns.begin), dwrites), rows,
               width,
               [&](int64_t row) { return own.from_start(row) * (term == 0 ? 1 : -own.betas[row]); });
-          team.multiply({scan.key_size, width, rows, transposed(term == 0 ? own.q : own.k),
+          team.multiply({scan.key_size, width, rows, transposed(either(term == 0, own.q, own.k)),
                          plain(spare), plain(dstate), has_next || term > 0});
         }
       }
@@ -110,8 +110,8 @@ struct ScanInputsBackward {
     const Matrix dscores = scan.square(index, 4);  // and then the gradient of log D
     const Matrix dlower = scan.square(index, 5);   // negated
     for (int term = 0; term < (scan.delta_rule ? 2 : 1); ++term) {
-      team.multiply({rows, rows, width, plain(term == 0 ? dout : dsources), transposed(own.writes),
-                     plain(term == 0 ? dscores : dlower)});
+      team.multiply({rows, rows, width, plain(either(term == 0, dout, dsources)), transposed(own.writes),
+                     plain(either(term == 0, dscores, dlower))});
     }
     const float skip = skips == nullptr ? 0 : skips[head];
     team.each_row(rows, [&](const auto& part, int64_t row) {
@@ -174,12 +174,12 @@ struct ScanInputsBackward {
                           : term == 1 ? gradients.dwrites_of(scan, own)
                                       : own.writes;
       team.multiply({own.rows, scan.key_size, scan.value_size, plain(left),
-                     transposed(term == 2 ? dnext : state), plain(found)});
+                     transposed(either(term == 2, dnext, state)), plain(found)});
       team.each_row(own.rows, [&](const auto& part, int64_t row) {
         const float decay = term == 2 ? own.to_end(row) : own.from_start(row);
         const float factor = term == 1 ? -own.betas[row] : 1;
-        const float* input = (term == 0 ? own.q : own.k).fp32_row(row);
-        float* dinput = (term == 0 ? downstream.q : downstream.k).fp32_row(row);
+        const float* input = either(term == 0, own.q, own.k).fp32_row(row);
+        float* dinput = either(term == 0, downstream.q, downstream.k).fp32_row(row);
         const float sum = decay * part.sum(scan.key_size, [&](auto at) {
           const auto gradient = at.load(found.fp32_row(row));
           at.store(dinput, at.load(dinput) + gradient * (decay * factor));
@@ -213,10 +213,10 @@ struct ScanInputsBackward {
       clear(team, dkeys.q, rows, scan.key_size);
       clear(team, dkeys.k, rows, scan.key_size);
       for (int term = 0; term < terms; ++term) {
-        clear(team, term == 0 ? products.dof_queries : products.dof_keys, rows, rows);
-        team.multiply({rows, rows, scan.key_size, plain(term == 0 ? keys.q : keys.k),
+        clear(team, either(term == 0, products.dof_queries, products.dof_keys), rows, rows);
+        team.multiply({rows, rows, scan.key_size, plain(either(term == 0, keys.q, keys.k)),
                        transposed(keys.k),
-                       plain(term == 0 ? products.of_queries : products.of_keys)});
+                       plain(either(term == 0, products.of_queries, products.of_keys))});
       }
       for (int32_t head = first_head; head < first_head + scan.group(); ++head) {
         const ScanPart own = scan.part(chunk, head);
@@ -224,11 +224,11 @@ struct ScanInputsBackward {
         through_states(team, index, own, head, dkeys);
       }
       for (int term = 0; term < terms; ++term) {
-        const Matrix& gradient = term == 0 ? products.dof_queries : products.dof_keys;
+        const Matrix gradient = either(term == 0, products.dof_queries, products.dof_keys);
         team.multiply({rows, scan.key_size, rows, plain(gradient), plain(keys.k),
-                       plain(term == 0 ? dkeys.q : dkeys.k), true});
+                       plain(either(term == 0, dkeys.q, dkeys.k)), true});
         team.multiply({rows, scan.key_size, rows, transposed(gradient),
-                       plain(term == 0 ? keys.q : keys.k), plain(dkeys.k), true});
+                       plain(either(term == 0, keys.q, keys.k)), plain(dkeys.k), true});
       }
     });
   }
