@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "absl/strings/str_format.h"
+#include "launcher/config/preferences.h"
 #include "launcher/memory/axes.h"
 #include "launcher/memory/nccl_buffers.h"
 #include "runtime/ops/cross_entropy.h"
@@ -45,6 +46,7 @@ class MemoryPlanner {
     if (!fits(kLeastGoodLoad)) economise_for(1);
     save_in_background();
     if (!run_.train().has_micro_batch()) grow_micro_batch();
+    pair_passes();
     split_backward();
     add_spare_slots();
     if (!settings_.has_logit_rows()) grow_logit_rows();
@@ -173,6 +175,25 @@ class MemoryPlanner {
     set_micro_batch(candidates.begin);
   }
 
+  // Two passes cannot share the room for gathered or offloaded weights. Beside a teacher or an
+  // encoder the backward pass would release nothing, and sparse attention's exchanges go by the data.
+  void pair_passes() {
+    const config::Model& model = run_.model();
+    const int64_t count = divide_up(divide_up(run_.train().global_batch(), result_.layout.replicas()), result_.micro_batch);
+    const ExecutionOptions unpaired = result_.options;
+    if (!training_ || !run_.parallel().overlap() || (most_peers() == 1 && axes_.context == 1) ||
+        count < 2 * int64_t{axes_.pipeline} || axes_.shards_weights || unpaired.resident_share < 1 ||
+        has_teacher(run_) || takes_media(model) ||
+        (axes_.context > 1 && model.attention().indexer().top_k() > 0))
+      return;
+    result_.options.pairs = true;
+    // Chunks still serve the passes that have no partner, and a recomputed block's gradients.
+    if (!run_.parallel().has_chunks() && count >= kAmpleMicroBatches / 2 * axes_.pipeline &&
+        unpaired.recompute != Recompute::kBlocks)
+      result_.options.chunks = 1;
+    if (!fits(kLeastGoodLoad)) result_.options = unpaired;
+  }
+
   // Weight gradients that wait need their weights in place, and an encoder's would double its
   // memory. With all-to-alls to hide, they are better used for that until the pipeline drains.
   void split_backward() {
@@ -182,7 +203,7 @@ class MemoryPlanner {
         options.recompute == Recompute::kBlocks || takes_media(run_.model()) ||
         !run_.parallel().overlap())
       return;
-    options.splitting = most_peers() > 1 ? Splitting::kLast : Splitting::kAll;
+    options.splitting = most_peers() > 1 || options.pairs ? Splitting::kLast : Splitting::kAll;
     if (!fits(kLeastGoodLoad)) options.splitting = Splitting::kNone;
   }
 

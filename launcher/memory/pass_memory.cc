@@ -52,6 +52,23 @@ bool may_have_short_documents(const config::Run& run) {
          std::ranges::any_of(run.data().validation(), may_have_rows);
 }
 
+// The most that a forward pass and the backward pass beside it hold together, given their
+// Decoder::costs_so_far. Backward is done with a block two turns after its last one there.
+double peak_of_pair(const std::vector<Cost>& forward, const std::vector<Cost>& backward) {
+  double most = 0;
+  size_t left = backward.size() - 1;
+  for (size_t next = 1; next < forward.size(); ++next) {
+    const auto has_left = [&](double turns_ago) {
+      return left > 0 &&
+             backward.back().turns - backward[left - 1].turns + turns_ago <= forward[next - 1].turns;
+    };
+    while (has_left(2)) --left;
+    const double staggered = has_left(0) ? std::min(forward[next].staggered, backward[left].staggered) : 0;
+    most = std::max(most, forward[next].peak() + backward[left].peak() - staggered - std::min(forward[next].transient, backward[left].transient));
+  }
+  return most;
+}
+
 }  // namespace
 
 Workload training_workload(const config::Run& run, const ModelOutline& outline,
@@ -149,24 +166,44 @@ double PassMemory::alone(const Axes& axes, const Workload& work) const {
 double PassMemory::in_pipeline(const Choices& choices, const Workload& work) const {
   using Kind = PipelineAction::Kind;
   const Axes& axes = choices.layout.axes();
-  if (axes.pipeline == 1) return alone(axes, work);
+  if (axes.pipeline == 1 && !choices.options.pairs) return alone(axes, work);
   const int64_t count = divide_up(divide_up(run_.train().global_batch(), choices.layout.replicas()),
                                   choices.micro_batch);
-  const PipelineShape shape{axes.pipeline, axes.chunks(), count, choices.options.splitting};
+  const PipelineShape shape{axes.pipeline, axes.chunks(), count, choices.options.splitting, choices.options.pairs};
+  // Any features that pass through, and the ids and positions.
+  const double beside = boundary(work) - work.tokens() * work.bytes(model_.width()) +
+                        12 * kWord * work.unshared().tokens();
+  const auto costs_of = [&](int chunk, const Workload& own) {
+    std::vector<Cost> so_far = outline_.decoder.costs_so_far(own, axes.units_of(chunk));
+    for (Cost& cost : so_far) cost.saved += beside;
+    return so_far;
+  };
+  Workload in_pair = work;
+  in_pair.options.holds_first_gradients = false;
   std::map<int, Cost> costs;
-  for (int chunk = stage_; chunk < axes.chunks(); chunk += axes.pipeline) {
-    Cost& cost = costs[chunk] = outline_.decoder.cost(work, axes.units_of(chunk));
-    // Any features that pass through, and the ids and positions.
-    cost.saved += boundary(work) - work.tokens() * work.bytes(model_.width()) +
-                  12 * kWord * work.unshared().tokens();
-  }
+  for (int chunk = stage_; chunk < axes.chunks(); chunk += axes.pipeline)
+    costs[chunk] = costs_of(chunk, work).back();
   double held = 0;
   double most = 0;
   int64_t heads = 0;  // that have run, and hold what Head::cost calls scratch
   const int last = axes.chunks() - 1;
   const double of_head = outline_.decoder.head().cost(work).scratch;
-  for (const PipelineAction& action : actions_of_stage(shape.shortened(), stage_)) {
+  const std::vector<PipelineAction> actions = actions_of_stage(shape.shortened(), stage_);
+  std::map<std::pair<int, int>, double> of_pairs;
+  for (size_t index = 0; index < actions.size(); ++index) {
+    const PipelineAction& action = actions[index];
     const Cost& cost = costs.at(action.chunk);
+    if (action.paired) {
+      const int other = actions[++index].chunk;
+      const auto [peak, is_new] = of_pairs.try_emplace({action.chunk, other});
+      if (is_new) peak->second = peak_of_pair(costs_of(action.chunk, in_pair), costs_of(other, in_pair));
+      held -= costs.at(other).saved;
+      if (other == last) --heads;
+      most = std::max(most, held + peak->second + real(heads) * of_head);
+      held += cost.saved;
+      if (action.chunk == last) ++heads;
+      continue;
+    }
     const bool at_head = action.chunk == last && action.kind != Kind::kToWeights;
     if (action.kind == Kind::kForward) held += cost.saved;
     if (action.kind == Kind::kToInputs) held += cost.saved_if_deferred;
@@ -176,11 +213,12 @@ double PassMemory::in_pipeline(const Choices& choices, const Workload& work) con
     if (action.kind == Kind::kBackward) held -= cost.saved;
     if (action.kind == Kind::kToWeights) held -= cost.saved + cost.saved_if_deferred;
   }
+  if (axes.pipeline == 1) return most;
   // Messages that have come early, or have yet to leave.
   const int64_t early =
       axes.chunks() == axes.pipeline
-          ? smaller(count, axes.pipeline)
-          : shape.largest_round() + larger(0, shape.largest_round() - axes.pipeline) + 2;
+          ? smaller(count, shape.ahead(0) + 1)
+          : shape.largest_round() + larger(0, shape.largest_round() - axes.pipeline) + (shape.pairs ? 4 : 2);
   return most + real(early + 3) * boundary(work);
 }
 

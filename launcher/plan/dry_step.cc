@@ -35,6 +35,7 @@ config::Run with_share_of_experts(config::Run run, int64_t peers) {
 
 Choices alone(const config::Run& run, int64_t micro_batch, ExecutionOptions options) {
   const ExecutionOptions usual;
+  options.pairs = usual.pairs;
   options.chunks = usual.chunks;
   options.most_rows = usual.most_rows;
   options.resident_share = usual.resident_share;

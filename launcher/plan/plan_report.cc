@@ -91,6 +91,7 @@ struct PlanReport : PlanRequest {
         {"context", each.layout.axes().context},
         {"shard_weights", each.layout.axes().shards_weights},
         {"micro_batch", each.micro_batch},
+        {"paired_passes", each.options.pairs},
         {"recompute", recompute_name(each)},
         {"resident_share", each.options.resident_share},
         {"slots", each.layout.slots_of(0)},

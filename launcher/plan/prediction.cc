@@ -94,6 +94,14 @@ class Predictor {
   }
   double turns() const { return passes_ * (options_.halves ? 2 : 1); }
 
+  PipelineShape pipeline() const {
+    return {axes_.pipeline, axes_.chunks(), std::llround(passes_), options_.splitting, options_.pairs};
+  }
+  // Of the first stage's forward passes, of which the fewest have a partner.
+  double paired_share() const {
+    return options_.pairs ? 1 - std::min(1.0, real(pipeline().ahead(0) * axes_.pipeline) / (passes_ * axes_.chunks())) : 0;
+  }
+
   double flops_per_s() const {
     return 1e12 * (resources_.precision == DType::kBF16 ? hardware_.bf16_tflops()
                                                         : hardware_.fp32_tflops());
@@ -105,9 +113,7 @@ class Predictor {
     const std::vector<double> costs = chunk_flops(run_, axes_, items_);
     std::vector<double> busy;
     double span = 0;
-    const PipelineShape shape =
-        PipelineShape{axes_.pipeline, axes_.chunks(), std::llround(passes_), options_.splitting}
-            .shortened();
+    const PipelineShape shape = pipeline().shortened();
     for (const auto& actions : timetable_of(shape, costs, recomputes_blocks())) {
       double& own = busy.emplace_back();
       for (const PipelineAction& action : actions) own += action.end - action.begin;
@@ -226,7 +232,7 @@ class Predictor {
     result_.exposed_s += seconds;
   }
 
-  // The all-to-alls around attention, which nothing hides, and a pipeline's boundaries.
+  // The all-to-alls around attention, and a pipeline's boundaries.
   void add_context_traffic() {
     const double passes = recomputes_blocks() ? 3 : 2;
     const double layers = real(model_.layers()) / axes_.pipeline;
@@ -237,6 +243,7 @@ class Predictor {
         real((own.width() + own.output_width()) * (axes_.context - 1));
     if (axes_.context > 1)
       result_.messages += turns() * layers * passes * (4.0 * (axes_.context - 1) + 1);
+    context_s_ = seconds_for(traffic);
     if (axes_.pipeline > 1) {
       const double hops = 2.0 * axes_.chunks() / axes_.pipeline;
       (layout_.ranks() > per_host_ ? traffic.between_hosts : traffic.within_host) +=
@@ -299,11 +306,12 @@ class Predictor {
            traffic.between_hosts / (hardware_.network_gb_per_s() * 1e9);
   }
 
-  // Forward has half of the token traffic but a third of the compute to hide it under. Gradients
-  // have only the last pass. Counts are waited for, and some of the rest always is.
+  // Without a partner, forward has half of the token traffic but a third of the compute to hide it
+  // under, and without halves it waits for the first and last chunk. Gradients have only the last pass. Counts are waited for, and some of the rest always is.
   void add_communication(double passes_s) {
     constexpr double kNeverHidden = 0.15;
-    const double tokens_s = seconds_for(result_.tokens) + seconds_for(in_every_pass_);
+    const double dispatch_s = seconds_for(result_.tokens);
+    const double tokens_s = dispatch_s + seconds_for(in_every_pass_);
     const double gradients_s = seconds_for(result_.gradients) - seconds_for(in_every_pass_);
     result_.tokens += unhidden_;
     // The counts, three tensors out, one back, and their gradients. A relay has two hops.
@@ -322,10 +330,13 @@ class Predictor {
     // On a CPU the copying within a host takes the same cores.
     const bool copies = !hardware_.gpu() && per_host_ >= layout_.ranks();
     if (!run_.parallel().overlap() || copies) return;
-    const double beyond = std::max(0.0, tokens_s / 2 - passes_s / 3) +
-                          std::max(0.0, tokens_s / 2 - passes_s * 2 / 3) +
-                          std::max(0.0, gradients_s - std::max(0.0, passes_s - tokens_s) / passes_);
-    result_.exposed_s = latency_s + std::max(beyond, kNeverHidden * (tokens_s + gradients_s));
+    const double of_chunks = options_.halves ? 0 : dispatch_s * (recomputes_blocks() ? 2.0 / 3 : 0.5) / options_.chunks;
+    const double unpaired =
+        std::max({kNeverHidden * tokens_s, of_chunks,
+                  std::max(0.0, tokens_s / 2 - passes_s / 3) + std::max(0.0, tokens_s / 2 - passes_s * 2 / 3)});
+    const double paired = std::max(kNeverHidden * (tokens_s + context_s_), tokens_s + context_s_ - passes_s);
+    result_.exposed_s = latency_s + std::lerp(unpaired, paired - context_s_, paired_share()) +
+                        std::max(kNeverHidden * gradients_s, gradients_s - std::max(0.0, passes_s - tokens_s) / passes_);
   }
 
   void add_offloading(double passes_s) {
@@ -356,7 +367,8 @@ class Predictor {
   std::unique_ptr<Optimizer> optimizer_ = make_optimizer(run_.optimizer());
   double part_ = 1;        // of a replica's passes, that the rank takes
   Traffic in_every_pass_;  // of result_.gradients
-  Traffic unhidden_;
+  Traffic unhidden_;  // but for context_s_ of it, in pairs
+  double context_s_ = 0;
   double replicated_owned_ = 0, experts_owned_ = 0, whole_matrix_flops_ = 0;
 };
 

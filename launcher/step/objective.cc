@@ -79,7 +79,6 @@ void Objective::add_losses(const Output& output) {
 
 std::vector<Var> Objective::forward(Tape& tape, const Batch& batch, int chunk,
                                     const std::vector<Var>& inputs) {
-  const Interval named(model_.store.device().compute(), "forward");
   if (chunk + 1 == model_.axes().chunks()) {
     for (const auto& loss : losses_) loss->before_forward(model_, batch);
   }

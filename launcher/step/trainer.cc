@@ -28,19 +28,15 @@ StepReport Trainer::compute_gradients(Losses losses, const std::vector<Batch>& m
                       clip_ ? &*clip_ : nullptr);
   const int64_t count = std::ssize(micro_batches);
   const bool always_communicates = model_.group.always_communicates();
-  // Once a pipeline has begun, some message is always under way.
-  const bool has_stages = model_.axes().pipeline > 1;
-  if (has_stages) before_each();
   const auto forward = [&](Tape& tape, int64_t index, int chunk, const std::vector<Var>& inputs) {
-    if (!has_stages) before_each();
     model_.communicator.expect_traffic(always_communicates || index == 0 || index + 1 == count);
     return objective.forward(tape, micro_batches[index], chunk, inputs);
   };
   run_pipeline(
-      model_.communicator, model_.group.layout(), model_.group.options().splitting,
+      model_.communicator, model_.group.layout(), model_.group.options(),
       {count,
        [&](int64_t index) { return model_.new_boundary(model_.parts_of(micro_batches[index])); },
-       forward, optimizer_.begin_reduction()});
+       before_each, forward, optimizer_.begin_reduction()});
   model_.communicator.expect_traffic(always_communicates);
   optimizer_.add_squared_norms(objective.squared_norms(),
                                [&](const Parameter& each) { return groups_.norm_of(each); });

@@ -77,17 +77,17 @@ Cost Block::cost(const Workload& work) const {
   return cost.checkpointed(work, spec_.sublayers.front().norm.width);
 }
 
-Cost cost_of(const std::deque<Block>& blocks, const Workload& work, Range units) {
+std::vector<Cost> costs_so_far(const std::deque<Block>& blocks, const Workload& work, Range units) {
   std::vector<std::pair<const BlockSpec*, Cost>> known;
-  Cost total;
+  std::vector<Cost> totals(1);
   for (const Block& block : blocks) {
     if (block.unit() < units.begin || block.unit() >= units.end) continue;
     const auto equal =
         std::ranges::find_if(known, [&](const auto& each) { return *each.first == block.spec(); });
-    total.then(equal != known.end() ? equal->second
+    totals.emplace_back(totals.back()).then(equal != known.end() ? equal->second
                                     : known.emplace_back(&block.spec(), block.cost(work)).second);
   }
-  return total;
+  return totals;
 }
 
 }  // namespace moiety

@@ -43,8 +43,11 @@ class Block {
   std::deque<Sublayer> sublayers_;
 };
 
-// Of the blocks in turn, if they are among the units. Equal ones are asked once, since planning
-// asks hundreds of times.
-Cost cost_of(const std::deque<Block>& blocks, const Workload& work, Range units = {0, INT_MAX});
+// Of the blocks that are among the units: of none, of the first, of the first two, and so on. Equal
+// ones are asked once, since planning asks hundreds of times.
+std::vector<Cost> costs_so_far(const std::deque<Block>& blocks, const Workload& work, Range units);
+inline Cost cost_of(const std::deque<Block>& blocks, const Workload& work) {
+  return costs_so_far(blocks, work, {0, INT_MAX}).back();
+}
 
 }  // namespace moiety

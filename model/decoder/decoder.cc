@@ -59,12 +59,13 @@ void Decoder::predict_ahead(Schedule<Pass>& schedule, const ReadAhead& read) con
   }
 }
 
-Cost Decoder::cost(Workload work, Range units) const {
+std::vector<Cost> Decoder::costs_so_far(Workload work, Range units) const {
   embedding_.add_context(work);
   work.in_flight = cost_of(blocks_, work).in_flight;
   for (const MtpLayer& layer : mtp_)
     work.in_flight = std::max(work.in_flight, layer.cost(work).in_flight);
-  Cost cost = cost_of(blocks_, work, units);
+  std::vector<Cost> costs = moiety::costs_so_far(blocks_, work, units);
+  Cost& cost = costs.emplace_back(costs.back());
   const bool has_head = head_.unit() < units.end;
   if (has_head && work.context > 1 && (!work.with_backward || work.reads_whole_sequences)) {
     Workload gathered = work.unshared();
@@ -79,22 +80,26 @@ Cost Decoder::cost(Workload work, Range units) const {
     for (const MtpLayer& layer : mtp_)
       cost.then(waiting).then(layer.cost(work)).then(head_.cost(work));
   }
+  // While the first block's weight gradients wait, it releases nothing.
+  Cost first;
   if (work.with_backward && work.options.holds_first_gradients && !work.recomputes_blocks()) {
-    // While the first block's weight gradients wait, it releases nothing.
-    Cost first;
     for (const Sublayer& sublayer : blocks_.front().sublayers()) {
       const Cost own = sublayer.cost(work);
       first = {.saved = first.saved + own.saved + own.saved_if_deferred,
                .scratch = std::max(first.scratch, own.scratch)};
     }
-    cost.scratch = std::max(cost.scratch, first.peak() - cost.saved);
   }
-  if (units.begin == 0) cost = embedding_.cost(work).then(cost);
-  // At all times: the residual stream, its gradient and a branch; ids, positions, targets and keys.
-  cost.scratch += work.tokens() * (3 * work.bytes(model_.width()) + 12 * kWord) + cost.tables;
-  if (work.context > 1)
-    cost.scratch += work.unshared().tokens() * 2 * kWord;  // spans and modalities
-  return cost;
+  const Cost start = units.begin == 0 ? embedding_.cost(work) : Cost();
+  // At all times: the residual stream, its gradient and a branch; ids, positions, targets and keys;
+  // and with context parallelism, all spans and modalities.
+  const double always = work.tokens() * (3 * work.bytes(model_.width()) + 12 * kWord) +
+                        (work.context > 1 ? work.unshared().tokens() * 2 * kWord : 0);
+  for (Cost& each : costs) {
+    each.scratch = std::max(each.scratch, first.peak() - each.saved);
+    each = Cost(start).then(each);
+    each.scratch += always + each.tables;
+  }
+  return costs;
 }
 
 void Decoder::update_selection_bias(std::span<const double> chosen) const {

@@ -24,7 +24,11 @@ class Decoder {
   // In training, this follows, with the states of each layer of multi-token prediction.
   void predict_ahead(Schedule<Pass>& schedule, const ReadAhead& read) const;
   // Of a pass through these units. Multi-token prediction counts with the head.
-  Cost cost(Workload work, Range units = {0, INT_MAX}) const;
+  Cost cost(const Workload& work, Range units = {0, INT_MAX}) const {
+    return costs_so_far(work, units).back();
+  }
+  // The same before the first block, after each, and at the end.
+  std::vector<Cost> costs_so_far(Workload work, Range units) const;
 
   // `chosen` is a step's global load, [MoE layers, experts].
   void update_selection_bias(std::span<const double> chosen) const;

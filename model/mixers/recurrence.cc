@@ -136,7 +136,9 @@ Cost Recurrence::cost(const Workload& work) const {
           work.half_tokens() * (projected + 2 * row + sent + (work.with_backward ? 0 : 2 * out)) +
           whole.half_tokens() * (arrived + (work.context > 1 ? work.bytes(own.value_width()) : 0)) +
           work.other_half_in_flight(),
+      .transient = scan,
       .saved_if_deferred = tokens * (projected + row),
+      .turns = work.context > 1 ? 2.0 : 0,
       .state = kWord * real(2 * heads.state_size()) + real(spec_.taps) * projected};
 }
 

@@ -64,6 +64,13 @@ struct RoutedExperts {
            tokens * (work.keeps_expert_outputs ? k * (row + kWord * k) : 0);
   }
 
+  // The up-projection and one half's arrivals, or all that is saved if the mixer takes turns too.
+  double staggered() const {
+    if (work.context > 1) return saved();
+    return (reprojects ? 0 : work.tokens() * rows.computed * projection) +
+           (work.tokens() - work.half_tokens()) * rows.arrived * row;
+  }
+
   // The buffers at both ends of the all-to-all and at a relay, at the fullest moment of either
   // pass.
   double in_buffers(int64_t chunks) const {
@@ -150,6 +157,9 @@ Cost Moe::cost(const Workload& work) const {
   const double deferred = routed.activation + (routed.reprojects ? routed.projection : 0);
   cost.saved_if_deferred = tokens * ((2 + rows.arrived) * routed.row + rows.computed * deferred);
   cost.in_flight = (rows.sent + rows.relayed + rows.passed_on + rows.arrived) * routed.row;
+  cost.turns = routed.travels ? 2 : 0;
+  cost.staggered = routed.travels ? routed.staggered() : 0;
+  cost.transient = work.half_tokens() / work.options.chunks * rows.computed * routed.row;  // the outputs
   if (!shared_) return cost;
 
   const Cost shared = shared_->cost(work);

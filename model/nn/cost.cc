@@ -22,6 +22,7 @@ Cost shared_attention_cost(const Workload& work, AttentionSite site) {
   const double row = work.bytes(site.heads.width() + site.heads.output_width());
   const double parts = site.biased ? kWord * real(all.queries * kModalities * kModalities) : 0;
   Cost cost = self_attention_cost(whole, site);
+  cost.turns = 2;
   cost.saved += work.if_backward(whole.tokens() * row - work.tokens() * work.bytes(all.width()));
   cost.scratch += whole.half_tokens() * (row + parts + 2 * kWord * real(site.heads.queries)) +
                   work.half_tokens() * (sent + work.bytes(all.width())) +
@@ -36,12 +37,16 @@ Cost& Cost::then(const Cost& next) {
   repeated_flops += next.repeated_flops;
   traffic += next.traffic;
   // What the next one saves does not exist yet going forward, and is gone again going backward.
+  const double lasting = std::max(scratch - transient - next.saved, next.scratch - next.transient);
   scratch = std::max(scratch - next.saved, next.scratch);
+  transient = scratch - lasting;
   saved += next.saved;
   saved_if_recomputed += next.saved_if_recomputed;
   saved_if_deferred += next.saved_if_deferred;
   tables = std::max(tables, next.tables);
   in_flight = std::max(in_flight, next.in_flight);
+  turns += next.turns;
+  staggered = next.staggered;
   cache += next.cache;
   state += next.state;
   return *this;
@@ -53,6 +58,7 @@ Cost Cost::checkpointed(const Workload& work, int64_t width) const {
   cost.repeated_flops += flops + repeated_flops / 3;
   cost.saved = work.tokens() * work.bytes(width) + saved_if_recomputed;
   cost.scratch = peak();
+  cost.staggered = 0;
   return cost;
 }
 
@@ -70,12 +76,13 @@ Cost self_attention_cost(const Workload& work, const AttentionSite& site) {
                          ? real(ops::fused_attention_kept_bytes(heads, std::llround(tokens),
                                                                 work.length, work.packed))
                          : tokens * kWord * real(heads.queries);
+  const double scratch = attention_scratch(work, site);
   // On the CPU the scores pass through memory.
   return {.flops = 2 * scores * real(heads.size + heads.value_size),
           .repeated_flops = 2 * scores * real(heads.size),
           .traffic = work.tiling.small_tasks ? 8 * scores : 0,
           .saved = work.if_backward(lse),
-          .scratch = attention_scratch(work, site) + work.other_half_in_flight()};
+          .scratch = scratch + work.other_half_in_flight(), .transient = scratch};
 }
 
 double attention_scratch(const Workload& work, const AttentionSite& site) {

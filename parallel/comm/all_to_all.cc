@@ -51,6 +51,7 @@ void AllToAll::run(Tape& tape, Communicator& communicator, const char* name, Cha
   };
   AllToAll exchange(tape);
   exchange.start({operand}, move_by(splits), move_by(reversed(splits)));
+  tape.yield();
   exchange.wait();
 }
 

@@ -24,7 +24,7 @@ class AllToAll {
   void start(const std::vector<Operand>& operands, const Move& forward, Move backward);
   void wait();
 
-  // All at once, in one hop.
+  // All at once, in one hop. It yields meanwhile.
   static void run(Tape& tape, Communicator& communicator, const char* name, Channel channel,
                   const Operand& operand, const std::vector<Split>& splits);
 

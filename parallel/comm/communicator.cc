@@ -7,6 +7,7 @@ namespace moiety {
 
 EventPtr Communicator::start(Lane lane, const std::function<void(Stream&)>& queue_work,
                              const EventPtr& after) {
+  if (lane == Lane::kTokens || lane == Lane::kHost) start_postponed();
   Stream& stream = device_.lane(lane);
   stream.wait(after ? after : device_.compute().record());
   EventPtr began = stream.record();

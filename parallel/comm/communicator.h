@@ -98,6 +98,11 @@ class Communicator {
   EventPtr start(Lane lane, const std::function<void(Stream&)>& queue_work,
                  const EventPtr& after = nullptr);
   EventPtr start(const Exchange& messages);
+  // One dispatch at a time may put off its start, until another exchange of activations is due.
+  void postpone(std::function<void()> start) { postponed_ = std::move(start); }
+  void start_postponed() {
+    if (postponed_) std::exchange(postponed_, nullptr)();
+  }
   // Later compute follows the event.
   void wait(const EventPtr& done);
 
@@ -139,6 +144,7 @@ class Communicator {
   Device& device_;
   bool overlaps_ = true;
   int64_t in_flight_ = 0;
+  std::function<void()> postponed_;
   CommunicationTimer* timer_ = nullptr;
   std::array<OfLane, kLanes.size()> lanes_;
 };

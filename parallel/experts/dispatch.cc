@@ -10,18 +10,14 @@ Var summed(Tape& tape, DispatchCombine& exchange) {
   return ops::unpermute(tape, exchange.results(), exchange.by_peer());
 }
 
-// Another dispatch that still waits for its counts goes ahead of this one's combine.
-void compute_arrivals(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& experts,
-                      DispatchCombine& exchange) {
+void compute_arrivals(Tape& tape, const ops::ExpertWeights& experts, DispatchCombine& exchange) {
   exchange.compute_arrivals([&](const DispatchCombine::Arrival& arrival) {
     const ops::ExpertRows rows{ops::group_by(arrival.addresses, experts.up->slots()),
                                arrival.slot_starts};
-    Var outputs = arrival.gates.defined()
+    return arrival.gates.defined()
                       ? ops::mix_experts(tape, arrival.x, arrival.gates, rows, experts)
                       : ops::unpermute(tape, ops::expert_outputs(tape, arrival.x, rows, experts),
                                        rows.by_slot);
-    group.send_postponed();
-    return outputs;
   });
 }
 
@@ -36,7 +32,6 @@ Tape::Section dispatch_and_combine(const ExpertGroup& group, const ops::ExpertWe
     const bool mixed = inputs.size() > 1;
     const TokenRoute& route = group.route(mixed);
     const int chunks = group.options().chunks;
-    group.send_postponed();
     const std::shared_ptr<RoutePlan> plan = route.start(destinations, mixed, chunks);
     route.finish(*plan);
     // The load may lie in a few of the tokens, so a piece may need cutting again. One token from
@@ -50,7 +45,7 @@ Tape::Section dispatch_and_combine(const ExpertGroup& group, const ops::ExpertWe
     DispatchCombine exchange(tape, route, plan, inputs[0], mixed ? inputs[1] : Var());
     EarlyMemory memory(destinations.device());
     exchange.send(memory);
-    compute_arrivals(tape, group, experts, exchange);
+    compute_arrivals(tape, experts, exchange);
     ops::Grouping sources = exchange.by_peer();
     if (!mixed) sources.position = sources.position.reshaped({destinations.size(), 1});
     return std::vector{ops::unpermute(tape, exchange.results(), sources)};
@@ -78,7 +73,7 @@ Var in_pieces(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& ex
 }  // namespace
 
 Dispatch::Dispatch(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& experts,
-                   const Var& x, const Tensor& choices, const Var& gates, bool takes_turns)
+                   const Var& x, const Tensor& choices, const Var& gates, bool is_half)
     : tape_(tape),
       group_(group),
       experts_(experts),
@@ -93,15 +88,13 @@ Dispatch::Dispatch(Tape& tape, const ExpertGroup& group, const ops::ExpertWeight
   }
   const TokenRoute& route = group.route(gates.defined());
   plan_ = tape.remember([&] {
-    const Tensor destinations = group.destinations(*experts.up, choices_);
-    group.send_postponed();
-    return route.start(destinations, gates.defined(), group.options().chunks);
+    return route.start(group.destinations(*experts.up, choices_), gates.defined(), group.options().chunks);
   });
   exchange_.emplace(tape, route, plan_, x, gates);
-  if (takes_turns && plan_->counting && group.options().chunks == 1 &&
+  if ((is_half || tape.takes_turns()) && plan_->counting && group.options().chunks == 1 &&
       group.communicator().overlaps()) {
     memory_.emplace(x.value.device(), group.recent_bytes(experts.up->placement.layer));
-    group.postpone([this] { send(); });
+    group.communicator().postpone([this] { send(); });
   } else {
     memory_.emplace(x.value.device());
     send();
@@ -109,7 +102,7 @@ Dispatch::Dispatch(Tape& tape, const ExpertGroup& group, const ops::ExpertWeight
 }
 
 Dispatch::~Dispatch() {
-  if (memory_) group_.postpone(nullptr);
+  if (memory_) group_.communicator().postpone(nullptr);
 }
 
 void Dispatch::send() {
@@ -128,9 +121,10 @@ void Dispatch::send() {
 
 void Dispatch::run_experts() {
   if (std::exchange(has_run_, true)) return;
-  if (memory_) group_.send_postponed();
+  yield();
+  if (memory_) group_.communicator().start_postponed();
   if (exchange_) {
-    compute_arrivals(tape_, group_, experts_, *exchange_);
+    compute_arrivals(tape_, experts_, *exchange_);
   } else if (pieces_ > 1) {
     std::vector<Var> inputs{x_};
     if (gates_.defined()) inputs.push_back(gates_);
@@ -150,13 +144,20 @@ void Dispatch::run_experts() {
   }
 }
 
+// Also on a rank that is alone in its group, if others are not.
+void Dispatch::yield() {
+  if (group_.layout().largest_ep_group() > 1) tape_.yield();
+}
+
 Var Dispatch::mixed_outputs() {
   run_experts();
+  yield();
   return exchange_ ? summed(tape_, *exchange_) : outputs_.rows;
 }
 
 ops::UnmixedOutputs Dispatch::unmixed_outputs() {
   run_experts();
+  yield();
   return exchange_ ? ops::UnmixedOutputs{exchange_->results(), exchange_->by_peer().position}
                    : outputs_;
 }

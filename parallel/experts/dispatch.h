@@ -14,10 +14,10 @@ class Dispatch {
  public:
   // Starts the dispatch of x, [tokens, width], by int32 `choices`, [tokens, k]. With `gates`, a
   // token crosses once to each rank that has any of its experts and comes back summed; without,
-  // each choice is a row of its own. If it `takes_turns` with the other half of a micro-batch, the
-  // host goes on to queue that half's work before it waits for the counts.
+  // each choice is a row of its own. If it `is_half` of a micro-batch, or its tape takes turns, the
+  // host goes on to queue the other's work before it waits for the counts.
   Dispatch(Tape& tape, const ExpertGroup& group, const ops::ExpertWeights& experts, const Var& x,
-           const Tensor& choices, const Var& gates, bool takes_turns = false);
+           const Tensor& choices, const Var& gates, bool is_half = false);
   ~Dispatch();
   Dispatch(const Dispatch&) = delete;
   Dispatch& operator=(const Dispatch&) = delete;
@@ -26,7 +26,7 @@ class Dispatch {
   // only hides that.
   void run_experts();
 
-  // The first if there were gates, the second if not.
+  // Once: the first if there were gates, the second if not.
   Var mixed_outputs();
   ops::UnmixedOutputs unmixed_outputs();
 
@@ -36,6 +36,7 @@ class Dispatch {
 
  private:
   void send();
+  void yield();
 
   Tape& tape_;
   const ExpertGroup& group_;

@@ -48,11 +48,7 @@ class ExpertGroup {
   // Rows that stand for several choices cross the network once for each host.
   const TokenRoute& route(bool summed) const { return summed && relayed_ ? *relayed_ : direct_; }
 
-  // For Dispatch. One at a time may put off sending, until the next exchange of tokens is due.
-  void postpone(std::function<void()> send) const { postponed_ = std::move(send); }
-  void send_postponed() const {
-    if (postponed_) std::exchange(postponed_, nullptr)();
-  }
+  // For Dispatch; see EarlyMemory.
   std::vector<int64_t>& recent_bytes(int layer) const { return recent_bytes_[layer]; }
 
  private:
@@ -62,12 +58,11 @@ class ExpertGroup {
   ExecutionOptions options_;
   TokenRoute direct_;
   std::optional<TokenRoute> relayed_;
-  mutable std::function<void()> postponed_;
   // For each layer.
   std::vector<ExpertParameters> parameters_;
   std::vector<ExpertPlacement> placements_;
   std::vector<Tensor> destination_tables_;                  // int32 [experts, kShareParts]
-  mutable std::vector<std::vector<int64_t>> recent_bytes_;  // see EarlyMemory
+  mutable std::vector<std::vector<int64_t>> recent_bytes_;
   std::unique_ptr<ExpertOffload> offload_;
 };
 

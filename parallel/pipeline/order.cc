@@ -14,6 +14,13 @@ int64_t PipelineShape::largest_round() const {
   return divide_up(micro_batches, larger(1, micro_batches / stages));
 }
 
+// A pair needs both its inputs at its start, and gives both outputs only at its end.
+int64_t PipelineShape::ahead(int stage) const {
+  const int64_t later = stages - 1 - stage;
+  if (chunks == stages && !pairs) return later;
+  return 2 * later + (chunks / stages - 1) * largest_round() + (pairs ? 1 : 0);
+}
+
 PipelineShape PipelineShape::shortened() const {
   PipelineShape shorter = *this;
   shorter.micro_batches = smaller(micro_batches, int64_t{4} * stages);
@@ -23,7 +30,7 @@ PipelineShape PipelineShape::shortened() const {
 
 std::vector<PipelineAction> actions_of_stage(const PipelineShape& shape, int stage) {
   using Kind = PipelineAction::Kind;
-  const auto [stages, chunks, micro_batches, splitting] = shape;
+  const auto [stages, chunks, micro_batches, splitting, pairs] = shape;
   const int turns = chunks / stages;
   // A round of micro-batches passes all of a stage's chunks before the next begins. With at least
   // as many as there are stages, the first is back by the time that it is needed.
@@ -40,8 +47,7 @@ std::vector<PipelineAction> actions_of_stage(const PipelineShape& shape, int sta
     }
   }
   const int64_t count = std::ssize(forward);
-  const int64_t later = stages - 1 - stage;
-  const int64_t ahead = turns == 1 ? later : 2 * later + (turns - 1) * shape.largest_round();
+  const int64_t ahead = shape.ahead(stage);
   // A waiting weight gradient holds up to twice a forward pass's memory. Later stages have room for
   // so many, since they are less far ahead than the first.
   const size_t lag = turns == 1 ? stage / 2 : stage;
@@ -54,8 +60,10 @@ std::vector<PipelineAction> actions_of_stage(const PipelineShape& shape, int sta
   auto next = forward.begin();
   for (int64_t index = 0; index < count; ++index) {
     while (next - forward.begin() < smaller(count, index + ahead + 1)) actions.push_back(*next++);
+    const bool paired = pairs && index + ahead < count;
+    if (paired) actions.back().paired = true;
     PipelineAction& action = actions.emplace_back(backward[index]);
-    if (index < first_split) continue;
+    if (paired || index < first_split) continue;
     action.kind = Kind::kToInputs;
     waiting.push_back({Kind::kToWeights, action.chunk, action.micro_batch});
     if (waiting.size() <= lag) continue;
@@ -77,19 +85,30 @@ Timetable timetable_of(const PipelineShape& shape, std::span<const double> costs
     return ends[(like.micro_batch * shape.chunks + chunk) * 2 +
                 (like.kind == Kind::kForward ? 0 : 1)];
   };
+  const auto arrival_of = [&](const PipelineAction& action) {
+    const int source = action.source();
+    return 0 <= source && source < shape.chunks ? end_of(action, source) : 0;
+  };
   std::vector<size_t> done(shape.stages);
   while (left > 0) {
     const size_t before = left;
     for (int stage = 0; stage < shape.stages; ++stage) {
-      for (size_t& index = done[stage]; index < table[stage].size(); ++index, --left) {
-        PipelineAction& action = table[stage][index];
-        const int source = action.source();
-        const double arrival = 0 <= source && source < shape.chunks ? end_of(action, source) : 0;
-        if (arrival < 0) break;
-        const double parts = action.kind != Kind::kBackward ? 1 : recomputes ? 3 : 2;
-        action.begin = std::max(arrival, index == 0 ? 0 : table[stage][index - 1].end);
-        action.end = action.begin + parts * costs[action.chunk];
-        if (action.kind != Kind::kToWeights) end_of(action, action.chunk) = action.end;
+      for (size_t& index = done[stage]; index < table[stage].size();) {
+        const auto together = std::span(table[stage]).subspan(index, table[stage][index].paired ? 2 : 1);
+        if (std::ranges::any_of(together, [&](const auto& each) { return arrival_of(each) < 0; })) break;
+        double begin = index == 0 ? 0 : table[stage][index - 1].end;
+        double time = 0;
+        for (const PipelineAction& action : together) {
+          begin = std::max(begin, arrival_of(action));
+          time += costs[action.chunk] * (action.kind != Kind::kBackward ? 1 : recomputes ? 3 : 2);
+        }
+        for (PipelineAction& action : together) {
+          action.begin = action.end = begin + time;
+          if (action.kind != Kind::kToWeights) end_of(action, action.chunk) = action.end;
+        }
+        together.front().begin = begin;
+        index += together.size();
+        left -= together.size();
       }
     }
     require(left < before, "the pipeline's stages would wait for each other");

@@ -14,9 +14,12 @@ struct PipelineShape {
   int chunks;  // of the model, a multiple of the stages
   int64_t micro_batches;
   ExecutionOptions::Splitting splitting;
+  bool pairs = false;  // see ExecutionOptions
 
   // The most micro-batches that pass all of a stage's chunks before the next begin.
   int64_t largest_round() const;
+  // The forward passes that a stage has finished before it begins those that a backward pass follows.
+  int64_t ahead(int stage) const;
   // For plans: the same with less of its steady state, and so as much memory and idle time.
   PipelineShape shortened() const;
 };
@@ -28,6 +31,8 @@ struct PipelineAction {
   Kind kind;
   int chunk;
   int64_t micro_batch;
+  // Whether this forward pass takes turns with the next action. It then has the time of both.
+  bool paired = false;
   double begin = 0, end = 0;  // in a timetable
 
   // The chunks that it gets a tensor from, and sends one to. Either may lie outside the model.

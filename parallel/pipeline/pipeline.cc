@@ -3,6 +3,7 @@
 #include <map>
 
 #include "parallel/pipeline/order.h"
+#include "parallel/schedule/turns.h"
 
 namespace moiety {
 namespace {
@@ -79,13 +80,23 @@ class StageRunner {
   }
 
   void run() {
-    for (const PipelineAction& action : table_[stage_]) {
+    for (auto next = table_[stage_].begin(); next != table_[stage_].end();) {
+      const PipelineAction& action = *next++;
+      const bool forward = action.kind == Kind::kForward;
+      if (forward && (shape_.stages == 1 || &action == table_[stage_].data())) work_.at_rest();
       // With overlap, also what will arrive meanwhile.
       const auto is_due = [&](double time) {
         return communicator_.overlaps() ? time < action.end : time <= action.begin;
       };
       while (!messages_.empty() && is_due(messages_.begin()->first)) post_next();
-      take(action);
+      const Taker taker = prepare(action);
+      const Interval named(communicator_.device().compute(), action.paired ? "forward and backward" : forward ? "forward" : "backward");
+      if (action.paired) {
+        take_turns(communicator_.device(), taker, prepare(*next++));
+      } else {
+        taker.run();
+      }
+      std::erase_if(passages_, [](const auto& each) { return each.second.is_over; });
     }
     while (!messages_.empty()) post_next();
     while (!in_flight_.empty()) in_flight_.pop_back();
@@ -100,6 +111,7 @@ class StageRunner {
     Gradients dinputs, doutputs;
     std::vector<Tensor> arriving;
     int64_t arrives_with = 0;  // counting exchanges from 1
+    bool is_over = false;
   };
 
   bool is_chunk(int chunk) const { return 0 <= chunk && chunk < shape_.chunks; }
@@ -131,9 +143,12 @@ class StageRunner {
     return std::exchange(passage.arriving, {});
   }
 
-  void take(const PipelineAction& action) {
-    const std::pair key(action.chunk, action.micro_batch);
-    Passage& passage = passages_[key];
+  Taker prepare(const PipelineAction& action) {
+    Passage& passage = passages_[{action.chunk, action.micro_batch}];
+    return {passage.tape, [this, &action, &passage] { take(action, passage); }};
+  }
+
+  void take(const PipelineAction& action, Passage& passage) {
     if (action.kind == Kind::kForward) {
       const std::vector<Var> inputs = variables_of(arrived(passage));
       passage.dinputs = gradients_of(inputs);
@@ -145,14 +160,13 @@ class StageRunner {
     }
     size_t index = 0;
     for (Tensor& gradient : arrived(passage)) passage.doutputs[index++]->add(std::move(gradient));
-    const Interval named(communicator_.device().compute(), "backward");
     const Tape::GradientReady ready =
         action.micro_batch + 1 == shape_.micro_batches ? work_.ready : nullptr;
     if (action.kind == Kind::kBackward) passage.tape.backward(ready);
     if (action.kind == Kind::kToInputs) passage.tape.backward_to_inputs(ready);
     if (action.kind == Kind::kToWeights) passage.tape.finish_backward();
     if (is_chunk(action.target())) leaving_[&action] = taken(passage.dinputs);
-    if (action.kind != Kind::kToInputs) passages_.erase(key);
+    passage.is_over = action.kind != Kind::kToInputs;
   }
 
   Communicator& communicator_;
@@ -172,9 +186,9 @@ class StageRunner {
 }  // namespace
 
 void run_pipeline(Communicator& communicator, const Mesh& mesh,
-                  ExecutionOptions::Splitting splitting, const PipelineWork& work) {
+                  const ExecutionOptions& options, const PipelineWork& work) {
   StageRunner(communicator, mesh,
-              {mesh.axes().pipeline, mesh.axes().chunks(), work.micro_batches, splitting}, work)
+              {mesh.axes().pipeline, mesh.axes().chunks(), work.micro_batches, options.splitting, options.pairs}, work)
       .run();
 }
 

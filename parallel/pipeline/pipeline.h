@@ -10,6 +10,8 @@ namespace moiety {
 struct PipelineWork {
   int64_t micro_batches;
   std::function<std::vector<Tensor>(int64_t micro_batch)> new_boundary;
+  // Without stages: before each micro-batch, while nothing is in flight. With them, only once.
+  std::function<void()> at_rest;
   // The first chunk has no inputs. The last has no outputs, and leaves its losses on the tape.
   std::function<std::vector<Var>(Tape&, int64_t micro_batch, int chunk,
                                  const std::vector<Var>& inputs)>
@@ -20,7 +22,7 @@ struct PipelineWork {
 // Forward and backward over all micro-batches, on one stage or several. All ranks call this
 // together.
 void run_pipeline(Communicator& communicator, const Mesh& mesh,
-                  ExecutionOptions::Splitting splitting, const PipelineWork& work);
+                  const ExecutionOptions& options, const PipelineWork& work);
 
 // For a pass that goes through the stages by itself, with one tape on each rank. Each is the
 // other's gradient, and compute waits for both.

@@ -75,6 +75,7 @@ std::vector<Var> Tape::checkpoint(const std::vector<Var>& inputs, const Section&
   if (!recording_) return section(*this, inputs);
   Tape first(false);
   first.outer_ = this;
+  first.yield_ = yield_;
   first.remembered_ = std::make_shared<std::deque<std::any>>();
   std::vector<Var> outputs = section(first, inputs);
   if (!any_requires_grad({outputs.begin(), outputs.end()})) return outputs;
@@ -85,6 +86,7 @@ std::vector<Var> Tape::checkpoint(const std::vector<Var>& inputs, const Section&
     Tape again;
     again.remembered_ = remembered;
     again.recomputing_ = true;
+    again.yield_ = yield_;
     again.deferring_ = defers();
     size_t index = 0;
     for (const Var& output : section(again, inputs)) output.grad->add(doutputs[index++]->take());
@@ -106,8 +108,18 @@ void Tape::run_deferred() {
 
 void Tape::hold_earlier_weight_gradients() {
   on_backward([this] {
+    if (takes_turns()) return;  // only a step's last pass reduces, and that has no partner
     run_deferred();
     holding_ = true;
+  });
+}
+
+void Tape::yield() {
+  if (yield_) yield_();
+  // A recomputed block has had as many turns as the forward pass beside it.
+  if (recomputing_) return;
+  on_backward([this] {
+    if (yield_) yield_();
   });
 }
 

@@ -120,6 +120,12 @@ class Tape {
   // The embedding's gradient is the last to be reduced, and they give that something to hide under.
   void hold_earlier_weight_gradients();
 
+  // For a point between an all-to-all's start and its wait: lets another micro-batch's pass run,
+  // now and again in backward. Every rank of a stage must yield equally often, whatever its data.
+  void yield();
+  void on_yield(Step other) { yield_ = std::move(other); }
+  bool takes_turns() const { return yield_ != nullptr; }
+
  private:
   static bool any_requires_grad(const Nodes& nodes);
   void use(const Parameter& parameter);
@@ -128,6 +134,7 @@ class Tape {
   std::vector<Step> steps_;
   std::unordered_set<const Parameter*> used_;
   GradientReady ready_;
+  Step yield_;
 
   // For the two runs of a section.
   Tape* outer_ = nullptr;  // which hears of the parameters that the first run uses

@@ -100,6 +100,8 @@ class Device : protected MemorySource {
   // Null if the back end has none.
   virtual FusedAttention* fused_attention() { return nullptr; }
 
+  // Lets the calling thread queue work, while no other does.
+  virtual void bind_thread() {}
   // Reads memory whose writes the host has waited for. Unlike a stream's download, it waits for no
   // queued work, and one other thread may call it beside the device's own.
   virtual void download_settled(void* host, const void* source, int64_t bytes) {

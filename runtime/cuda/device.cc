@@ -69,8 +69,10 @@ FusedAttention* CudaDevice::fused_attention() {
   return attention_.get();
 }
 
+void CudaDevice::bind_thread() { check(cudaSetDevice(index_), "selecting a GPU"); }
+
 void CudaDevice::download_settled(void* host, const void* source, int64_t bytes) {
-  check(cudaSetDevice(index_), "selecting a GPU");
+  bind_thread();
   check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDefault, reading_.get()), "copying memory");
   check(cudaStreamSynchronize(reading_.get()), "copying to the host");
 }

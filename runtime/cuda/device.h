@@ -33,6 +33,7 @@ class CudaDevice : public Device {
   CudaStream& lane(Lane which) override { return lanes_.at(static_cast<size_t>(which)); }
   CudaStream& copying() override { return copying_; }
   FusedAttention* fused_attention() override;
+  void bind_thread() override;
   void download_settled(void* host, const void* source, int64_t bytes) override;
 
  private:

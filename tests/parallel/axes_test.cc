@@ -48,6 +48,42 @@ TEST_F(Ranks, OtherAxesMatchOneRankWithPublishedMechanisms) {
   }
 }
 
+// Groups of unequal size, or that overload a rank, take different ways through a layer.
+const std::vector<std::pair<int, Settings>> kPairedAxes{
+    {4, {"parallel.ranks_per_host=2"}},
+    {3, {"parallel.context=3", "parallel.expert=2"}},
+    {4, {"parallel.pipeline=2"}},
+    {4, {"parallel.pipeline=2", "parallel.virtual_stages=2", "parallel.context=2"}}};
+const std::vector<int64_t> kManyLengths{9, 4, 9, 1, 7, 9, 3, 5, 2, 8, 6};
+
+TEST_F(Ranks, PairedPassesMatchOneRank) {
+  for (const auto& [count, axes] : kPairedAxes) {
+    for (const Settings& variant :
+         {Settings{"train.micro_batch=1", "model.tie_embeddings=true", "model.dense.layers=1"},
+          Settings{"train.micro_batch=2", "memory.load_limit=1", "model.mtp.layers=1"}}) {
+      expect_same_as_one_rank(count, joined(axes + "model.layers=3" + "train.global_batch=64", variant), kManyLengths, [](const Rig& rig) {
+        EXPECT_EQ(rig.model.group.options().pairs, rig.world.size() > 1);
+      });
+    }
+  }
+}
+
+// A step of one sample is planned without pairs, whatever the rig then gets.
+TEST_F(Ranks, PairingRecomputedPassesChangesNoBit) {
+  for (const auto& layout : kPairedAxes) {
+    on_ranks(layout.first, [&](MPI_Comm ranks) {
+      const Settings settings = joined(layout.second, kLikeQwen35) + "model.layers=3" +
+                                "train.micro_batch=1" + "memory.recompute=BLOCKS";
+      Rig paired(small_run(settings + "train.global_batch=64"), ranks);
+      Rig plain(small_run(settings + "train.global_batch=1"), ranks);
+      EXPECT_TRUE(paired.model.group.options().pairs && !plain.model.group.options().pairs);
+      const Samples samples = random_samples(plain.run, kManyLengths, 1);
+      EXPECT_EQ(paired.gradients(samples).terms, plain.gradients(samples).terms);
+      EXPECT_TRUE(paired.gather(kGradients) == plain.gather(kGradients));
+    });
+  }
+}
+
 TEST_F(Ranks, OtherAxesTakeFewerRowsThanRanks) {
   for (const auto& [count, axes] : kOtherAxes)
     expect_same_as_one_rank(count, axes + "model.router.capacity_factor=1", {2});

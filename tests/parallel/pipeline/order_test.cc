@@ -36,6 +36,36 @@ TEST(PipelineOrder, TakesEachPassOnceAndNeverWaitsInACircle) {
   }
 }
 
+TEST(PipelineOrder, PairsPassesOfDifferentMicroBatchesAndIdlesNoLonger) {
+  for (int stages = 1; stages <= 7; ++stages) {
+    for (int turns = 1; turns <= (stages == 1 ? 1 : 3); ++turns) {
+      for (int64_t count = 1; count <= 23; ++count) {
+        const PipelineShape shape{stages, stages * turns, count, Splitting::kLast, true};
+        const Timetable table = timetable_of(shape, std::vector(shape.chunks, 1.0));
+        for (int stage = 0; stage < stages; ++stage) {
+          const std::vector<PipelineAction>& actions = table[stage];
+          int64_t pairs = 0;
+          double busy = 0;
+          for (size_t index = 0; index < actions.size(); ++index) {
+            busy += actions[index].end - actions[index].begin;
+            if (!actions[index].paired) continue;
+            ++pairs;
+            ASSERT_EQ(actions[index].kind, PipelineAction::Kind::kForward);
+            ASSERT_EQ(actions.at(index + 1).kind, PipelineAction::Kind::kBackward);
+            ASSERT_GT(actions[index].micro_batch, actions[index + 1].micro_batch);
+          }
+          ASSERT_EQ(pairs, larger(0, count * turns - shape.ahead(stage)));
+          ASSERT_EQ(busy, 3 * count * turns);
+        }
+      }
+      const int64_t count = int64_t{4} * stages;
+      EXPECT_LE(idle_time_of({stages, stages * turns, count, Splitting::kNone, true}),
+                idle_time_of({stages, stages * turns, count, Splitting::kNone}))
+          << stages << " " << turns;
+    }
+  }
+}
+
 TEST(PipelineOrder, IdlesAsItsFormulaSays) {
   for (const int stages : {2, 4, 8}) {
     const int64_t count = int64_t{4} * stages;

@@ -93,11 +93,12 @@ class DryJob {
   // With `moves`, a few experts have had most tokens, and this is a step at which the job looks.
   int64_t train(bool moves = false) {
     std::vector<Batch> batches{next_batch()};
-    // A pipeline's memory depends on all its micro-batches.
+    // A pipeline's memory depends on all its micro-batches, and a pair's on two.
     const size_t count =
         micro_batches_of({0, run_.train().global_batch()}, model_.replica(), model_.micro_batch)
             .size();
     while (model_.axes().pipeline > 1 && batches.size() < count) batches.push_back(next_batch());
+    if (model_.group.options().pairs && batches.size() == 1) batches.push_back(next_batch());
     if (run_.diagnostics().every() > 0) Diagnosis(run_, model_, trainer_, 1, batches).finish();
     StepReport report = trainer_.compute_gradients(batches);
     for (std::vector<int64_t>& layer : report.expert_tokens) {
