@@ -185,7 +185,9 @@ Batch Dataset::training_batch(Range numbers, std::vector<Skip>* skips) const {
 Batch Dataset::sequential_batch(Range numbers, size_t source, std::vector<Skip>* skips) const {
   const auto sample = [&](int64_t index, std::vector<Skip>& skipped) {
     try {
-      return sources_[source]->sample(index, std::nullopt);
+      Batch batch = sources_[source]->sample(index, std::nullopt);
+      batch.samples = {index};
+      return batch;
     } catch (const UnusableRow& error) {
       skipped.push_back({index, error.what()});
       return Batch();

@@ -64,13 +64,16 @@ class ExampleRows final : public SampleSource {
   bool is_text() const override { return files_.front()->is_text(); }
   bool has_media() const override { return media_files_ > 0; }
   ItemCounts most_items() const override { return most_items_; }
+  std::vector<RowPlace> rows_in(int64_t index) const override {
+    return model_.heads().language() ? std::vector{rows_[index]} : std::vector<RowPlace>();
+  }
   std::string fingerprint() const override {
     return absl::StrFormat("%d rows with %d media files, hash %016x", rows_.size(), media_files_,
                            hash_);
   }
 
   Batch sample(int64_t index, const std::optional<DrawKeys>& keys) const override {
-    const Entry& entry = entry_at(index, keys);
+    const RowPlace& entry = entry_at(index, keys);
     return entry.file->file().reading([&] {
       JsonRow row = entry.file->row_at(entry.place);
       entry.file->check_ids(entry.place, row, model_.vocabulary());
@@ -82,7 +85,7 @@ class ExampleRows final : public SampleSource {
   }
 
   std::string sample_name(int64_t index, const std::optional<DrawKeys>& keys) const override {
-    const Entry& entry = entry_at(index, keys);
+    const RowPlace& entry = entry_at(index, keys);
     return entry.file->row_name(entry.place);
   }
 
@@ -91,12 +94,7 @@ class ExampleRows final : public SampleSource {
   }
 
  private:
-  struct Entry {
-    const RowFile* file;
-    int64_t place;
-  };
-
-  const Entry& entry_at(int64_t index, const std::optional<DrawKeys>& keys) const {
+  const RowPlace& entry_at(int64_t index, const std::optional<DrawKeys>& keys) const {
     return rows_[keys ? oversampler_.row_at(index, keys->pass) : index];
   }
 
@@ -237,7 +235,7 @@ class ExampleRows final : public SampleSource {
   int64_t length_;
   bool skips_long_rows_;
   bool spoils_actions_;
-  std::vector<Entry> rows_;
+  std::vector<RowPlace> rows_;
   Oversampler oversampler_;
   int64_t media_files_ = 0;
   ItemCounts most_items_;

@@ -62,7 +62,7 @@ class SampleSource {
   virtual bool has_media() const { return false; }
   virtual ItemCounts most_items() const { return {}; }
   bool has_pairs() const { return most_items().sides == 2; }
-  // The rows that a sample is made of, in its order. Empty unless they are text with answers.
+  // The rows that a sample is made of, in its order. Empty unless they have answers or media.
   virtual std::vector<RowPlace> rows_in(int64_t /*index*/) const { return {}; }
   // It changes if the tokens do, but not if their files move.
   virtual std::string fingerprint() const = 0;

@@ -137,7 +137,7 @@ Scores score_source(const config::Run& run, const LocalModel& model, const Datas
       each_loss(
           losses, scores.of_kind[of_kind.first.number],
           [&](Loss& loss, std::span<Figure> own) { loss.validate(model, sequences, states, own); });
-      if (rows != nullptr) rows->add(model, source, parts[index], of_kind.second, states);
+      if (rows != nullptr) rows->add(model, source, of_kind.second, states);
     }
     model.communicator.synchronize();  // which keeps the batch's time out of the next step's
   }

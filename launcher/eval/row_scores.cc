@@ -47,14 +47,14 @@ RowScores::RowScores(const Dataset& data, std::filesystem::path file, const Worl
   });
 }
 
-void RowScores::add(const LocalModel& model, size_t source, Range samples, const Batch& batch,
+void RowScores::add(const LocalModel& model, size_t source, const Batch& batch,
                     const Tensor& states) {
   Tape tape(false);
   const DocumentScores scores(tape, model.decoder.head(), batch, Var(states));
   const std::vector<double> sums = scores.sums();
   const SampleSource& from = data_.source(source);
   size_t next = 0;
-  for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
+  for (const int64_t sample : batch.samples) {
     const int64_t documents = std::ssize(from.rows_in(sample)) * from.most_items().sides;
     for (int64_t document = 0; document < documents; ++document, ++next)
       own_.push_back({source, sample, document, scores.targets().at(next), sums.at(next)});

@@ -15,8 +15,7 @@ class RowScores {
   RowScores(const Dataset& data, std::filesystem::path file, const World& world);
 
   // With the final states of some samples of a source.
-  void add(const LocalModel& model, size_t source, Range samples, const Batch& batch,
-           const Tensor& states);
+  void add(const LocalModel& model, size_t source, const Batch& batch, const Tensor& states);
   // One line for each row, in the order of the sources and their files. All ranks call this
   // together.
   void write() const;

@@ -83,6 +83,28 @@ def test_an_export_as_llava_has_our_loss_and_loads_back(tmp_path, family, settin
     assert work.loss("llava", "data.validation.path=rows.jsonl") == pytest.approx(loss, abs=1e-5)
 
 
+def test_a_llava_gives_our_logits_for_a_jpeg(tmp_path):
+    """A row for each token gives the whole distribution, which is the logits less a constant."""
+    image = "image { fusion: EARLY size: 12 encoder { final_norm: false } }"
+    work = workspace(tmp_path, f"{OWN} vocabulary: {VOCABULARY} {image}")
+    work.train()
+    work.run("export", "run", "llava")
+    Image.fromarray(PIXELS).save(tmp_path / "photo.jpg")
+    row = {"prompt": [PROMPT[0], "<image>", PROMPT[1]], "images": ["photo.jpg"]}
+    rows = [json.dumps(row | {"text": [token]}) for token in range(VOCABULARY)]
+    rows.insert(2, json.dumps({"prompt": PROMPT, "text": ANSWER}))  # which has a pass of its own
+    (tmp_path / "all.jsonl").write_text("\n".join(rows))
+    work.run("eval", "run", "data.validation.path=all.jsonl", "--log-probabilities=found.jsonl")
+    lines = (tmp_path / "found.jsonl").read_text().splitlines()
+    ours = torch.tensor([json.loads(line)["log_probability"] for line in lines[:2] + lines[3:]])
+
+    model = load_whole(transformers.LlavaForConditionalGeneration, tmp_path / "llava")
+    places = [model.config.image_token_id] * model.config.image_seq_length
+    pixels = pixels_for(tmp_path / "llava", Image.open(tmp_path / "photo.jpg"))
+    logits = model(torch.tensor([[PROMPT[0], *places, PROMPT[1]]]), **pixels).logits[0, -1]
+    torch.testing.assert_close(logits.log_softmax(0), ours, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("tower", "text"), [("clip_vision_model", "qwen3_moe"), ("siglip_vision_model", "granitemoe")]
 )
