@@ -2,7 +2,7 @@
 # and take a few of the tests that start the program, which has the sanitizer too.
 add_dependencies(moiety_tests moiety)
 
-moiety_add_tests(ranks "Ranks*-*.RebalancingEvens*:*.ACollapsedRouter*:*.TheDoctor*:*.OtherAxesMatch*"
+moiety_add_tests(ranks "Ranks*-*.RebalancingEvens*:*.ACollapsedRouter*:*.TheDoctor*:*.OtherAxesMatch*:*.PairedPassesMatch*"
   ${MPIEXEC_EXECUTABLE} --oversubscribe -np 5)
 # The first has the threads of the saver, the data feed and the decoders all at work.
 moiety_add_tests(commands "CommandMediaData.Background*:CommandWatchdog.*:CommandUrgentStop.*")
