@@ -12,7 +12,7 @@ struct ExecutionOptions {
   enum class Splitting : uint8_t { kNone, kLast, kAll };
 
   bool halves = false;  // whether the two halves of a micro-batch take turns
-  bool pairs = false;  // whether a forward pass takes turns with an earlier backward pass
+  bool pairs = false;   // whether a forward pass takes turns with an earlier backward pass
   int chunks = 1;       // in which a half's tokens are dispatched
   Recompute recompute = Recompute::kNothing;
   // If any rank would compute or relay more expert rows than this for one half, they go in pieces.

@@ -176,14 +176,16 @@ class MemoryPlanner {
   }
 
   // Two passes cannot share the room for gathered or offloaded weights. Beside a teacher or an
-  // encoder the backward pass would release nothing, and sparse attention's exchanges go by the data.
+  // encoder the backward pass would release nothing, and sparse attention's exchanges go by the
+  // data.
   void pair_passes() {
     const config::Model& model = run_.model();
-    const int64_t count = divide_up(divide_up(run_.train().global_batch(), result_.layout.replicas()), result_.micro_batch);
+    const int64_t count = divide_up(
+        divide_up(run_.train().global_batch(), result_.layout.replicas()), result_.micro_batch);
     const ExecutionOptions unpaired = result_.options;
     if (!training_ || !run_.parallel().overlap() || (most_peers() == 1 && axes_.context == 1) ||
-        count < 2 * int64_t{axes_.pipeline} || axes_.shards_weights || unpaired.resident_share < 1 ||
-        has_teacher(run_) || takes_media(model) ||
+        count < 2 * int64_t{axes_.pipeline} || axes_.shards_weights ||
+        unpaired.resident_share < 1 || has_teacher(run_) || takes_media(model) ||
         (axes_.context > 1 && model.attention().indexer().top_k() > 0))
       return;
     result_.options.pairs = true;

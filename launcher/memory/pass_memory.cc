@@ -59,12 +59,14 @@ double peak_of_pair(const std::vector<Cost>& forward, const std::vector<Cost>& b
   size_t left = backward.size() - 1;
   for (size_t next = 1; next < forward.size(); ++next) {
     const auto has_left = [&](double turns_ago) {
-      return left > 0 &&
-             backward.back().turns - backward[left - 1].turns + turns_ago <= forward[next - 1].turns;
+      return left > 0 && backward.back().turns - backward[left - 1].turns + turns_ago <=
+                             forward[next - 1].turns;
     };
     while (has_left(2)) --left;
-    const double staggered = has_left(0) ? std::min(forward[next].staggered, backward[left].staggered) : 0;
-    most = std::max(most, forward[next].peak() + backward[left].peak() - staggered - std::min(forward[next].transient, backward[left].transient));
+    const double staggered =
+        has_left(0) ? std::min(forward[next].staggered, backward[left].staggered) : 0;
+    most = std::max(most, forward[next].peak() + backward[left].peak() - staggered -
+                              std::min(forward[next].transient, backward[left].transient));
   }
   return most;
 }
@@ -169,7 +171,8 @@ double PassMemory::in_pipeline(const Choices& choices, const Workload& work) con
   if (axes.pipeline == 1 && !choices.options.pairs) return alone(axes, work);
   const int64_t count = divide_up(divide_up(run_.train().global_batch(), choices.layout.replicas()),
                                   choices.micro_batch);
-  const PipelineShape shape{axes.pipeline, axes.chunks(), count, choices.options.splitting, choices.options.pairs};
+  const PipelineShape shape{axes.pipeline, axes.chunks(), count, choices.options.splitting,
+                            choices.options.pairs};
   // Any features that pass through, and the ids and positions.
   const double beside = boundary(work) - work.tokens() * work.bytes(model_.width()) +
                         12 * kWord * work.unshared().tokens();
@@ -196,7 +199,8 @@ double PassMemory::in_pipeline(const Choices& choices, const Workload& work) con
     if (action.paired) {
       const int other = actions[++index].chunk;
       const auto [peak, is_new] = of_pairs.try_emplace({action.chunk, other});
-      if (is_new) peak->second = peak_of_pair(costs_of(action.chunk, in_pair), costs_of(other, in_pair));
+      if (is_new)
+        peak->second = peak_of_pair(costs_of(action.chunk, in_pair), costs_of(other, in_pair));
       held -= costs.at(other).saved;
       if (other == last) --heads;
       most = std::max(most, held + peak->second + real(heads) * of_head);
@@ -215,10 +219,11 @@ double PassMemory::in_pipeline(const Choices& choices, const Workload& work) con
   }
   if (axes.pipeline == 1) return most;
   // Messages that have come early, or have yet to leave.
-  const int64_t early =
-      axes.chunks() == axes.pipeline
-          ? smaller(count, shape.ahead(0) + 1)
-          : shape.largest_round() + larger(0, shape.largest_round() - axes.pipeline) + (shape.pairs ? 4 : 2);
+  const int64_t early = axes.chunks() == axes.pipeline
+                            ? smaller(count, shape.ahead(0) + 1)
+                            : shape.largest_round() +
+                                  larger(0, shape.largest_round() - axes.pipeline) +
+                                  (shape.pairs ? 4 : 2);
   return most + real(early + 3) * boundary(work);
 }
 

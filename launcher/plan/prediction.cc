@@ -95,11 +95,14 @@ class Predictor {
   double turns() const { return passes_ * (options_.halves ? 2 : 1); }
 
   PipelineShape pipeline() const {
-    return {axes_.pipeline, axes_.chunks(), std::llround(passes_), options_.splitting, options_.pairs};
+    return {axes_.pipeline, axes_.chunks(), std::llround(passes_), options_.splitting,
+            options_.pairs};
   }
   // Of the first stage's forward passes, of which the fewest have a partner.
   double paired_share() const {
-    return options_.pairs ? 1 - std::min(1.0, real(pipeline().ahead(0) * axes_.pipeline) / (passes_ * axes_.chunks())) : 0;
+    return options_.pairs ? 1 - std::min(1.0, real(pipeline().ahead(0) * axes_.pipeline) /
+                                                  (passes_ * axes_.chunks()))
+                          : 0;
   }
 
   double flops_per_s() const {
@@ -307,7 +310,8 @@ class Predictor {
   }
 
   // Without a partner, forward has half of the token traffic but a third of the compute to hide it
-  // under, and without halves it waits for the first and last chunk. Gradients have only the last pass. Counts are waited for, and some of the rest always is.
+  // under, and without halves it waits for the first and last chunk. Gradients have only the last
+  // pass. Counts are waited for, and some of the rest always is.
   void add_communication(double passes_s) {
     constexpr double kNeverHidden = 0.15;
     const double dispatch_s = seconds_for(result_.tokens);
@@ -330,13 +334,16 @@ class Predictor {
     // On a CPU the copying within a host takes the same cores.
     const bool copies = !hardware_.gpu() && per_host_ >= layout_.ranks();
     if (!run_.parallel().overlap() || copies) return;
-    const double of_chunks = options_.halves ? 0 : dispatch_s * (recomputes_blocks() ? 2.0 / 3 : 0.5) / options_.chunks;
-    const double unpaired =
-        std::max({kNeverHidden * tokens_s, of_chunks,
-                  std::max(0.0, tokens_s / 2 - passes_s / 3) + std::max(0.0, tokens_s / 2 - passes_s * 2 / 3)});
-    const double paired = std::max(kNeverHidden * (tokens_s + context_s_), tokens_s + context_s_ - passes_s);
+    const double of_chunks =
+        options_.halves ? 0 : dispatch_s * (recomputes_blocks() ? 2.0 / 3 : 0.5) / options_.chunks;
+    const double unpaired = std::max({kNeverHidden * tokens_s, of_chunks,
+                                      std::max(0.0, tokens_s / 2 - passes_s / 3) +
+                                          std::max(0.0, tokens_s / 2 - passes_s * 2 / 3)});
+    const double paired =
+        std::max(kNeverHidden * (tokens_s + context_s_), tokens_s + context_s_ - passes_s);
     result_.exposed_s = latency_s + std::lerp(unpaired, paired - context_s_, paired_share()) +
-                        std::max(kNeverHidden * gradients_s, gradients_s - std::max(0.0, passes_s - tokens_s) / passes_);
+                        std::max(kNeverHidden * gradients_s,
+                                 gradients_s - std::max(0.0, passes_s - tokens_s) / passes_);
   }
 
   void add_offloading(double passes_s) {
@@ -367,7 +374,7 @@ class Predictor {
   std::unique_ptr<Optimizer> optimizer_ = make_optimizer(run_.optimizer());
   double part_ = 1;        // of a replica's passes, that the rank takes
   Traffic in_every_pass_;  // of result_.gradients
-  Traffic unhidden_;  // but for context_s_ of it, in pairs
+  Traffic unhidden_;       // but for context_s_ of it, in pairs
   double context_s_ = 0;
   double replicated_owned_ = 0, experts_owned_ = 0, whole_matrix_flops_ = 0;
 };

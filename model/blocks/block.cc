@@ -84,8 +84,9 @@ std::vector<Cost> costs_so_far(const std::deque<Block>& blocks, const Workload& 
     if (block.unit() < units.begin || block.unit() >= units.end) continue;
     const auto equal =
         std::ranges::find_if(known, [&](const auto& each) { return *each.first == block.spec(); });
-    totals.emplace_back(totals.back()).then(equal != known.end() ? equal->second
-                                    : known.emplace_back(&block.spec(), block.cost(work)).second);
+    totals.emplace_back(totals.back())
+        .then(equal != known.end() ? equal->second
+                                   : known.emplace_back(&block.spec(), block.cost(work)).second);
   }
   return totals;
 }

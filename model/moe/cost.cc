@@ -159,7 +159,8 @@ Cost Moe::cost(const Workload& work) const {
   cost.in_flight = (rows.sent + rows.relayed + rows.passed_on + rows.arrived) * routed.row;
   cost.turns = routed.travels ? 2 : 0;
   cost.staggered = routed.travels ? routed.staggered() : 0;
-  cost.transient = work.half_tokens() / work.options.chunks * rows.computed * routed.row;  // the outputs
+  cost.transient =
+      work.half_tokens() / work.options.chunks * rows.computed * routed.row;  // the outputs
   if (!shared_) return cost;
 
   const Cost shared = shared_->cost(work);

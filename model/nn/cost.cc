@@ -82,7 +82,8 @@ Cost self_attention_cost(const Workload& work, const AttentionSite& site) {
           .repeated_flops = 2 * scores * real(heads.size),
           .traffic = work.tiling.small_tasks ? 8 * scores : 0,
           .saved = work.if_backward(lse),
-          .scratch = scratch + work.other_half_in_flight(), .transient = scratch};
+          .scratch = scratch + work.other_half_in_flight(),
+          .transient = scratch};
 }
 
 double attention_scratch(const Workload& work, const AttentionSite& site) {

@@ -96,7 +96,7 @@ struct Cost {
 
   double saved = 0;                // bytes kept from forward to backward
   double scratch = 0;              // the most bytes beyond those, at any moment
-  double transient = 0;  // of those, the bytes that it never holds when it yields
+  double transient = 0;            // of those, the bytes that it never holds when it yields
   double saved_if_recomputed = 0;  // bytes kept even if its block is recomputed
   double saved_if_deferred = 0;    // bytes beyond `saved` if its weight gradients wait to the end
   double tables = 0;               // bytes that layers share
@@ -104,8 +104,8 @@ struct Cost {
   double turns = 0;      // times that it yields, for each half
   // Bytes of its last module that a forward pass takes only once its partner has freed as many.
   double staggered = 0;
-  double cache = 0;      // bytes for each position in generation
-  double state = 0;      // bytes for each sequence in generation
+  double cache = 0;  // bytes for each position in generation
+  double state = 0;  // bytes for each sequence in generation
 
   double peak() const { return saved + scratch; }
   // Adds what runs next.

@@ -15,9 +15,9 @@ void compute_arrivals(Tape& tape, const ops::ExpertWeights& experts, DispatchCom
     const ops::ExpertRows rows{ops::group_by(arrival.addresses, experts.up->slots()),
                                arrival.slot_starts};
     return arrival.gates.defined()
-                      ? ops::mix_experts(tape, arrival.x, arrival.gates, rows, experts)
-                      : ops::unpermute(tape, ops::expert_outputs(tape, arrival.x, rows, experts),
-                                       rows.by_slot);
+               ? ops::mix_experts(tape, arrival.x, arrival.gates, rows, experts)
+               : ops::unpermute(tape, ops::expert_outputs(tape, arrival.x, rows, experts),
+                                rows.by_slot);
   });
 }
 
@@ -88,7 +88,8 @@ Dispatch::Dispatch(Tape& tape, const ExpertGroup& group, const ops::ExpertWeight
   }
   const TokenRoute& route = group.route(gates.defined());
   plan_ = tape.remember([&] {
-    return route.start(group.destinations(*experts.up, choices_), gates.defined(), group.options().chunks);
+    return route.start(group.destinations(*experts.up, choices_), gates.defined(),
+                       group.options().chunks);
   });
   exchange_.emplace(tape, route, plan_, x, gates);
   if ((is_half || tape.takes_turns()) && plan_->counting && group.options().chunks == 1 &&

@@ -61,7 +61,7 @@ class ExpertGroup {
   // For each layer.
   std::vector<ExpertParameters> parameters_;
   std::vector<ExpertPlacement> placements_;
-  std::vector<Tensor> destination_tables_;                  // int32 [experts, kShareParts]
+  std::vector<Tensor> destination_tables_;  // int32 [experts, kShareParts]
   mutable std::vector<std::vector<int64_t>> recent_bytes_;
   std::unique_ptr<ExpertOffload> offload_;
 };

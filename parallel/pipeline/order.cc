@@ -94,8 +94,10 @@ Timetable timetable_of(const PipelineShape& shape, std::span<const double> costs
     const size_t before = left;
     for (int stage = 0; stage < shape.stages; ++stage) {
       for (size_t& index = done[stage]; index < table[stage].size();) {
-        const auto together = std::span(table[stage]).subspan(index, table[stage][index].paired ? 2 : 1);
-        if (std::ranges::any_of(together, [&](const auto& each) { return arrival_of(each) < 0; })) break;
+        const auto together =
+            std::span(table[stage]).subspan(index, table[stage][index].paired ? 2 : 1);
+        if (std::ranges::any_of(together, [&](const auto& each) { return arrival_of(each) < 0; }))
+          break;
         double begin = index == 0 ? 0 : table[stage][index - 1].end;
         double time = 0;
         for (const PipelineAction& action : together) {

@@ -18,7 +18,8 @@ struct PipelineShape {
 
   // The most micro-batches that pass all of a stage's chunks before the next begin.
   int64_t largest_round() const;
-  // The forward passes that a stage has finished before it begins those that a backward pass follows.
+  // The forward passes that a stage has finished before it begins those that a backward pass
+  // follows.
   int64_t ahead(int stage) const;
   // For plans: the same with less of its steady state, and so as much memory and idle time.
   PipelineShape shortened() const;

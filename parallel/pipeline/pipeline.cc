@@ -90,7 +90,9 @@ class StageRunner {
       };
       while (!messages_.empty() && is_due(messages_.begin()->first)) post_next();
       const Taker taker = prepare(action);
-      const Interval named(communicator_.device().compute(), action.paired ? "forward and backward" : forward ? "forward" : "backward");
+      const Interval named(communicator_.device().compute(), action.paired ? "forward and backward"
+                                                             : forward     ? "forward"
+                                                                           : "backward");
       if (action.paired) {
         take_turns(communicator_.device(), taker, prepare(*next++));
       } else {
@@ -185,10 +187,12 @@ class StageRunner {
 
 }  // namespace
 
-void run_pipeline(Communicator& communicator, const Mesh& mesh,
-                  const ExecutionOptions& options, const PipelineWork& work) {
+void run_pipeline(Communicator& communicator, const Mesh& mesh, const ExecutionOptions& options,
+                  const PipelineWork& work) {
   StageRunner(communicator, mesh,
-              {mesh.axes().pipeline, mesh.axes().chunks(), work.micro_batches, options.splitting, options.pairs}, work)
+              {mesh.axes().pipeline, mesh.axes().chunks(), work.micro_batches, options.splitting,
+               options.pairs},
+              work)
       .run();
 }
 

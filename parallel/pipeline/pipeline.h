@@ -21,8 +21,8 @@ struct PipelineWork {
 
 // Forward and backward over all micro-batches, on one stage or several. All ranks call this
 // together.
-void run_pipeline(Communicator& communicator, const Mesh& mesh,
-                  const ExecutionOptions& options, const PipelineWork& work);
+void run_pipeline(Communicator& communicator, const Mesh& mesh, const ExecutionOptions& options,
+                  const PipelineWork& work);
 
 // For a pass that goes through the stages by itself, with one tape on each rank. Each is the
 // other's gradient, and compute waits for both.

@@ -70,8 +70,8 @@ struct CarryStatesBackward {
         for (int term = 0; term < (scan.delta_rule ? 2 : 1); ++term) {
           scale_rows(
               team, spare,
-              either(term == 0, gradients.dout_of(scan, own, head).from(0, columns.begin), dwrites), rows,
-              width,
+              either(term == 0, gradients.dout_of(scan, own, head).from(0, columns.begin), dwrites),
+              rows, width,
               [&](int64_t row) { return own.from_start(row) * (term == 0 ? 1 : -own.betas[row]); });
           team.multiply({scan.key_size, width, rows, transposed(either(term == 0, own.q, own.k)),
                          plain(spare), plain(dstate), has_next || term > 0});
@@ -110,8 +110,8 @@ struct ScanInputsBackward {
     const Matrix dscores = scan.square(index, 4);  // and then the gradient of log D
     const Matrix dlower = scan.square(index, 5);   // negated
     for (int term = 0; term < (scan.delta_rule ? 2 : 1); ++term) {
-      team.multiply({rows, rows, width, plain(either(term == 0, dout, dsources)), transposed(own.writes),
-                     plain(either(term == 0, dscores, dlower))});
+      team.multiply({rows, rows, width, plain(either(term == 0, dout, dsources)),
+                     transposed(own.writes), plain(either(term == 0, dscores, dlower))});
     }
     const float skip = skips == nullptr ? 0 : skips[head];
     team.each_row(rows, [&](const auto& part, int64_t row) {

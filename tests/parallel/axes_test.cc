@@ -61,9 +61,9 @@ TEST_F(Ranks, PairedPassesMatchOneRank) {
     for (const Settings& variant :
          {Settings{"train.micro_batch=1", "model.tie_embeddings=true", "model.dense.layers=1"},
           Settings{"train.micro_batch=2", "memory.load_limit=1", "model.mtp.layers=1"}}) {
-      expect_same_as_one_rank(count, joined(axes + "model.layers=3" + "train.global_batch=64", variant), kManyLengths, [](const Rig& rig) {
-        EXPECT_EQ(rig.model.group.options().pairs, rig.world.size() > 1);
-      });
+      expect_same_as_one_rank(
+          count, joined(axes + "model.layers=3" + "train.global_batch=64", variant), kManyLengths,
+          [](const Rig& rig) { EXPECT_EQ(rig.model.group.options().pairs, rig.world.size() > 1); });
     }
   }
 }

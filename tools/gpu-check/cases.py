@@ -173,6 +173,7 @@ TRAINING = [
 
 SHARDED = "parallel.shard_weights=true"
 STAGES = "parallel.pipeline=2 parallel.virtual_stages=2 train.micro_batch=1"
+PAIRED = "train.micro_batch=1 parallel.chunks=1"
 RANKS = [
     Case("2 ranks", against_one_rank, 2, "FP32"),
     Case("2 ranks, no overlap", against_one_rank, 2, "FP32", SERIAL),
@@ -207,6 +208,15 @@ RANKS = [
         4,
         "FP32",
         f"{STAGES} parallel.context=2 {SHARDED}",
+        quick=False,
+    ),
+    Case("2 ranks, paired passes, bf16", against_one_rank, 2, "BF16", PAIRED),
+    Case(
+        "4 ranks, paired stages",
+        against_one_rank,
+        4,
+        "FP32",
+        f"{PAIRED} parallel.pipeline=2 parallel.context=2",
         quick=False,
     ),
     Case("2 ranks, media", against_one_rank, 2, "FP32", "", CONTRASTIVE),

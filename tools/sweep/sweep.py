@@ -49,10 +49,10 @@ def moved_choices(line: dict[str, Any], expected: dict[str, Any]) -> float:
 
 
 class Trial:
-    def __init__(self, program: Path, folder: Path, seed: int, precision: str) -> None:
+    def __init__(self, program: Path, folder: Path, seed: int, precision: str, device: str) -> None:
         self.program, self.folder = program, folder
         self.chance = random.Random(seed)
-        self.recipe = {"device": "CPU", "precision": precision, "parallel.threads": 1}
+        self.recipe = {"device": device, "precision": precision, "parallel.threads": 1}
         self.recipe |= {"checkpoint.every": 1, "checkpoint.keep": 0}
         self.recipe |= draw_recipe(self.chance)
         self.recipe |= draw_optimizer(self.chance, self.recipe)
@@ -136,13 +136,14 @@ def main() -> int:
         default="FP32",
         help="in BF16, the gap between layouts is measured but not judged",
     )
+    parser.add_argument("--device", choices=["CPU", "CUDA"], default="CPU")
     parser.add_argument("--program", type=Path, default=ROOT / "build" / "moiety")
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="moiety-sweep-"))
     write_inputs(folder)
     faults = 0
     for seed in range(options.first, options.first + options.seeds):
-        trial = Trial(options.program.resolve(), folder, seed, options.precision)
+        trial = Trial(options.program.resolve(), folder, seed, options.precision, options.device)
         try:
             trial.run(options.ranks)
             flip = ", and a routing choice flipped" if trial.flipped else ""
