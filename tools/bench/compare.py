@@ -58,6 +58,7 @@ class PeerSetting:
 class Measurement:
     tokens_per_s: float
     peak_bytes: int
+    waiting_s: float = 0  # for communication, in a step of the first rank
 
 
 def run(command: list[str], environment: dict[str, str]) -> tuple[str, int]:
@@ -110,7 +111,11 @@ def time_moiety(
     _, peak = run([*launcher, *moiety_command(work, output), *extra], {})
     lines = (output / "metrics.jsonl").read_text().splitlines()[WARM_STEPS:]
     shutil.rmtree(output)
-    return Measurement(statistics.median(json.loads(line)["tokens_per_s"] for line in lines), peak)
+    rate, waiting_s = (
+        statistics.median(json.loads(line)[key] for line in lines)
+        for key in ("tokens_per_s", "exposed_comm_s")
+    )
+    return Measurement(rate, peak, waiting_s)
 
 
 def time_script(work: Workload, script: Sequence[str]) -> Measurement:

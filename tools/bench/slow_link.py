@@ -73,6 +73,10 @@ def counters_of(interface: str) -> list[int]:
     return [int(word) for word in line.split()]
 
 
+def hidden_share(times: dict[str, float]) -> float:
+    return (times["serial"] - times["overlapped"]) / (times["serial"] - times["unlimited link"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark slow-link", description=__doc__)
     parser.add_argument("settings", nargs="*", help="key=value overrides for moiety")
@@ -107,23 +111,31 @@ def main() -> None:
             ),
         }
         seconds: dict[str, list[float]] = {}
+        waits: dict[str, list[float]] = {}
         sent: dict[str, float] = {}
         for round_ in range(options.rounds):
             for name, (limited, rounds, measure) in cases.items():
                 if round_ < rounds:
                     link.limit(options.gigabits if limited else None)
                     before = link.bytes_sent()
-                    step_s = work.batch * work.length / measure().tokens_per_s
-                    seconds.setdefault(name, []).append(step_s)
+                    found = measure()
+                    seconds.setdefault(name, []).append(
+                        work.batch * work.length / found.tokens_per_s
+                    )
+                    waits.setdefault(name, []).append(found.waiting_s)
                     sent[name] = (link.bytes_sent() - before) / work.steps
 
     step = {name: statistics.median(values) for name, values in seconds.items()}
+    waiting = {name: statistics.median(values) for name, values in waits.items()}
     for name, values in seconds.items():
-        print(f"{name:15} {step[name]:.3f} s a step ({min(values):.3f} to {max(values):.3f})")
+        waited = "" if name == "peer" else f", of which {waiting[name]:.3f} waiting"
+        print(
+            f"{name:15} {step[name]:.3f} s a step ({min(values):.3f} to {max(values):.3f}){waited}"
+        )
     link_s = sent["overlapped"] / (options.gigabits * 125e6)
     print(f"{'the link alone':15} {link_s:.3f} s a step, for {sent['overlapped'] / 1e6:.0f} MB")
-    hidden = (step["serial"] - step["overlapped"]) / (step["serial"] - step["unlimited link"])
-    print(f"hidden: {hidden:.0%}")
+    # The second leaves out the cost of copying, but also how the cores' speed varies between runs.
+    print(f"hidden: {hidden_share(step):.0%} by steps, {hidden_share(waiting):.0%} by waits")
     if "peer" in step:
         print(f"{step['peer'] / step['overlapped']:.2f} times the peer's tokens/s")
 
