@@ -88,3 +88,11 @@ python_environment() (
   for module in "${@:2}"; do env -u PYTHONDONTWRITEBYTECODE "$folder/bin/python" -c "import $module"; done
   cp "$requirements" "$folder/requirements.txt"
 )
+
+# Those changed within three hours of the last commit, or since.
+recent_files() {
+  {
+    git log --since="@$(($(git log -1 --format=%ct) - 3 * 3600))" --name-only --format=
+    git ls-files --modified --others --exclude-standard
+  } | sort -u
+}

@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Checks that each file of the unity build in build/ also compiles alone, with Clang's parser.
 
+Given files, it checks only those and the ones that include them directly.
+
 A missing include goes unseen in a unity build, and a full build without one takes many times as
 long. Here, similar files share a precompiled header of only what each of them includes anyway.
 """
@@ -84,6 +86,12 @@ def main() -> int:
         if unit.parent.name == "Unity":
             sources |= sources_of(unit)
             flags += [flag for flag in search_flags(entry["command"]) if flag not in flags]
+    if wanted := set(sys.argv[1:]):
+        sources = {
+            path
+            for path in sources
+            if wanted & {os.path.relpath(path, ROOT), *direct_includes(path)}
+        }
     cores = len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores) as pool:
         headers = {Path(folder, f"{i}.h"): each for i, each in enumerate(shared_includes(sources))}

@@ -64,9 +64,7 @@ class ExampleRows final : public SampleSource {
   bool is_text() const override { return files_.front()->is_text(); }
   bool has_media() const override { return media_files_ > 0; }
   ItemCounts most_items() const override { return most_items_; }
-  std::vector<RowPlace> rows_in(int64_t index) const override {
-    return model_.heads().language() ? std::vector{rows_[index]} : std::vector<RowPlace>();
-  }
+  std::vector<RowPlace> rows_in(int64_t index) const override { return {rows_[index]}; }
   std::string fingerprint() const override {
     return absl::StrFormat("%d rows with %d media files, hash %016x", rows_.size(), media_files_,
                            hash_);

@@ -32,6 +32,8 @@ RowScores::RowScores(const Dataset& data, std::filesystem::path file, const Worl
     : data_(data), file_(std::move(file)), world_(world) {
   namespace fs = std::filesystem;
   world.on_leader("checking --log-probabilities", [&] {
+    if (!data.model().heads().language())
+      refuse("--log-probabilities needs a model of text, but model.heads.language is false");
     for (size_t source = 0; source < data.names().size(); ++source) {
       if (data.source(source).rows_in(0).empty()) {
         refuse("--log-probabilities needs conversations, prompts with answers, or pairs, but ",
@@ -67,6 +69,7 @@ std::string RowScores::lines_of(const std::vector<Score>& scores) const {
   std::map<std::tuple<size_t, std::string, int64_t>, Line> lines;  // by source, file and row
   for (const auto& [source, sample, document, targets, sum] : scores) {
     const SampleSource& from = data_.source(source);
+    if (targets == 0 && !from.has_pairs()) continue;  // it has only a label or an action
     const auto [file, place] = from.rows_in(sample)[document / from.most_items().sides];
     if (!numbers.contains(file)) numbers[file] = row_numbers_of(*file);
     const int64_t row = numbers[file].at(place);

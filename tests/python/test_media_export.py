@@ -86,13 +86,14 @@ def test_an_export_as_llava_has_our_loss_and_loads_back(tmp_path, family, settin
 def test_a_llava_gives_our_logits_for_a_jpeg(tmp_path):
     """A row for each token gives the whole distribution, which is the logits less a constant."""
     image = "image { fusion: EARLY size: 12 encoder { final_norm: false } }"
-    work = workspace(tmp_path, f"{OWN} vocabulary: {VOCABULARY} {image}")
+    work = workspace(tmp_path, f"{OWN} vocabulary: {VOCABULARY} {image} heads {{ classes: 2 }}")
     work.train()
     work.run("export", "run", "llava")
     Image.fromarray(PIXELS).save(tmp_path / "photo.jpg")
     row = {"prompt": [PROMPT[0], "<image>", PROMPT[1]], "images": ["photo.jpg"]}
     rows = [json.dumps(row | {"text": [token]}) for token in range(VOCABULARY)]
     rows.insert(2, json.dumps({"prompt": PROMPT, "text": ANSWER}))  # which has a pass of its own
+    rows.insert(5, json.dumps(row | {"label": 1}))  # which gets no line
     (tmp_path / "all.jsonl").write_text("\n".join(rows))
     work.run("eval", "run", "data.validation.path=all.jsonl", "--log-probabilities=found.jsonl")
     lines = (tmp_path / "found.jsonl").read_text().splitlines()

@@ -59,7 +59,7 @@ def gap_between(before: Path, after: Path) -> tuple[float, str]:
 
 
 def record(program: Path, folder: Path, seed: int, precision: str, name: str) -> list[Path]:
-    trial = Trial(program, folder, seed, precision)
+    trial = Trial(program, folder, seed, precision, "CPU")
     layouts = {"alone": (1, {}), "spread": draw_layout(trial.chance)}
     trial.recipe |= draw_layout_dependent(random.Random(seed))
     runs = []
