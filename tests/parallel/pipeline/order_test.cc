@@ -54,7 +54,7 @@ TEST(PipelineOrder, PairsPassesOfDifferentMicroBatchesAndIdlesNoLonger) {
             ASSERT_EQ(actions.at(index + 1).kind, PipelineAction::Kind::kBackward);
             ASSERT_GT(actions[index].micro_batch, actions[index + 1].micro_batch);
           }
-          ASSERT_EQ(pairs, larger(0, count * turns - shape.ahead(stage)));
+          ASSERT_EQ(pairs, std::max<int64_t>(0, count * turns - shape.ahead(stage)));
           ASSERT_EQ(busy, 3 * count * turns);
         }
       }

@@ -41,7 +41,7 @@ struct UnreadCounts {
 struct DryRouting {
   kernels::TopK router{};
   kernels::ChooseDestinations replicas{};
-  std::optional<UnreadCounts> unread;
+  std::vector<UnreadCounts> unread;
   std::optional<Launched<kernels::IndexGroups>> grouping;
 };
 
@@ -166,7 +166,7 @@ void note_dry_launch(const std::string& kernel, void** arguments) {
   if (kernel != "KeyByPeer") return;
   const Launched<kernels::KeyByPeer> keys(arguments);
   if (keys.kernel.counts != nullptr)
-    routing.unread = {keys, routing.replicas};  // a relay counts nothing
+    routing.unread.push_back({keys, routing.replicas});  // a relay counts nothing
 }
 
 void make_up_download(void* host, const void* source, int64_t bytes) {
@@ -175,10 +175,12 @@ void make_up_download(void* host, const void* source, int64_t bytes) {
   DryRouting& routing = dry_routing();
   const auto* table = static_cast<const int32_t*>(source);
   const auto grouping = std::exchange(routing.grouping, std::nullopt);
-  if (routing.unread && table <= routing.unread->keys.kernel.counts &&
-      routing.unread->keys.kernel.counts < table + numbers.size()) {
-    MadeUpCounts(*routing.unread, table, std::ssize(numbers)).fill(numbers);
-    routing.unread.reset();
+  const auto unread = std::ranges::find_if(routing.unread, [&](const UnreadCounts& each) {
+    return table <= each.keys.kernel.counts && each.keys.kernel.counts < table + numbers.size();
+  });
+  if (unread != routing.unread.end()) {
+    MadeUpCounts(*unread, table, std::ssize(numbers)).fill(numbers);
+    routing.unread.erase(unread);
   } else if (grouping && source == grouping->kernel.starts) {
     make_up_starts(numbers, grouping->kernel.count);
   }
