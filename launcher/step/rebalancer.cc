@@ -83,6 +83,10 @@ void Rebalancer::restore(const checkpoint::Balance& stored) {
     placements.push_back(placement.fits(group_.layout()) ? placement
                                                          : ExpertPlacement::even(group_.layout()));
   }
+  if (placements != group_.placements()) {
+    // The weights are loaded only afterwards, and the move must not read undefined memory.
+    for (const Slice& slice : group_.store().value_slices()) slice.data.clear();
+  }
   optimizer_.move_experts(placements);
   // Muon's batches, and so its last bits, depend on which experts are resident.
   const auto has_rows = [](const auto& rows) { return std::ranges::max(rows) > 0; };
