@@ -145,8 +145,7 @@ class MemoryPlanner {
     const int64_t addressable =
         INT32_MAX / 2 /
         (divide_up(length_, axes_.context) * run_.model().router().top_k() * most_peers());
-    const int64_t share = divide_up(run_.train().global_batch(), result_.layout.replicas());
-    result_.micro_batch = larger(1, smaller(wanted, smaller(share, addressable)));
+    result_.micro_batch = larger(1, std::min({wanted, result_.samples(run_), addressable}));
     const bool hides = run_.parallel().overlap() && most_peers() > 1;
     ExecutionOptions& options = result_.options;
     // Holding the weight gradients of a whole encoder would double its memory.
@@ -160,7 +159,7 @@ class MemoryPlanner {
 
   void grow_micro_batch() {
     // A pipeline needs many micro-batches more than large ones. Two sequences can still take turns.
-    const int64_t share = divide_up(run_.train().global_batch(), result_.layout.replicas());
+    const int64_t share = result_.samples(run_);
     const int64_t most =
         axes_.pipeline == 1
             ? share
@@ -180,8 +179,7 @@ class MemoryPlanner {
   // data.
   void pair_passes() {
     const config::Model& model = run_.model();
-    const int64_t count = divide_up(
-        divide_up(run_.train().global_batch(), result_.layout.replicas()), result_.micro_batch);
+    const int64_t count = result_.micro_batches(run_);
     const ExecutionOptions unpaired = result_.options;
     if (!training_ || !run_.parallel().overlap() || (most_peers() == 1 && axes_.context == 1) ||
         count < 2 * int64_t{axes_.pipeline} || axes_.shards_weights ||
@@ -287,10 +285,9 @@ MemoryPlan plan_memory(const config::Run& run, const Resources& ranks, Purpose p
   };
   MemoryPlan plain = plan_with(std::max(1, run.parallel().virtual_stages()));
   const int stages = plain.layout.axes().pipeline;
-  const int64_t share = divide_up(run.train().global_batch(), plain.layout.replicas());
   if (stages == 1 || run.parallel().has_virtual_stages() ||
       4 * stages > most_chunks(run.model()) - 2 ||
-      divide_up(share, plain.micro_batch) >= kAmpleMicroBatches * stages)
+      plain.micro_batches(run) >= kAmpleMicroBatches * stages)
     return plain;
   MemoryPlan interleaved = plan_with(2);
   const bool is_free = interleaved.fits() &&

@@ -304,7 +304,7 @@ MemoryUse MemoryModel::use(const Choices& choices, double load_limit) const {
 
   const ExpertLayout& layout = choices.layout;
   const PassMemory passes(run_, ranks_, purpose_, outline_, stage_);
-  use.samples = passes.samples(layout);
+  use.samples = passes.samples(choices);
   const double even =
       layout.experts() == 0
           ? 1

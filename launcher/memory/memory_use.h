@@ -8,6 +8,7 @@
 #include "launcher/memory/trainable.h"
 #include "launcher/memory/whole_matrices.h"
 #include "model/config/architecture.h"
+#include "parallel/pipeline/order.h"
 #include "parallel/sharding/buckets.h"
 
 namespace moiety {
@@ -63,6 +64,18 @@ struct Choices {
   ExecutionOptions options = {};
   int64_t micro_batch = 1;
   bool saves_in_background = false;
+
+  // In a step of the replica that has most.
+  int64_t samples(const config::Run& run) const {
+    return divide_up(run.train().global_batch(), layout.replicas());
+  }
+  int64_t micro_batches(const config::Run& run) const {
+    return divide_up(samples(run), micro_batch);
+  }
+  PipelineShape pipeline(const config::Run& run) const {
+    return {layout.axes().pipeline, layout.axes().chunks(), micro_batches(run), options.splitting,
+            options.pairs};
+  }
 };
 
 // In bytes, on the fullest rank.

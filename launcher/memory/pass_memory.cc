@@ -11,7 +11,6 @@
 #include "launcher/config/preferences.h"
 #include "launcher/memory/paths.h"
 #include "model/config/media_shape.h"
-#include "parallel/pipeline/order.h"
 
 namespace moiety {
 namespace {
@@ -67,6 +66,17 @@ double peak_of_pair(const std::vector<Cost>& forward, const std::vector<Cost>& b
         has_left(0) ? std::min(forward[next].staggered, backward[left].staggered) : 0;
     most = std::max(most, forward[next].peak() + backward[left].peak() - staggered -
                               std::min(forward[next].transient, backward[left].transient));
+  }
+  return most;
+}
+
+// The most that a backward pass adds to what was saved, if all its weight gradients wait.
+double growth_to_inputs(const std::vector<Cost>& so_far) {
+  const Cost& all = so_far.back();
+  double most = 0;
+  for (size_t block = 1; block < so_far.size(); ++block) {
+    most = std::max(most, all.saved_if_deferred - so_far[block - 1].saved_if_deferred -
+                              (all.saved_for_inputs - so_far[block].saved_for_inputs));
   }
   return most;
 }
@@ -169,10 +179,7 @@ double PassMemory::in_pipeline(const Choices& choices, const Workload& work) con
   using Kind = PipelineAction::Kind;
   const Axes& axes = choices.layout.axes();
   if (axes.pipeline == 1 && !choices.options.pairs) return alone(axes, work);
-  const int64_t count = divide_up(divide_up(run_.train().global_batch(), choices.layout.replicas()),
-                                  choices.micro_batch);
-  const PipelineShape shape{axes.pipeline, axes.chunks(), count, choices.options.splitting,
-                            choices.options.pairs};
+  const PipelineShape shape = choices.pipeline(run_);
   // Any features that pass through, and the ids and positions.
   const double beside = boundary(work) - work.tokens() * work.bytes(model_.width()) +
                         12 * kWord * work.unshared().tokens();
@@ -184,8 +191,12 @@ double PassMemory::in_pipeline(const Choices& choices, const Workload& work) con
   Workload in_pair = work;
   in_pair.options.holds_first_gradients = false;
   std::map<int, Cost> costs;
-  for (int chunk = stage_; chunk < axes.chunks(); chunk += axes.pipeline)
-    costs[chunk] = costs_of(chunk, work).back();
+  std::map<int, double> growth;
+  for (int chunk = stage_; chunk < axes.chunks(); chunk += axes.pipeline) {
+    const std::vector<Cost> so_far = costs_of(chunk, work);
+    costs[chunk] = so_far.back();
+    growth[chunk] = growth_to_inputs(so_far);
+  }
   double held = 0;
   double most = 0;
   int64_t heads = 0;  // that have run, and hold what Head::cost calls scratch
@@ -210,17 +221,19 @@ double PassMemory::in_pipeline(const Choices& choices, const Workload& work) con
     }
     const bool at_head = action.chunk == last && action.kind != Kind::kToWeights;
     if (action.kind == Kind::kForward) held += cost.saved;
-    if (action.kind == Kind::kToInputs) held += cost.saved_if_deferred;
+    const double grown = action.kind == Kind::kToInputs ? growth.at(action.chunk) : 0;
     if (at_head && action.kind != Kind::kForward) --heads;
-    most = std::max(most, held + cost.scratch + real(heads) * of_head);
+    most = std::max(most, held + grown + cost.scratch + real(heads) * of_head);
     if (at_head && action.kind == Kind::kForward) ++heads;
     if (action.kind == Kind::kBackward) held -= cost.saved;
-    if (action.kind == Kind::kToWeights) held -= cost.saved + cost.saved_if_deferred;
+    const double while_waiting = cost.saved_if_deferred - cost.saved_for_inputs;
+    if (action.kind == Kind::kToInputs) held += while_waiting;
+    if (action.kind == Kind::kToWeights) held -= cost.saved + while_waiting;
   }
   if (axes.pipeline == 1) return most;
   // Messages that have come early, or have yet to leave.
   const int64_t early = axes.chunks() == axes.pipeline
-                            ? smaller(count, shape.ahead(0) + 1)
+                            ? smaller(shape.micro_batches, shape.ahead(0) + 1)
                             : shape.largest_round() +
                                   larger(0, shape.largest_round() - axes.pipeline) +
                                   (shape.pairs ? 4 : 2);
@@ -251,8 +264,7 @@ double PassMemory::fullest_pass(const Choices& choices, double load, bool worst_
   // The contrastive loss's passes. Every rank has all embeddings, and its own scores.
   whole.with_backward = purpose_.trains();
   const double pairs = real(larger(run_.train().global_batch(), purpose_.validation_samples));
-  const double own =
-      std::max(256.0, real(divide_up(run_.train().global_batch(), layout.replicas())));
+  const double own = real(larger(256, choices.samples(run_)));
   return std::max(bytes, alone(layout.axes(), whole)) +
          kWord * pairs * (4.0 * model_.heads().contrastive_width() + std::min(own, pairs));
 }
@@ -262,7 +274,7 @@ double PassMemory::peak(const Choices& choices, double load, bool worst_routing)
 }
 
 // A rank holds its whole share of a step, and reads the next one meanwhile.
-double PassMemory::samples(const ExpertLayout& layout) const {
+double PassMemory::samples(const Choices& choices) const {
   if (!purpose_.trains()) return 0;
   // A token has an id, a target, a weight and a modality, in lists that grow by doubling.
   constexpr double kTokenBytes = 2 * 13;
@@ -274,7 +286,7 @@ double PassMemory::samples(const ExpertLayout& layout) const {
     if (shape.enabled())
       each += kWord * real(shape.patches(shape.most_frames()) * shape.patch_width());
   }
-  return 2 * each * real(divide_up(run_.train().global_batch(), layout.replicas()));
+  return 2 * each * real(choices.samples(run_));
 }
 
 }  // namespace moiety

@@ -26,7 +26,7 @@ class PassMemory {
   // The load if every token of the group chooses one rank's experts.
   double most_load(const ExpertLayout& layout) const;
   // On the host.
-  double samples(const ExpertLayout& layout) const;
+  double samples(const Choices& choices) const;
 
  private:
   double fullest_pass(const Choices& choices, double load, bool worst_routing) const;

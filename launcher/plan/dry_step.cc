@@ -140,8 +140,7 @@ DryStep take_dry_step(const config::Run& run, const config::Hardware& hardware,
   const World world = World::alone();
   NoLink link(world, device);
   const config::Run own = with_share_of_experts(run, choices.layout.ep_group(0).size());
-  return DryJob(own, link, ranks.precision, choices, items)
-      .take(divide_up(run.train().global_batch(), choices.layout.replicas()));
+  return DryJob(own, link, ranks.precision, choices, items).take(choices.samples(run));
 }
 
 }  // namespace moiety

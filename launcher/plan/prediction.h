@@ -1,32 +1,15 @@
 #pragma once
 
 #include "launcher/plan/hardware.h"
+#include "launcher/plan/traffic.h"
 #include "runtime/core/trace.h"
 
 namespace moiety {
 
-// Bytes that one rank sends in one step.
-struct Traffic {
-  double within_host = 0;
-  double between_hosts = 0;
-
-  Traffic& operator+=(const Traffic& other) {
-    within_host += other.within_host;
-    between_hosts += other.between_hosts;
-    return *this;
-  }
-};
-
 // One step on a rank of the busiest stage, with the load even. docs/planning.md gives the method.
-struct Prediction : MemoryPlan {
-  Traffic tokens,
-      gradients;  // the first includes all activations, and the second the gathering of weights
-  double offloaded_bytes = 0;
+struct Prediction : MemoryPlan, Transfers {
   double compute_s = 0;
-  double communication_s = 0;
-  double exposed_s = 0;
   double bubble_s = 0;  // in which the busiest stage of a pipeline has nothing to do
-  double messages = 0;  // calls of NCCL or MPI
   // Longest first, and none if it does not fit. On a GPU, they add up to `compute_s`.
   std::vector<NamedTime> kernels = {};
 

@@ -45,6 +45,7 @@ Cost Sublayer::cost(const Workload& work) const {
   // The first norm's input and output, and the second's input.
   cost.saved += work.if_backward(work.tokens() * (output_norm_ || layer_scale_ != nullptr ? 3 : 2) *
                                  work.bytes(spec_.norm.width));
+  cost.saved_for_inputs += work.tokens() * work.bytes(spec_.norm.width);
   // The norm reads or writes four rows in each pass, and the module's outer GEMMs five in both.
   cost.traffic += work.tokens() * 13 * real(spec_.norm.width);
   return cost;

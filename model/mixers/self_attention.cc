@@ -117,6 +117,7 @@ Cost SelfAttention::cost(const Workload& work) const {
   cost.saved += work.if_backward(tokens * (out + 2 * gates + copies * qkv));
   cost.scratch += work.half_tokens() * (passing + (rearranges ? qkv + 2 * gates : 0));
   cost.saved_if_deferred = tokens * (qkv + gates + row);
+  cost.saved_for_inputs += tokens * qkv;
   for (const auto& rope : {rope_, no_rope_})
     cost.tables += rope ? real(rope->table_bytes(work.length)) : 0;
   cost.cache = spec_.causal ? work.bytes(heads.kv_width()) : 0;

@@ -170,6 +170,7 @@ Cost Moe::cost(const Workload& work) const {
   cost.saved += shared.saved + work.if_backward(shared_gate_ ? tokens * routed.row : 0);
   cost.scratch += work.half_tokens() * 4 * inner;
   cost.saved_if_deferred += tokens * 2 * inner;
+  cost.saved_for_inputs += shared.saved_for_inputs;
   return cost;
 }
 

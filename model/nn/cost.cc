@@ -24,6 +24,7 @@ Cost shared_attention_cost(const Workload& work, AttentionSite site) {
   Cost cost = self_attention_cost(whole, site);
   cost.turns = 2;
   cost.saved += work.if_backward(whole.tokens() * row - work.tokens() * work.bytes(all.width()));
+  cost.saved_for_inputs = cost.saved;
   cost.scratch += whole.half_tokens() * (row + parts + 2 * kWord * real(site.heads.queries)) +
                   work.half_tokens() * (sent + work.bytes(all.width())) +
                   work.other_half_in_flight() - whole.other_half_in_flight();
@@ -43,6 +44,7 @@ Cost& Cost::then(const Cost& next) {
   saved += next.saved;
   saved_if_recomputed += next.saved_if_recomputed;
   saved_if_deferred += next.saved_if_deferred;
+  saved_for_inputs += next.saved_for_inputs;
   tables = std::max(tables, next.tables);
   in_flight = std::max(in_flight, next.in_flight);
   turns += next.turns;

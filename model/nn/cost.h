@@ -99,6 +99,7 @@ struct Cost {
   double transient = 0;            // of those, the bytes that it never holds when it yields
   double saved_if_recomputed = 0;  // bytes kept even if its block is recomputed
   double saved_if_deferred = 0;    // bytes beyond `saved` if its weight gradients wait to the end
+  double saved_for_inputs = 0;     // bytes of `saved` that no weight gradient needs, at least
   double tables = 0;               // bytes that layers share
   double in_flight = 0;  // bytes for each token that travel, or wait to, while other work runs
   double turns = 0;      // times that it yields, for each half

@@ -53,7 +53,8 @@ Cost Mlp::cost(const Workload& work) const {
           .traffic = tokens * 8 * real(spec_.inner_width),
           .saved = work.if_backward(tokens * inner),
           .scratch = work.half_tokens() * (inner + 2 * row) + tokens * work.in_flight,
-          .saved_if_deferred = tokens * (projection + 2 * row)};
+          .saved_if_deferred = tokens * (projection + 2 * row),
+          .saved_for_inputs = tokens * projection};
 }
 
 }  // namespace moiety

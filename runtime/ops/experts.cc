@@ -33,13 +33,12 @@ struct SavedExperts {
     const BlockRows projections =
         weights.recomputed ? BlockRows(dy, layer, layer.up.outputs, later) : *kept_projections;
     const BlockRows activations(dy, layer, layer.inner_width(), later);
-    const auto run = [saved = *this, projections, activations, dy](
-                         const char* name, const Tensor& dinputs, const Tensor& dgates,
-                         bool for_weights) {
-      const Layer all(saved.x.value, saved.gates.value, saved.rows, saved.weights,
-                      dinputs.defined());
+    // Values only: a Var would keep its gradient alive while the weight gradients wait.
+    const auto run = [inputs = x.value, scales = gates.value, sorted = rows, own = weights,
+                      projections, activations, dy](const char* name, const Tensor& dinputs,
+                                                    const Tensor& dgates, bool for_weights) {
+      const Layer all(inputs, scales, sorted, own, dinputs.defined());
       const BlockRows wide(dy, all, all.gathered_width(), false);
-      const ExpertWeights& own = saved.weights;
       const auto gradient_of = [](const Parameter* weight, bool now) {
         if (!now || !requires_grad(weight)) return Matrix{};
         return Matrix{weight->grad().raw(), weight->shape.back()};

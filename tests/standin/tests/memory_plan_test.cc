@@ -92,6 +92,7 @@ TEST_P(LargeExamples, TakeWhatThePlanSays) {
                memory.on_host / kGiB, gib(tally.pinned_bytes), figures.even.step.launches,
                figures.even.step.host_waits, figures.even.step.nccl_calls);
   expect_promise_kept(plan, figures);
+  EXPECT_LE(gib(figures.worst_peak), memory.peak() / kGiB);
   // With one slot on each rank, no move can help.
   if (cluster.ranks > 1 && plan.layout.slots_of(cluster.rank) > 1) {
     EXPECT_GT(figures.experts_moved, 0);
