@@ -2,7 +2,10 @@
 """Trains random combinations of features in random layouts, and compares each with one rank.
 
 For each seed, a job in one layout must log what one rank logs. Stopped and resumed, it must end
-with the same bits. Resumed in another layout, it must again log what one rank logs."""
+with the same bits. Resumed in another layout, it must again log what one rank logs.
+
+Rounding may tip a near tie between experts. So where the logs differ, one rank's starting weights
+are nudged by about a rounding error, and one such run must match the job in every step."""
 
 import argparse
 import json
@@ -21,6 +24,8 @@ from recipes import STEPS, Settings, draw_axes, draw_layout, draw_optimizer, dra
 
 ROOT = Path(__file__).resolve().parents[2]
 TOLERANCE = 1e-4
+# Shares of the starting weights, from two units of fp32's last place to about a hundred.
+NUDGES = [sign * 2.0**-power for power in range(22, 15, -1) for sign in (1, -1)]
 ENVIRONMENT = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 Log = list[dict[str, Any]]
 
@@ -41,11 +46,6 @@ def differing(ours: dict[str, float], theirs: dict[str, float]) -> list[str]:
         for key, value in ours.items()
         if abs(value - theirs[key]) > TOLERANCE * max(abs(theirs[key]), 0.01)
     ]
-
-
-def moved_choices(line: dict[str, Any], expected: dict[str, Any]) -> float:
-    layers = zip(line["expert_tokens"], expected["expert_tokens"], strict=True)
-    return float(sum(abs(a - b) for pair in layers for a, b in zip(*pair, strict=True)) / 2)
 
 
 class Trial:
@@ -81,26 +81,37 @@ class Trial:
             raise Fault(f"status {done.returncode}: {done.stderr}")
         return done.stdout
 
-    def compare(self, name: str, log: Log, expected: Log) -> None:
+    def difference(self, name: str, log: Log, expected: Log) -> str:
         for line, reference in zip(log, expected, strict=True):
-            self.loss_gap = max(self.loss_gap, abs(line["loss"] - reference["loss"]))
-            moved = moved_choices(line, reference)
-            self.flipped |= moved > 0
-            if not self.strict:
-                continue
-            # Once the weights differ by rounding, a near tie may fall the other way. From there on
-            # the runs are different ones.
-            if 0 < moved <= 2 and line["step"] > 1:
-                return
             ours, theirs = figures_of(line), figures_of(reference)
-            if moved or ours.keys() != theirs.keys():
-                raise Fault(f"step {line['step']} logs {line}, but on one rank {reference}")
-            # Validation logs no choices, so to rule out a tie, one rank scores the same weights.
+            if line["expert_tokens"] != reference["expert_tokens"] or ours.keys() != theirs.keys():
+                return f"step {line['step']} logs {line}, but on one rank {reference}"
+            # A tie in validation leaves the run alone, so one rank can score the same weights.
             if any(key.startswith("validation") for key in differing(ours, theirs)):
                 checkpoint = f"runs/{name}/checkpoints/step-{line['step']:08}"
                 theirs |= figures_of(json.loads(self.moiety(1, "eval", checkpoint)))
             for key in differing(ours, theirs):
-                raise Fault(f"{key} of step {line['step']} is {ours[key]}, not {theirs[key]}")
+                return f"{key} of step {line['step']} is {ours[key]}, not {theirs[key]}"
+        return ""
+
+    def nudged_to_match(self, name: str, log: Log) -> Log | None:
+        deviation = float(str(self.recipe["model.init_deviation"]))
+        for nudge in NUDGES:
+            settings = {"model.init_deviation": deviation * (1 + nudge)}
+            nudged = self.train(f"{name}{nudge:+.0e}", (1, settings))
+            if not self.difference(name, log, nudged):
+                return nudged
+        return None
+
+    def compare(self, name: str, log: Log, expected: Log) -> None:
+        if self.strict and (found := self.difference(name, log, expected)):
+            nudged = self.nudged_to_match(name, log)
+            if nudged is None:
+                raise Fault(found)
+            expected, self.flipped = nudged, True
+        for line, reference in zip(log, expected, strict=True):
+            self.loss_gap = max(self.loss_gap, abs(line["loss"] - reference["loss"]))
+            self.flipped |= line["expert_tokens"] != reference["expert_tokens"]
 
     def last_state(self, name: str) -> list[bytes]:
         checkpoint = max((self.folder / "runs" / name).glob("checkpoints/step-*"))
