@@ -27,8 +27,10 @@ config::Hardware measure_this_machine(int ranks) {
   const int cores = CPU_COUNT(&allowed);
   cpu::CpuDevice device({.threads = cores});
   constexpr int64_t kSide = 384;
-  const Tensor a = Tensor::zeros(device, DType::kF32, {cores * kSide, kSide});
-  const double flops = gemm_flops(a, a.slice({0, kSide}), {300, kTypicalPlace});
+  const auto tflops_in = [&](DType type) {
+    const Tensor a = Tensor::zeros(device, type, {cores * kSide, kSide});
+    return gemm_flops(a, a.slice({0, kSide}), {200, kTypicalPlace}) / 1e12 / ranks;
+  };
   const Tensor big = Tensor::zeros(device, DType::kF32, {2, 16 << 20});
   const double sum_s = seconds_of(device.compute(), {16, kTypicalPlace}, [&] {
     ops::add_into(big.slice({0, 1}), big.slice({0, 1}), big.slice({1, 2}));
@@ -39,8 +41,8 @@ config::Hardware measure_this_machine(int ranks) {
   hardware.set_threads(std::max(1, cores / ranks));
   hardware.set_ranks_per_host(ranks);
   hardware.set_memory_gib(static_cast<double>(device.memory_bytes()) / (1 << 30) / ranks);
-  hardware.set_fp32_tflops(flops / 1e12 / ranks);
-  hardware.set_bf16_tflops(0.9 * hardware.fp32_tflops());  // it is widened to fp32 first
+  hardware.set_fp32_tflops(tflops_in(DType::kF32));
+  hardware.set_bf16_tflops(tflops_in(DType::kBF16));
   hardware.set_memory_gb_per_s(1.5 * static_cast<double>(big.bytes()) / sum_s / 1e9 / ranks);
   // A message between ranks here is a copy.
   hardware.set_host_link_gb_per_s(hardware.memory_gb_per_s() / 3);
