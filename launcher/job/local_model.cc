@@ -31,7 +31,8 @@ LocalModel::LocalModel(const config::Run& run, Communicator& link, DType precisi
   if (axes().context > 1) context_group.emplace(link, group.layout());
   if (const int64_t mib = run.data().media().feature_cache_mib(); mib > 0)
     features = std::make_unique<FeatureCache>(
-        mib << 20, divide_up(larger(1, micro_batch), choices.options.halves ? 2 : 1));
+        smaller(mib << 20, choices.spare_host_bytes),
+        divide_up(larger(1, micro_batch), choices.options.halves ? 2 : 1));
 }
 
 const World& LocalModel::stage_world() const {

@@ -54,6 +54,8 @@ class MemoryPlanner {
     batch_offloaded_updates();
     result_.memory = use_at(result_.load_limit);
     result_.shortage = shortage(result_.memory);
+    const int64_t on_host = std::llround(host_bytes_of(result_.memory, ranks_));
+    result_.spare_host_bytes = larger(0, ranks_.whole_host_bytes - on_host) / 2;
     return result_;
   }
 

@@ -64,6 +64,7 @@ struct Choices {
   ExecutionOptions options = {};
   int64_t micro_batch = 1;
   bool saves_in_background = false;
+  int64_t spare_host_bytes = Resources::kPlenty;  // for what only saves time
 
   // In a step of the replica that has most.
   int64_t samples(const config::Run& run) const {

@@ -12,10 +12,10 @@ inline double peak_tflops(const config::Run& run, const Device& device, DType pr
     const char* name;
     double bf16, fp32;
   };
-  constexpr std::array kCards{Card{"A100", 312, 19.5}, Card{"H100 PCIe", 756, 51},
-                              Card{"NVL", 835, 60},    Card{"H100", 989, 67},
-                              Card{"H200", 989, 67},   Card{"GB200", 2500, 80},
-                              Card{"B200", 2250, 75}};
+  constexpr std::array kCards{Card{"A1000", 0, 0},        Card{"A100", 312, 19.5},
+                              Card{"H100 PCIe", 756, 51}, Card{"NVL", 835, 60},
+                              Card{"H100", 989, 67},      Card{"H200", 989, 67},
+                              Card{"GB200", 2500, 80},    Card{"B200", 2250, 75}};
   if (run.train().has_peak_tflops()) return run.train().peak_tflops();
   for (const auto& [name, bf16, fp32] : kCards) {
     if (absl::StrContains(device.description(), name))

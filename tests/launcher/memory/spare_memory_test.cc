@@ -50,5 +50,12 @@ TEST(SpareMemory, OfThePassesGoesToBatchesOfOffloadedUpdates) {
   EXPECT_LT(plan.memory.activations, 512 << 20);
 }
 
+TEST(SpareMemory, OfTheHostGoesHalfToCaches) {
+  constexpr int64_t kHost = 1 << 30;
+  const Resources ranks{.hosts = {0}, .host_bytes = kHost / 5 * 4, .whole_host_bytes = kHost};
+  const MemoryPlan plan = plan_memory(small_run(), ranks, Purpose::training());
+  EXPECT_NEAR(host_bytes_of(plan.memory, ranks) + 2 * real(plan.spare_host_bytes), kHost, 2);
+}
+
 }  // namespace
 }  // namespace moiety::test
