@@ -1,6 +1,7 @@
 // What a rank sends in a step, and how much of that its compute fails to hide.
 #pragma once
 
+#include "launcher/plan/hardware.h"
 #include "launcher/plan/rank_share.h"
 
 namespace moiety {
