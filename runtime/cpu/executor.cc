@@ -14,6 +14,7 @@ namespace {
 
 // In elements. Below this, waking another thread costs more than it saves.
 constexpr int64_t kSmallestShare = 4096;
+constexpr int64_t kEvenShare = 4;   // products for each thread, after which one more matters little
 constexpr int64_t kCacheLine = 16;  // in floats
 
 // A bf16 result of a long sum is summed in fp32, this much at a time.
@@ -39,6 +40,14 @@ Gemm block_of(const Gemm& product, Range rows, Range columns, Range depth) {
           from(product.c, rows.begin, columns.begin),
           product.accumulate || depth.begin > 0,
           product.batch};
+}
+
+Gemm part_of_batch(Gemm product, Range part) {
+  product.batch = part.size();
+  for (Operand* operand : {&product.a, &product.b, &product.c}) {
+    operand->matrix = operand->matrix.from(0, part.begin * operand->batch_step);
+  }
+  return product;
 }
 
 void each_stretch(int64_t count, int64_t most, const auto& visit) {
@@ -76,11 +85,7 @@ void OneThread::fill_bytes(void* target, uint8_t value, int64_t bytes) {
 
 void OneThread::run_gemm(const Gemm& product) {
   for (int64_t index = 0; index < product.batch; ++index) {
-    Gemm single = product;
-    single.batch = 1;
-    for (Operand* operand : {&single.a, &single.b, &single.c}) {
-      operand->matrix = operand->matrix.from(0, index * operand->batch_step);
-    }
+    const Gemm single = part_of_batch(product, {index, index + 1});
     if (single.c.matrix.dtype == DType::kF32 ||
         (single.k <= unbroken_sum(arithmetic_.bf16) && arithmetic_.sgemm == nullptr)) {
       multiply(single);
@@ -176,29 +181,37 @@ void AllThreads::run_kernel(const Launch& launch) {
         });
 }
 
-// Each thread takes a tile of the result, as near to square as their number allows.
 void AllThreads::run_gemm(const Gemm& product) {
   const int64_t row_units = divide_up(product.m, kCacheLine);
   const int64_t column_units = divide_up(product.n, kCacheLine);
-  split(row_units * product.n * product.k * product.batch / 4, row_units * column_units,
-        [&](OneThread& thread, int64_t part, int64_t parts) {
-          const auto edges = [&](int64_t across) {
-            return divide_up(row_units, parts / across) + divide_up(column_units, across);
-          };
-          int64_t across = 1;
-          for (int64_t other = 2; other <= parts; ++other) {
-            if (parts % other == 0 && edges(other) < edges(across)) across = other;
-          }
-          const auto share = [](int64_t count, int64_t index, int64_t of) {
-            const Range units = Range{0, divide_up(count, kCacheLine)}.part(index, of);
-            return Range{units.begin * kCacheLine, smaller(count, units.end * kCacheLine)};
-          };
-          const Range rows = share(product.m, part / across, parts / across);
-          const Range columns = share(product.n, part % across, across);
-          if (rows.size() > 0 && columns.size() > 0) {
-            thread.run_gemm(block_of(product, rows, columns, {0, product.k}));
-          }
-        });
+  const int64_t work = row_units * product.n * product.k * product.batch / 4;
+  // Whole products of a batch go to the thread whose share of a kernel's rows made their operands.
+  // Reading them from another core's cache can take longer than multiplying.
+  if (product.batch % size() == 0 || product.batch >= kEvenShare * size()) {
+    split(work, product.batch, [&](OneThread& thread, int64_t part, int64_t parts) {
+      thread.run_gemm(part_of_batch(product, Range{0, product.batch}.part(part, parts)));
+    });
+    return;
+  }
+  // Otherwise each thread takes a tile of the result, as near to square as their number allows.
+  split(work, row_units * column_units, [&](OneThread& thread, int64_t part, int64_t parts) {
+    const auto edges = [&](int64_t across) {
+      return divide_up(row_units, parts / across) + divide_up(column_units, across);
+    };
+    int64_t across = 1;
+    for (int64_t other = 2; other <= parts; ++other) {
+      if (parts % other == 0 && edges(other) < edges(across)) across = other;
+    }
+    const auto share = [](int64_t count, int64_t index, int64_t of) {
+      const Range units = Range{0, divide_up(count, kCacheLine)}.part(index, of);
+      return Range{units.begin * kCacheLine, smaller(count, units.end * kCacheLine)};
+    };
+    const Range rows = share(product.m, part / across, parts / across);
+    const Range columns = share(product.n, part % across, across);
+    if (rows.size() > 0 && columns.size() > 0) {
+      thread.run_gemm(block_of(product, rows, columns, {0, product.k}));
+    }
+  });
 }
 
 }  // namespace moiety::cpu

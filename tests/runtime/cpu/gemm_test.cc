@@ -108,6 +108,28 @@ TEST_P(CpuArithmetic, GemmIsExactAcrossEveryEdgeOfItsBlocks) {
   expect_exact_across_edges(device(), DType::kF32);
 }
 
+// Two threads share a batch of 3 by tiles, and the others by whole products, evenly or not.
+TEST_P(CpuArithmetic, ThreadsShareABatchWithNoProductLeftOutOrRepeated) {
+  constexpr int64_t kM = 20, kN = 70, kK = 400;
+  std::mt19937 random(1);
+  for (const int64_t batch : {3, 4, 9}) {
+    const WholeMatrix a(device(), random, {batch * kM, kK}, DType::kF32, false, false);
+    const WholeMatrix b(device(), random, {batch * kK, kN}, DType::kF32, false, false);
+    const WholeMatrix c(device(), random, {(batch + 1) * kM, kN}, DType::kF32, false, false);
+    device().compute().gemm({kM, kN, kK, plain(a.tensor.matrix(), kM * a.stride),
+                             plain(b.tensor.matrix(), kK * b.stride),
+                             plain(c.tensor.matrix(), kM * c.stride), true, batch});
+    std::vector<double> expected = c.values;
+    for (int64_t row = 0; row < batch * kM; ++row) {
+      for (int64_t column = 0; column < kN; ++column) {
+        for (int64_t i = 0; i < kK; ++i)
+          expected[row * c.stride + column] += a.at(row, i) * b.at(row / kM * kK + i, column);
+      }
+    }
+    EXPECT_EQ(download(c.tensor), expected) << "in a batch of " << batch;
+  }
+}
+
 // Each way in which this processor can multiply bf16.
 class Bf16Gemm
     : public testing::TestWithParam<std::pair<const cpu::KernelTable*, cpu::Bf16Method>> {
