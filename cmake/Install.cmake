@@ -8,7 +8,7 @@ target_compile_definitions(moiety PRIVATE
   MOIETY_SHARED_FILES="${shared_from_bin}" MOIETY_MANUAL="${manual_from_bin}")
 
 install(TARGETS moiety)
-install(FILES README.md CONTRIBUTING.md TYPE DOC)
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 install(PROGRAMS tools/slurm/train.sbatch DESTINATION ${shared})
 install(DIRECTORY examples DESTINATION ${shared})
