@@ -68,7 +68,7 @@ void show_answer(Conversation& conversation, const std::string& question, bool a
   if (as_json) {
     std::cout << nlohmann::ordered_json{{"text", answer.text},
                                         {"ids", answer.tokens},
-                                        {"prompt_ids", answer.prompt},
+                                        {"prompt_ids", spelled_ids(answer.prompt)},
                                         {"cached", answer.cached}};
   }
   std::cout << std::endl;
@@ -99,6 +99,8 @@ void talk(Conversation& conversation, Transcript& transcript, bool as_json) {
 void run_chat(World& world, const Arguments& arguments) {
   const StoredModel stored(world, arguments.operand(0), arguments.overrides());
   const config::Model& model = stored.run.model();
+  const std::vector<std::string> images = arguments.all("image");
+  const std::vector<std::string> clips = arguments.all("audio");
   int64_t context = 0;
   uint64_t seed = 0;
   std::optional<ChatSettings> settings;
@@ -112,10 +114,12 @@ void run_chat(World& world, const Arguments& arguments) {
     }
     if (!world.leads()) return;
     settings = chat_settings(arguments, model);
-    transcript.emplace(model, template_variables(arguments));
+    transcript.emplace(model, template_variables(arguments), read_items(images, clips, stored.run));
     if (arguments.has("system")) transcript->add("system", arguments.text("system", ""));
   });
-  const StoredRun loaded(world, stored, Purpose::generation(1, context, 0));
+  const StoredRun loaded(
+      world, stored,
+      Purpose::generation(1, context, 0).with({std::ssize(images), std::ssize(clips)}));
   // The other ranks wait for as long as the user thinks.
   world.set_timeout_s(std::numeric_limits<double>::infinity());
   std::string refusal;
@@ -147,6 +151,8 @@ extern const Command kChatCommand{
         "a message, and goes on if it ends in a backslash. /new starts another conversation.\n"
         "Sampling follows the model's generation_config.json, unless an option says otherwise.",
     .options = {{"system", "TEXT", "the system prompt (the template's own)"},
+                {"image", "FILE", "goes with the first message; may be given several times"},
+                {"audio", "FILE", "the same for a clip"},
                 {"max-tokens", "N", "the most tokens in an answer (max_new_tokens, or 2048)"},
                 {"context", "N", "the most tokens in a conversation (the model's, up to 8192)"},
                 {"temperature", "T", "0 always takes the likeliest token"},

@@ -32,16 +32,6 @@ Tokens tokens_of_ids(const std::string& list, int32_t vocabulary) {
   return tokens;
 }
 
-// With placeholders in place of marks, as in rows of data.
-nlohmann::ordered_json spelled_ids(const Tokens& tokens) {
-  nlohmann::ordered_json list = tokens;
-  for (auto& entry : list) {
-    const auto* names = std::ranges::find(kMediaNames, entry.get<int32_t>(), &MediaNames::mark);
-    if (names != kMediaNames.end()) entry = names->placeholder;
-  }
-  return list;
-}
-
 int64_t likeliest_label(const HeadAnswer& answer) {
   return std::ranges::max_element(answer.probabilities) - answer.probabilities.begin();
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "launcher/data/json_row.h"
+#include "launcher/generate/prompts.h"
 #include "runtime/base/random.h"
 
 namespace moiety {
@@ -44,9 +46,12 @@ class TextStream {
 
 }  // namespace
 
-Transcript::Transcript(const config::Model& model, std::string variables)
+Transcript::Transcript(const config::Model& model, std::string variables,
+                       std::vector<MediaItem> items)
     : tool_(model.tokenizer()),
+      model_(model),
       variables_(std::move(variables)),
+      items_(std::move(items)),
       stop_tokens_(model.stop_tokens().begin(), model.stop_tokens().end()) {
   const nlohmann::json reply = tool_.ask({{"chat", messages_}, {"settings", variables_}});
   vocabulary_ = std::min(reply.at("vocabulary").get<int32_t>(), model.vocabulary());
@@ -65,13 +70,26 @@ void Transcript::restart() {
 Tokens Transcript::prompt_for(const std::string& question) {
   nlohmann::json messages = messages_;
   messages.push_back({{"role", "user"}, {"content", question}});
-  Tokens ids = tool_.ask({{"chat", messages}, {"settings", variables_}}).at("ids");
-  if (ids.empty()) refuse("the chat template makes no tokens of the conversation");
+  std::vector<std::string_view> attached(items_.size());
+  std::ranges::transform(items_, attached.begin(), [](const MediaItem& item) {
+    return std::ranges::find(kMediaNames, item.modality, &MediaNames::modality)->placeholder;
+  });
+  const nlohmann::json reply =
+      tool_.ask({{"chat", messages}, {"settings", variables_}, {"attached", attached}});
+  if (reply.at("ids").empty()) refuse("the chat template makes no tokens of the conversation");
+  Tokens ids = tokens_of(reply.at("ids"), "ids", {.examples = true});
+  if (std::ranges::count_if(ids, is_mark) != std::ssize(items_))
+    refuse("the moiety-tokenize on the PATH is too old for --image and --audio. Install it again");
   if (const int32_t largest = std::ranges::max(ids); largest >= vocabulary_) {
     refuse("the conversation has the id ", largest, ", outside the model's vocabulary of ",
            vocabulary_);
   }
   return ids;
+}
+
+Prompt Transcript::with_items(const Tokens& ids) const {
+  Batch batch = prompt_with_items(ids, items_, model_);
+  return {std::move(batch.tokens), std::move(batch.media)};
 }
 
 std::string Transcript::decode(const Tokens& tokens, const Tokens& before) {
@@ -92,15 +110,13 @@ Conversation::Conversation(LocalModel& model, Transcript& transcript, ChatSettin
 ChatAnswer Conversation::answer(const std::string& question, const Stream& stream) {
   ChatAnswer answer;
   Tokens tokens = answer.prompt = transcript_.prompt_for(question);
-  if (std::ssize(tokens) >= cache_.capacity) {
-    refuse("the context is full: the conversation has ", tokens.size(),
-           " tokens, and --context is ", cache_.capacity, ". /new starts another");
+  const int64_t rows = std::ssize(transcript_.with_items(tokens).tokens);
+  if (rows >= cache_.capacity) {
+    refuse("the context is full: the conversation has ", rows, " tokens, and --context is ",
+           cache_.capacity, ". /new starts another");
   }
-  // A template may render earlier turns anew. The last token is always fed, for its logits.
-  const auto shared = std::ranges::mismatch(cached_, tokens).in1 - cached_.begin();
-  answer.cached = smaller(shared, std::ssize(tokens) - 1);
-  if (!cache_.states.empty() && answer.cached < std::ssize(cached_)) answer.cached = 0;
-  cached_.resize(answer.cached);
+  extra_rows_ = rows - std::ssize(tokens);
+  answer.cached = cut_cache_back(tokens);
   TextStream text(transcript_, stream);
   while (answer.end == ChatAnswer::End::kStopToken) {
     const int32_t token = next_token(tokens);
@@ -108,7 +124,7 @@ ChatAnswer Conversation::answer(const std::string& question, const Stream& strea
     tokens.push_back(token);
     answer.tokens.push_back(token);
     text.add(token);
-    if (std::ssize(tokens) == cache_.capacity) answer.end = ChatAnswer::End::kContext;
+    if (std::ssize(tokens) + extra_rows_ == cache_.capacity) answer.end = ChatAnswer::End::kContext;
     if (std::ssize(answer.tokens) == settings_.max_tokens) answer.end = ChatAnswer::End::kMaxTokens;
   }
   answer.text = text.finish();
@@ -117,10 +133,27 @@ ChatAnswer Conversation::answer(const std::string& question, const Stream& strea
   return answer;
 }
 
+// A template may render earlier turns anew. The last token is always fed, for its logits.
+int64_t Conversation::cut_cache_back(const Tokens& tokens) {
+  const auto shared = std::ranges::mismatch(cached_, tokens).in1 - cached_.begin();
+  const int64_t kept = smaller(shared, std::ssize(tokens) - 1);
+  // Neither a recurrent state nor the features of cross-attention can be taken back.
+  if ((!cache_.states.empty() && kept < std::ssize(cached_)) ||
+      std::any_of(tokens.begin() + kept, tokens.end(), is_mark)) {
+    cache_ = KvCache(1, cache_.capacity);
+    cached_.clear();
+  } else {
+    cached_.resize(kept);
+  }
+  return std::ssize(cached_);
+}
+
 int32_t Conversation::next_token(const Tokens& tokens) {
   is_finished(model_.world(), false);
-  cache_.lengths[0] = std::ssize(cached_);
-  const Prompt unread{{tokens.begin() + std::ssize(cached_), tokens.end()}};
+  cache_.lengths[0] = cached_.empty() ? 0 : std::ssize(cached_) + extra_rows_;
+  const Prompt unread = cached_.empty()
+                            ? transcript_.with_items(tokens)
+                            : Prompt{{tokens.begin() + std::ssize(cached_), tokens.end()}};
   std::vector<float> logits = model_.next_logits({unread}, cache_).to_host<float>();
   cached_ = tokens;
   logits.resize(transcript_.vocabulary());

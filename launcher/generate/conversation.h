@@ -8,12 +8,13 @@
 
 namespace moiety {
 
-// A model's chat template and tokenizer, with the messages so far.
+// A model's chat template and tokenizer, with the messages so far and the items that they are
+// about.
 class Transcript {
  public:
   // `variables` are the text of a JSON object, whose keys thus reach the template in their order.
   // Refuses a model that has no template.
-  Transcript(const config::Model& model, std::string variables);
+  Transcript(const config::Model& model, std::string variables, std::vector<MediaItem> items);
 
   const Tokens& stop_tokens() const { return stop_tokens_; }
   // The ids below this can be decoded.
@@ -22,14 +23,18 @@ class Transcript {
   void add(const char* role, const std::string& text);
   // Keeps only a system prompt.
   void restart();
-  // The ids of the messages, then the question, then the generation prompt.
+  // The ids of the messages, then the question, then the generation prompt. Each item has a mark.
   Tokens prompt_for(const std::string& question);
+  // Those ids as the model reads them, with an item's rows in place of its mark.
+  Prompt with_items(const Tokens& ids) const;
   // The text that `tokens` add to those before them.
   std::string decode(const Tokens& tokens, const Tokens& before);
 
  private:
   TokenizeTool tool_;
+  config::Model model_;
   std::string variables_;
+  std::vector<MediaItem> items_;
   nlohmann::json messages_ = nlohmann::json::array();
   Tokens stop_tokens_;
   int32_t vocabulary_ = 0;
@@ -59,6 +64,8 @@ class Conversation {
   void finish() const;
 
  private:
+  // Keeps what the cache shares with the tokens, and says how many that is.
+  int64_t cut_cache_back(const Tokens& tokens);
   // Feeds those of the tokens that the cache lacks, and draws the next.
   int32_t next_token(const Tokens& tokens);
 
@@ -67,6 +74,7 @@ class Conversation {
   ChatSettings settings_;
   KvCache cache_;
   Tokens cached_;
+  int64_t extra_rows_ = 0;  // that items take in the cache, beyond one for each mark
   uint64_t seed_;
   uint64_t draws_ = 0;
 };

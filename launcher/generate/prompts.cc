@@ -86,6 +86,15 @@ std::vector<std::string> decode_continuations(const config::Model& model,
   return texts;
 }
 
+nlohmann::ordered_json spelled_ids(const Tokens& tokens) {
+  nlohmann::ordered_json list = tokens;
+  for (auto& entry : list) {
+    const auto* names = std::ranges::find(kMediaNames, entry.get<int32_t>(), &MediaNames::mark);
+    if (names != kMediaNames.end()) entry = names->placeholder;
+  }
+  return list;
+}
+
 std::string printable(const std::string& text) {
   std::string result;
   for (const char letter : text) {
@@ -94,6 +103,30 @@ std::string printable(const std::string& text) {
     result += control ? "\uFFFD" : std::string(1, letter);
   }
   return result;
+}
+
+Batch prompt_with_items(const Tokens& prompt, std::vector<MediaItem> items,
+                        const config::Model& model) {
+  auto unplaced = items.begin();
+  for (const int32_t token : prompt) {
+    if (!is_mark(token)) continue;
+    const Modality modality = std::ranges::find(kMediaNames, token, &MediaNames::mark)->modality;
+    const auto next = std::ranges::find(unplaced, items.end(), modality, &MediaItem::modality);
+    require(next != items.end(), "a prompt has a placeholder with no item");
+    std::rotate(unplaced++, next, next + 1);
+  }
+  require(unplaced == items.end(), "a prompt has an item with no placeholder");
+  JsonRow row;
+  row.tokens = prompt;
+  row.prompt_length = std::ssize(prompt);
+  return example_of(row, std::move(items), model);
+}
+
+std::vector<MediaItem> read_items(const std::vector<std::string>& images,
+                                  const std::vector<std::string>& clips, const config::Run& run) {
+  Tokens marks(images.size(), kMediaNames[0].mark);
+  marks.resize(images.size() + clips.size(), kMediaNames[1].mark);
+  return prompts_with_media({marks}, images, clips, run).front().media;
 }
 
 std::vector<Batch> prompts_with_media(const std::vector<Tokens>& prompts,
@@ -110,14 +143,11 @@ std::vector<Batch> prompts_with_media(const std::vector<Tokens>& prompts,
   auto file = files.begin();
   std::vector<Batch> batches;
   for (const Tokens& prompt : prompts) {
-    JsonRow row;
-    row.tokens = prompt;
-    row.prompt_length = std::ssize(prompt);
     std::vector<MediaItem> items;
     for (const int32_t token : prompt) {
       if (is_mark(token)) items.push_back(reader.read(*file++));
     }
-    batches.push_back(example_of(row, std::move(items), run.model()));
+    batches.push_back(prompt_with_items(prompt, std::move(items), run.model()));
   }
   return batches;
 }

@@ -72,6 +72,7 @@ void penalize_repeats(std::span<float> logits, std::span<const int32_t> seen, do
   if (penalty == 1) return;
   const auto factor = static_cast<float>(penalty);
   for (const int32_t token : std::set<int32_t>(seen.begin(), seen.end())) {
+    if (token < 0) continue;  // an item's mark
     logits[token] = logits[token] < 0 ? logits[token] * factor : logits[token] / factor;
   }
 }

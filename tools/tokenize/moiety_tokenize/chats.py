@@ -1,13 +1,14 @@
 """Conversations and preference pairs, as rows of ids."""
 
+from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .encoder import Encoder
-from .errors import MalformedRowError
-from .media import PLACEHOLDER, PLACEHOLDERS, check_counts, checked_string, files_in
+from .errors import InputError, MalformedRowError
+from .media import PLACEHOLDER, PLACEHOLDERS, check_counts, checked_string, files_in, split_at_first
 from .messages import (
     KNOWN_ROLES,
     NAMED_FILES,
@@ -71,7 +72,9 @@ class Chats:
                 raise MalformedRowError("it spells a special token, which this tokenizer escapes")
 
     def _marked_ids(self, text: str) -> list[int]:
-        first, *rest = PLACEHOLDER.split(text)
+        return self._ids_of_parts(*PLACEHOLDER.split(text))
+
+    def _ids_of_parts(self, first: str, *rest: str) -> list[int]:
         ids = self._encoder.ids(first)
         for placeholder, piece in zip(rest[::2], rest[1::2], strict=True):
             ids += [mark for mark in MARKS if MARKS[mark] == placeholder]
@@ -142,6 +145,27 @@ class Chats:
         if not places:
             raise MalformedRowError("all its answers have the weight 0")
         return ids, places
+
+    def prompt(self, history: list[Json], settings: Json, attached: list[str]) -> list[int | str]:
+        """The assistant's entries are the model's own text. `attached` has each file's placeholder.
+
+        Those that the conversation's opening lacks go before its question, as in LLaVA.
+        """
+        turns = self.turns(settings)
+        messages = [
+            turns.message_from(entry["content"]) if entry["role"] == "assistant" else entry
+            for entry in messages_of(history, "user")
+        ]
+        missing = Counter(attached)
+        for message in messages:
+            missing -= Counter(PLACEHOLDER.findall(message["content"]))
+            if message["role"] == "user":
+                message["content"] = "\n".join([*missing.elements(), message["content"]])
+                break
+        parts = split_at_first(turns.render(messages, prompts=True), attached)
+        if len(parts[1::2]) < len(attached):
+            raise InputError("the chat template leaves out the placeholder of an image or a clip")
+        return [MARKS.get(each, each) for each in self._ids_of_parts(*parts)]
 
     def conversation(self, row: Json, left_out: set[str]) -> Json:
         """`left_out` gains what the template does not render."""

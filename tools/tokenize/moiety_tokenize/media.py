@@ -57,6 +57,17 @@ def check_counts(row: dict[str, Any], tokens: list[int | str]) -> None:
             )
 
 
+def split_at_first(text: str, placeholders: list[str]) -> list[str]:
+    """As PLACEHOLDER.split, but only once for each of these. Any more stay text."""
+    left, parts, start = list(placeholders), [], 0
+    for found in PLACEHOLDER.finditer(text):
+        if found[0] in left:
+            left.remove(found[0])
+            parts += [text[start : found.start()], found[0]]
+            start = found.end()
+    return [*parts, text[start:]]
+
+
 def moved(name: str, source: Path, target: Path) -> str:
     """The path that leads from the folder `target` to where `name` leads from `source`."""
     if Path(name).is_absolute():

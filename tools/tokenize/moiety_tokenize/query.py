@@ -12,7 +12,6 @@ from .classes import CLASSES
 from .encoder import Encoder
 from .errors import InputError
 from .folder import Folder
-from .messages import messages_of
 from .steps import Json
 
 if TYPE_CHECKING:
@@ -57,28 +56,24 @@ class Server:
 
         return Chats(self._encoder, self._now)
 
-    def _chat(self, history: list[Json], settings: Json) -> Json:
-        """The assistant's entries are the model's own text."""
-        turns = self._chats.turns(settings)
-        messages = [
-            turns.message_from(entry["content"]) if entry["role"] == "assistant" else entry
-            for entry in messages_of(history, "user")
-        ]
+    def _chat(self, history: list[Json], settings: Json, attached: list[str]) -> Json:
         stop = self._chats.stop_token(settings)
         return {
             "vocabulary": self._encoder.vocabulary,
             "stop_tokens": self._encoder.ending if stop is None else [stop],
-            "ids": self._encoder.ids(turns.render(messages, prompts=True)) if messages else [],
+            "ids": self._chats.prompt(history, settings, attached) if history else [],
         }
 
     def _answer(self, request: Json) -> Json:
         """It is {"encode": texts}, {"decode": ids, "after": ids}, {"family": name} or {"chat":
-        messages, "settings": variables as JSON text}."""
+        messages, "settings": variables as JSON text, "attached": placeholders}."""
         encoder = self._encoder
         if "family" in request:
             return tokenizer_for_export(encoder.folder, request["family"])
         if "chat" in request:
-            return self._chat(request["chat"], json.loads(request["settings"]))
+            return self._chat(
+                request["chat"], json.loads(request["settings"]), request.get("attached", [])
+            )
         placeholders = bool(request.get("placeholders"))
         return {
             "vocabulary": encoder.vocabulary,
